@@ -1,0 +1,24 @@
+"""The errors that loopgrad raises. Each is also the built-in that a caller would catch."""
+
+
+class LoopgradError(Exception):
+    """Base class of every error that loopgrad raises."""
+
+    # AutoGraph rebuilds an exception with its own type only if it has this very constructor.
+    __init__ = Exception.__init__
+
+
+class LoopgradValueError(LoopgradError, ValueError):
+    """An argument or a result has the right type and an unusable value or shape."""
+
+
+class LoopgradTypeError(LoopgradError, TypeError):
+    """An argument or a result has the wrong type, dtype or structure."""
+
+
+class UnsupportedError(LoopgradError, NotImplementedError):
+    """loopgrad cannot do this exactly, so it does not do it at all."""
+
+
+class GradientCheckError(LoopgradError, AssertionError):
+    """A gradient disagrees with finite differences."""
