@@ -1,0 +1,1 @@
+"""Measure and explain the memory that a function uses."""
