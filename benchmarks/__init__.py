@@ -1,0 +1,1 @@
+"""Time and memory of loopgrad against its peers. See docs/benchmarks.md."""
