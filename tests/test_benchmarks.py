@@ -1,0 +1,127 @@
+import importlib.util
+import json
+import re
+import shutil
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import records, report, run, tables
+from benchmarks.contenders import BASELINE, CONTENDERS, DEFAULT
+from benchmarks.records import Record
+from benchmarks.runner import Case, Runner, cases, check, fails_the_run
+from benchmarks.workloads import WORKLOADS
+
+PLAIN = [name for name, workload in WORKLOADS.items() if not workload.variant_of]
+
+# Each framework's version of every workload, then every other way to loop on one workload.
+SMOKE = list(
+    dict.fromkeys(
+        [(name, DEFAULT) for name in WORKLOADS]
+        + [(name, contender) for name in PLAIN for contender in ("jax-checkpoint", "torch")]
+        + [("tiny", contender) for contender in CONTENDERS if not contender.endswith(("-64", "-kept"))]
+        + [("xent", "recompute"), ("xent", "loopgrad-small")]
+    )
+)
+
+
+def results_of(workload, contender):
+    prepared = CONTENDERS[contender].prepare(WORKLOADS[workload], "smoke")
+    return {name: prepared.to_numpy(result) for name, result in prepared.call().items()}
+
+
+def call_once(record, repeats):
+    return record, results_of(record.workload, record.contender)
+
+
+@pytest.fixture(scope="module")
+def runner():
+    return Runner(measure=call_once)
+
+
+@pytest.mark.parametrize(("workload", "contender"), SMOKE)
+def test_contender_agrees_with_the_baseline(runner, workload, contender):
+    record = runner.run(Case(workload, "smoke", contender))
+    if record.status == "skipped":
+        pytest.skip(record.reason)
+    assert record.status == "ok", record.reason
+    assert contender == BASELINE or record.error < 1e-4
+
+
+def test_wave_hvp_agrees_with_nested_tapes_on_a_plain_loop():
+    expected = results_of("wave_hvp", BASELINE)
+    assert "Hessian product of velocity" in expected
+    record = check(Record("wave_hvp", "smoke", DEFAULT), results_of("wave_hvp", DEFAULT), expected)
+    assert record.status == "ok", record.reason
+
+
+@pytest.mark.parametrize("gradient", [[1, 2.1], [0, 0], [1, np.nan], [[1, 2]]])
+def test_a_wrong_gradient_fails_the_run_unless_it_is_a_peers(gradient):
+    results, expected = {"gradient": np.float32(gradient)}, {"gradient": np.float32([1, 2])}
+    record = check(Record("tiny", "smoke", DEFAULT), results, expected)
+    assert record.status == "failed"
+    assert fails_the_run(record)
+    assert not fails_the_run(replace(record, contender="torch"))
+
+
+def test_contenders_that_cannot_run_say_why(runner, monkeypatch):
+    record = runner.run(Case("likelihood", "smoke", "recompute"))
+    assert (record.status, record.reason) == ("unsupported", "tf.recompute_grad has no second derivative")
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "jax" else find_spec(name))
+    record = runner.run(Case("likelihood", "smoke", "jax"))
+    assert record.status == "skipped"
+    assert "peers" in record.reason
+
+
+def test_a_fresh_process_gives_a_whole_record(tmp_path, capsys):
+    saved = tmp_path / "run.json"
+    arguments = f"--size smoke --workloads tiny --contenders {BASELINE} --repeats 2".split()
+    assert run.main([*arguments, "--output", str(saved)]) == 0
+    assert "1/1" in capsys.readouterr().out
+
+    machine, (record,) = records.load(saved)
+    assert record.status == "ok"
+    assert record.first_seconds > 0
+    assert len(record.later_seconds) == 2
+    assert record.result_bytes == 4 * (1 + 16 * 16)
+    assert 0 <= record.working_bytes <= record.peak_bytes
+    assert machine["cpu"] and machine["cores"] and machine["versions"]["tensorflow"]
+    assert json.dumps(socket.gethostname()) not in saved.read_text()
+    assert str(Path(records.__file__).parent) not in saved.read_text()
+
+
+def invented(case):
+    """loopgrad takes half the time and a hundredth of the memory of all others, but for one."""
+    seconds, megabytes = (1, 10) if CONTENDERS[case.contender].is_loopgrad else (2, 1000)
+    if case.size == "x10":
+        seconds *= 10
+    if case == ("conv", "full", "torch"):
+        seconds, megabytes = 0.5, 5
+    if case == ("likelihood", "full", "recompute"):
+        return Record(*case, status="unsupported", reason="no second derivative")
+    return Record(
+        *case, first_seconds=3, later_seconds=[9 * seconds, seconds], peak_host_bytes=megabytes * 10**6
+    )
+
+
+def test_the_report_is_whole(tmp_path):
+    page = Path(shutil.copy(report.DOCS / "benchmarks.md", tmp_path))
+    records.save([invented(case) for case in cases("full") + cases("x10")], tmp_path / "run.json")
+    report.main([str(tmp_path / "run.json"), "--docs", str(tmp_path)])
+
+    text = page.read_text()
+    blocks = dict(re.findall(r"<!-- begin (\w+) -->(.*?)<!-- end", text, re.DOTALL))
+    assert blocks.keys() == {"machine", *tables.TABLES}
+    assert all("| --- |" in blocks[name] for name in tables.TABLES)
+    assert "| loopgrad | 2.00x | 100x | 100x | 1.00x |" in blocks["summary"]
+    assert "| conv | 1.00 s, 10.0 MB | torch.utils.checkpoint (0.500 s, 5.0 MB) |" in blocks["ahead"]
+    assert blocks["ahead"].count("| none |") == len(PLAIN) - 1
+    assert blocks["scaling"].count("| 10.0x | 1.00x |") == len(PLAIN)
+    assert "no second derivative" in blocks["absent"]
+    assert all(contender.label in blocks["workloads"] for contender in CONTENDERS.values())
+    images = re.findall(r"\((images/benchmarks-\w+\.png)\)", text)
+    assert images and all((tmp_path / image).stat().st_size for image in images)
