@@ -91,16 +91,18 @@ def _visitor() -> Callable[[], object]:
 
     threads = max(tf.config.threading.get_inter_op_parallelism_threads(), os.cpu_count() or 1)
 
+    # Stateful visits would run one after another, and visits of constants would be folded away.
     @tf.function(autograph=False)
-    def visits() -> list[tf.Tensor]:
+    def visits(indices: tf.Tensor) -> list[tf.Tensor]:
         with tf.device("CPU:0"):
-            return [tf.numpy_function(visit, [i], tf.int32, stateful=False) for i in range(3 * threads)]
+            return [tf.numpy_function(visit, [i], tf.int32, stateful=False) for i in tf.unstack(indices)]
 
-    graph = visits.get_concrete_function()
+    indices = np.arange(3 * threads, dtype=np.int32)
+    graph = visits.get_concrete_function(tf.TensorSpec(indices.shape, tf.int32))
 
     def run() -> None:
         visited.clear()
-        graph()
+        graph(indices)
 
     return run
 
