@@ -1,8 +1,26 @@
 """Differentiate TensorFlow loops in a small fraction of the memory."""
 
 from loopgrad._errors import GradientCheckError, LoopgradError
-from loopgrad._profiling.profile import profile
+from loopgrad._loops.dependent import scan, while_loop
+from loopgrad._loops.independent import map_loop, reduce_loop
+from loopgrad._ops.check_gradients import check_gradients
+from loopgrad._ops.recompute import recompute
+from loopgrad._profiling.compare import Comparison, compare
+from loopgrad._profiling.profile import Profile, profile
 
 __version__ = "0.1.0"
 
-__all__ = ["GradientCheckError", "LoopgradError", "profile"]
+__all__ = [
+    "Comparison",
+    "GradientCheckError",
+    "LoopgradError",
+    "Profile",
+    "check_gradients",
+    "compare",
+    "map_loop",
+    "profile",
+    "recompute",
+    "reduce_loop",
+    "scan",
+    "while_loop",
+]

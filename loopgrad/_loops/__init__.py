@@ -1,0 +1,1 @@
+"""The two engines, for independent and for dependent steps, and the four loops built on them."""

@@ -1,0 +1,107 @@
+"""TensorArrays as carries."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad import _tensorflow
+from loopgrad._errors import LoopgradTypeError, UnsupportedError
+from loopgrad._tracing.program import Program
+from loopgrad._tracing.stateful import BRANCHES, LOOPS
+
+_WRITES = ("TensorListSetItem", "TensorListPushBack", "TensorListResize", "TensorListScatterIntoExistingList")
+_MEASURES = ("TensorListLength", "TensorListElementShape")
+
+
+class ArrayLeaf:
+    """Carried as its list, or, where XLA runs the loop, as the stacked tensor that XLA makes of a list."""
+
+    def __init__(self, name: str, array: tf.TensorArray) -> None:
+        if array.handle is not None:
+            raise UnsupportedError(
+                f"{name} is a TensorFlow 1 TensorArray. Call tf.compat.v1.enable_control_flow_v2() first."
+            )
+        self.name, self.array, self.element_shape = name, array, array.element_shape
+        self.spec = tf.TensorSpec([], tf.variant)
+
+    def make_dense(self) -> None:
+        if self.array.dynamic_size:
+            raise UnsupportedError(
+                f"{self.name} has dynamic_size=True, but under XLA shapes must stay fixed. Give it a size, "
+                "or do not force compiling."
+            )
+        if self.element_shape.is_fully_defined():
+            size = tf.get_static_value(self.array.size())
+            self.spec = tf.TensorSpec([size, *self.element_shape], self.array.dtype)
+
+    def specs(self) -> list[tf.TensorSpec]:
+        return [self.spec]
+
+    def pack(self, tensors: Sequence[tf.Tensor]) -> tf.TensorArray:
+        (flow,) = tensors
+        if self.spec.dtype != tf.variant:
+            flow = tf.raw_ops.TensorListFromTensor(tensor=flow, element_shape=self._known_shape)
+        if not tf.executing_eagerly():
+            return _tensorflow.array_with_flow(self.array, flow, self.element_shape)
+        size = int(tf.raw_ops.TensorListLength(input_handle=flow))
+        if self.element_shape.is_fully_defined() and size:
+            elements = tf.unstack(self._stacked(flow))
+        else:
+            options = {"input_handle": flow, "element_shape": -1, "element_dtype": self.array.dtype}
+            elements = [tf.raw_ops.TensorListGetItem(index=i, **options) for i in range(size)]
+        return _tensorflow.eager_array(self.array, elements, self.element_shape)
+
+    @property
+    def _known_shape(self) -> Any:
+        if self.element_shape.rank is None:
+            return -1
+        return tf.constant([-1 if size is None else size for size in self.element_shape], tf.int32)
+
+    def _stacked(self, flow: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.TensorListStack(
+            input_handle=flow, element_shape=self._known_shape, element_dtype=self.array.dtype
+        )
+
+    def unpack(self, array: tf.TensorArray) -> list[tf.Tensor]:
+        flow, elements = array.flow, _tensorflow.eager_elements(array)
+        if elements is not None:
+            flow = tf.raw_ops.TensorListReserve(
+                element_shape=self._known_shape, num_elements=len(elements), element_dtype=array.dtype
+            )
+            for index, element in enumerate(elements):
+                if element is not None:
+                    flow = tf.raw_ops.TensorListSetItem(input_handle=flow, index=index, item=element)
+        if self.spec.dtype == tf.variant:
+            return [flow]
+        return [tf.ensure_shape(self._stacked(flow), self.spec.shape)]
+
+    def accept(self, array: Any) -> list[tf.Tensor]:
+        if not isinstance(array, tf.TensorArray) or array.dtype != self.array.dtype:
+            raise LoopgradTypeError(
+                f"{self.name} enters the body as a TensorArray of {self.array.dtype.name} and leaves it as "
+                f"{array!r}. Return the array that its write method gives."
+            )
+        self.element_shape = array.element_shape
+        return self.unpack(array)
+
+
+def written_into(program: Program, positions: set[int]) -> set[int] | None:
+    """The outputs that are the lists at these input positions after writes. None if an element is read."""
+    lists = {program.inputs[position] for position in positions}
+    for node in program.nodes:
+        arguments = {i for i, name in enumerate(node.inputs) if name in lists}
+        if not arguments or node.type in _MEASURES:
+            continue
+        if not node.bodies:
+            if arguments != {0} or node.type not in (*_WRITES, "Identity"):
+                return None
+            lists.add(node.outputs[0])
+            continue
+        arguments = {i - (node.type in BRANCHES) for i in arguments}
+        for body in node.bodies:
+            found = written_into(body, arguments)
+            if found is None or (node.type in LOOPS and not found <= arguments):
+                return None
+            lists |= {node.outputs[i] for i in found} - {""}
+    return {i for i, name in enumerate(program.outputs) if name in lists}

@@ -1,0 +1,37 @@
+"""The options that all four loops share, checked before any work."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+from loopgrad._errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._ops.calls import require_function
+from loopgrad._planning import units
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    name: str
+    jit_compile: bool | str
+    memory_limit: int | None = None
+
+
+def shared_options(function: str, body: Any, name: Any, jit_compile: Any, memory_limit: Any) -> Options:
+    require_function("body", body)
+    if not (isinstance(jit_compile, bool) or (isinstance(jit_compile, str) and jit_compile == "auto")):
+        raise LoopgradValueError(f'jit_compile must be True, False or "auto", but is {jit_compile!r}.')
+    if name is not None and not isinstance(name, str):
+        raise LoopgradTypeError(f"name must be a string or None, but is {name!r}.")
+    return Options(name or function, jit_compile, None if memory_limit is None else units.parse(memory_limit))
+
+
+def positive_or_word(name: str, value: Any, words: tuple[Any, ...]) -> Any:
+    """`value` as a positive int, or one of `words`."""
+    if (value is None or isinstance(value, str)) and value in words:
+        return value
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if is_integer and value > 0:
+        return int(value)
+    error = LoopgradValueError if is_integer or isinstance(value, str) else LoopgradTypeError
+    allowed = " or ".join(["a positive Python integer", *map(repr, words)])
+    raise error(f"{name} must be {allowed}, but is {value!r}.")

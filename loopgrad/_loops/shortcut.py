@@ -1,0 +1,140 @@
+"""The gradient of a scalar sum, accumulated during the forward pass so that nothing runs twice.
+
+Eagerly, the choice is made at the call, if a tape is watching. In a graph it is made when the gradient is
+asked for: the forward kernel is then replaced by one that computes both. A function that never asks, or
+is differentiated from outside, pays nothing.
+"""
+
+import tensorflow as tf
+
+from loopgrad import _tensorflow
+from loopgrad._errors import LoopgradError
+from loopgrad._loops import collectors as collect
+from loopgrad._loops.collectors import Sum
+from loopgrad._loops.sweep import Sweep
+from loopgrad._ops import kernel as kernels
+from loopgrad._ops.bind import watched
+from loopgrad._tensors import Values
+from loopgrad._tracing import derivatives, linearity, replay
+from loopgrad._tracing.stateful import Kind
+
+
+def run(sweep: Sweep, inputs: Values) -> Values:
+    """`sweep(inputs)`, by way of the shortcut where that applies."""
+    inputs = sweep.complete(inputs)
+    shortcut = _Shortcut(sweep)
+    if not shortcut.candidates:
+        return sweep(inputs)
+    outputs = shortcut.eagerly(inputs) if tf.executing_eagerly() else shortcut.replaceably(inputs)
+    return sweep.bind(inputs, outputs, shortcut.backward)
+
+
+class _Shortcut:
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep = sweep
+        specs = sweep.whole.output_specs
+        # float16 needs the real cotangent, which carries the loss scale, to stay clear of underflow.
+        halves = any(spec.dtype == tf.float16 for node in sweep.whole.program.walk() for spec in node.specs)
+        self.candidates = [
+            c.slot
+            for c in sweep.collectors
+            if isinstance(c, Sum)
+            and specs[c.slot].shape == []
+            and specs[c.slot].dtype.is_floating
+            and not halves
+        ]
+        # The output, the inputs, and the gradients for a cotangent of 1.
+        self.saved: tuple[str, frozenset[str], Values] | None = None
+        self.socket: tf.Operation | None = None
+        self.slots: list[str] = []
+
+    def _fused(self, slot: str, wanted: frozenset[str], inputs: Values) -> tuple[Sweep, Values] | None:
+        try:
+            fused = self.sweep.pulled(frozenset([slot]), wanted, with_forward=True)
+            plain = self.sweep.pulled(frozenset([slot]), wanted) if self._has_custom_gradient else None
+        except LoopgradError:
+            return None  # Whoever asks for this gradient will get the error then.
+        if plain and not all(map(linearity.is_linear, self.sweep.steps, plain.steps)):
+            return None
+        one = tf.ones([], self.sweep.whole.output_specs[slot].dtype)
+        return fused, fused.complete(inputs | {derivatives.cotangent_slot(self.sweep.whole, slot): one})
+
+    @property
+    def _has_custom_gradient(self) -> bool:
+        return any(step.gradient is step.gradient.CUSTOM for step in self.sweep.steps)
+
+    def _save(self, slot: str, wanted: frozenset[str], fused: Sweep, outputs: Values) -> Values:
+        gradients = {c.slot: outputs[c.slot] for c in fused.collectors if c.like is not None}
+        self.saved = slot, wanted, gradients
+        return {name: tensor for name, tensor in outputs.items() if name not in gradients}
+
+    def eagerly(self, inputs: Values) -> Values:
+        wanted = watched(inputs)
+        reached = derivatives.reached(self.sweep.whole, wanted)
+        # Of several scalars, the first is usually the loss.
+        slot = next((slot for slot in self.candidates if slot in reached), None)
+        found = None if slot is None else self._fused(slot, wanted, inputs)
+        if slot is None or found is None:
+            return self.sweep.compute(inputs)
+        return self._save(slot, wanted, found[0], found[0].compute(found[1]))
+
+    def replaceably(self, inputs: Values) -> Values:
+        """The plain results, behind an op whose inputs can be changed later."""
+        nodes = (node for step in self.sweep.steps for node in step.program.walk())
+        # A kernel with effects would run even if nothing used it, and a session may have run already.
+        if (
+            not tf.inside_function()
+            or self.sweep.strategy
+            or any(n.kind in (Kind.ONCE, Kind.STORED) for n in nodes)
+        ):
+            return self.sweep.compute(inputs)
+        outputs = self.sweep.kernel(inputs).unchecked(inputs)
+        self.slots = list(outputs)
+        with _tensorflow.stop_recording():
+            plugged = tf.raw_ops.IdentityN(input=list(outputs.values()))
+        self.socket = plugged[0].op
+        return kernels.checked(dict(zip(self.slots, plugged)))
+
+    def _replace(self, slot: str, wanted: frozenset[str], inputs: Values) -> None:
+        socket, self.socket = self.socket, None
+        if socket is None or socket.graph is not tf.compat.v1.get_default_graph():
+            return
+        if derivatives.is_differentiating() or (found := self._fused(slot, wanted, inputs)) is None:
+            return
+        fused, fused_inputs = found
+        if len(fused_inputs) > len(inputs) + 1:
+            return  # A custom gradient reads something now that the forward pass must not wait for.
+        with tf.control_dependencies(None), tf.device(socket.device):
+            outputs = fused.kernel(fused_inputs).unchecked(fused_inputs)
+            if replay.VALID in self.slots:
+                outputs.setdefault(replay.VALID, tf.constant(True))
+            else:
+                outputs = kernels.checked(outputs)
+        outputs = self._save(slot, wanted, fused, outputs)
+        for position, name in enumerate(self.slots):
+            _tensorflow.replace_input(socket, position, outputs[name])
+
+    def backward(self, inputs: Values, kept: Values, cotangents: Values, wanted: frozenset[str]) -> Values:
+        slot = next(iter(cotangents))
+        if len(cotangents) == 1 and slot in self.candidates and self.saved is None:
+            self._replace(slot, wanted, inputs)
+        if len(cotangents) > 1 or self.saved is None or self.saved[:2] != (slot, wanted):
+            return self.sweep.backward(inputs, kept, cotangents, wanted)
+        return self._scaled(self.saved[2], inputs, kept, cotangents, wanted)
+
+    def _scaled(
+        self, gradients: Values, inputs: Values, kept: Values, cotangents: Values, wanted: frozenset[str]
+    ) -> Values:
+        ((slot, cotangent),) = cotangents.items()
+        with _tensorflow.stop_recording():
+            is_one = tf.get_static_value(cotangent) == 1 and (
+                tf.executing_eagerly() or cotangent.op.type == "Const"
+            )
+            scaled = {
+                n: g if is_one else tf.stop_gradient(g) * tf.cast(cotangent, g.dtype)
+                for n, g in gradients.items()
+            }
+        # These are the results that the backward sweep would give, so they have its derivatives.
+        pulled = self.sweep.pulled(frozenset([slot]), wanted)
+        bound = pulled.bind(pulled.complete(self.sweep.pulled_inputs(inputs, kept, cotangents)), scaled)
+        return collect.gradients_from(pulled.collectors, bound)

@@ -1,0 +1,177 @@
+"""A call of a user's function, split into the tensors that are traced and the Python values that are not."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from loopgrad import _tensorflow
+from loopgrad._errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._tensors import Values, leaves_with_names, spec_of
+from loopgrad._tracing.captures import Captures
+from loopgrad._tracing.step import Step
+from loopgrad._tracing.trace import trace_step
+
+
+def require_function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise LoopgradTypeError(f"{name} must be a function, but is {value!r}. Pass it without calling it.")
+
+
+def like(fn: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """`wrapper` under the name and signature of `fn`, out of AutoGraph's way."""
+    return functools.wraps(fn, updated=())(tf.autograph.experimental.do_not_convert(wrapper))
+
+
+class Packed:
+    """A nest whose tensors have slots. Its other leaves pass by the trace."""
+
+    def __init__(self, nest: Any, prefix: str, read_variables: bool = True) -> None:
+        def prepared(leaf: Any) -> Any:
+            is_array = isinstance(leaf, np.ndarray) and leaf.dtype != object
+            return tf.convert_to_tensor(leaf) if is_array or (read_variables and is_variable(leaf)) else leaf
+
+        nest = tf.nest.map_structure(prepared, nest)
+        leaves = tf.nest.flatten(nest, expand_composites=True)
+        self._slots = [
+            f"{prefix}{i}" if isinstance(leaf, tf.Tensor) else None for i, leaf in enumerate(leaves)
+        ]
+        self.tensors = {slot: leaf for slot, leaf in zip(self._slots, leaves) if slot}
+        self._others = [None if slot else leaf for slot, leaf in zip(self._slots, leaves)]
+        self._structure = tf.nest.map_structure(_outline, nest)
+
+    def pack(self, values: Values) -> Any:
+        """The nest with these tensors. One that is missing is None."""
+        leaves = [values.get(slot) if slot else other for slot, other in zip(self._slots, self._others)]
+        return tf.nest.pack_sequence_as(self._structure, leaves, expand_composites=True)
+
+
+def _outline(leaf: Any) -> Any:
+    is_composite = isinstance(leaf, tf.__internal__.CompositeTensor) and not is_variable(leaf)
+    return tf.type_spec_from_value(leaf) if is_composite else None
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, tf.Variable) or (hasattr(value, "__tf_tensor__") and hasattr(value, "assign"))
+
+
+class Call:
+    """The arguments of one call, with `input_signature` applied."""
+
+    def __init__(
+        self, fn: Callable[..., Any], args: Any, kwargs: Any, input_signature: Any, read_variables: bool
+    ) -> None:
+        self.fn = fn
+        try:
+            signature = inspect.signature(fn)
+        except ValueError:  # A built-in.
+            signature = inspect.signature(lambda *args, **kwargs: None)
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise LoopgradTypeError(f"{getattr(fn, '__name__', fn)}{signature}: {error}.") from None
+        bound.apply_defaults()
+        args, self.keywords = list(bound.args), list(bound.kwargs)
+        self.names = _positional_names(signature, len(args)) + self.keywords
+        values, declared = [*args, *bound.kwargs.values()], {}
+        # A method's `self` is not part of its signature.
+        first = int(input_signature is not None and self.names[:1] == ["self"])
+        if input_signature is not None and len(values) < first + len(input_signature):
+            raise LoopgradValueError(
+                f"input_signature has {len(input_signature)} entries, but the call has only {self.names[first:]}."
+            )
+        for position, specs in enumerate(input_signature or (), first):
+            values[position] = _fitted(self.names[position], values[position], specs, declared)
+        self.arguments = Packed(tuple(values), "x", read_variables)
+        self.specs = {s: declared.get(id(t), spec_of(t)) for s, t in self.arguments.tensors.items()}
+
+    def invoke(self, fn: Callable[..., Any], values: tuple[Any, ...]) -> Any:
+        split = len(values) - len(self.keywords)
+        return fn(*values[:split], **dict(zip(self.keywords, values[split:])))
+
+    def trace(self, fn: Callable[..., Any] | None = None) -> tuple[Step, Packed]:
+        """The step that calls the function, and the structure of its result."""
+        results = []
+
+        def step(values: Values) -> Values:
+            result = self.invoke(fn or _tensorflow.with_autograph(self.fn), self.arguments.pack(values))
+            results[:] = [Packed(result, "y")]
+            return results[0].tensors
+
+        body = (self.fn, self.arguments.pack({}))
+        return trace_step(step, self.specs, Captures(), body), results[0]
+
+
+def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
+    names = []
+    for parameter in signature.parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}[{i}]" for i in range(count - len(names))]
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name)
+    return names
+
+
+def checked_signature(input_signature: Any) -> Any:
+    is_sequence = isinstance(input_signature, list | tuple)
+    if input_signature is not None and not (
+        is_sequence and all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(input_signature))
+    ):
+        raise LoopgradTypeError(
+            f"input_signature is {input_signature!r}. Give a list with a tf.TensorSpec, or a nest of them, "
+            "for each argument."
+        )
+    return input_signature
+
+
+def _fitted(name: str, value: Any, specs: Any, declared: dict[int, tf.TensorSpec]) -> Any:
+    """`value` as tensors that fit `specs`, which are noted in `declared`."""
+    try:
+        leaves = tf.__internal__.nest.flatten_up_to(specs, value, check_types=False)
+    except (TypeError, ValueError):
+        raise LoopgradTypeError(f"{name} lacks the structure of its input_signature, {specs}.") from None
+    tensors = []
+    for (place, spec), leaf in zip(leaves_with_names(specs, name), leaves):
+        tensor = tf.convert_to_tensor(leaf, dtype_hint=spec.dtype)
+        if not spec.is_compatible_with(tensor):
+            error = LoopgradValueError if tensor.dtype == spec.dtype else LoopgradTypeError
+            raise error(f"{place} is {spec_of(tensor)}, but input_signature says {spec}. Change one to fit.")
+        # A tensor of its own, since one may be passed twice under different specs.
+        tensors.append(tf.ensure_shape(tensor, spec.shape))
+        declared[id(tensors[-1])] = tf.TensorSpec(spec.shape, spec.dtype)
+    return tf.nest.pack_sequence_as(specs, tensors)
+
+
+class Tracer:
+    """Traces each call, or, given an `input_signature`, only the first that has its Python values."""
+
+    def __init__(self, fn: Callable[..., Any], input_signature: Any, read_variables: bool) -> None:
+        self.fn, self.read_variables = fn, read_variables
+        self.input_signature = checked_signature(input_signature)
+        self._last: tuple[Any, Step, Packed] | None = None
+
+    def __call__(self, args: Any, kwargs: Any) -> tuple[Call, Step, Packed]:
+        call = Call(self.fn, args, kwargs, self.input_signature, self.read_variables)
+        if self.input_signature is None:
+            return call, *call.trace()
+        others = tf.nest.flatten(call.arguments.pack({}))
+        replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+        key = [
+            call.specs,
+            [_by_value_or_identity(leaf) for leaf in (*others, replica)],
+            _tensorflow.in_xla_context(),
+        ]
+        if (last := self._last) is not None and last[0][0] == key:
+            return call, *last[1:]
+        step, result = call.trace()
+        # What closes over a graph's tensors is of no use in another graph.
+        if not any(map(tf.is_symbolic_tensor, step.trace.captures.externals.values())):
+            self._last = (key, others, replica), step, result
+        return call, step, result
+
+
+def _by_value_or_identity(leaf: Any) -> Any:
+    return (type(leaf), leaf) if isinstance(leaf, str | int | float | None) else id(leaf)

@@ -1,0 +1,197 @@
+"""Runs a function of steps as one cached graph function, compiled by XLA where that is right and pays."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad import _tensorflow
+from loopgrad._cache import Cache
+from loopgrad._errors import UnsupportedError
+from loopgrad._tensors import Values, after, check, spec_of
+from loopgrad._tracing import costs, draws, replay
+from loopgrad._tracing.program import Node, Program, spec_key
+from loopgrad._tracing.stateful import Kind
+from loopgrad._tracing.step import Mode, Step
+
+# An eager call that a graph finishes sooner than this is dominated by tracing the body.
+_SECONDS_WORTH_COMPILING = 0.02
+_INVALID = (
+    "An index in the body of a loopgrad loop is out of range, or a check of a loop nested in it failed. "
+    "Pass jit_compile=False to see which."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A traced function. It holds no tensor of any call."""
+
+    function: Any
+    slots: tuple[str, ...]
+    compiled: bool
+    # Why it is compiled or not, for `explain`.
+    reason: str
+    # Returns XLA's intermediate forms, if it is compiled and its shapes are known.
+    compiler_ir: Callable[..., Any] | None = None
+
+    def unchecked(self, inputs: Values) -> Values:
+        """The outputs, with the verdict of the compiled checks among them."""
+        with _tensorflow.stop_recording():
+            return dict(self.function(*(inputs[slot] for slot in self.slots)))
+
+    def __call__(self, inputs: Values) -> Values:
+        return checked(self.unchecked(inputs))
+
+
+def checked(outputs: Values) -> Values:
+    """Raise at run time, outside the compiled part, if a check inside it failed."""
+    if replay.VALID not in outputs:
+        return outputs
+    rest = {slot: value for slot, value in outputs.items() if slot != replay.VALID}
+    with _tensorflow.stop_recording():
+        return after([check(outputs[replay.VALID], _INVALID)], rest)
+
+
+kernels: Cache[Kernel] = Cache(128)
+
+
+def kernel(
+    key: Hashable,
+    emit: Callable[[Values, Mode], Values],
+    inputs: Values,
+    steps: Sequence[Step],
+    *,
+    jit_compile: bool | str = False,
+    runs: int | None = 1,
+    obstacle: str | None = None,
+    name: str = "loopgrad",
+    opaque: bool = False,
+) -> Kernel:
+    """The kernel that computes `emit(inputs)`.
+
+    Args:
+      key: With `steps` and the inputs' specs, all that decides what `emit` writes.
+      emit: Writes the computation into the current graph.
+      inputs: The tensors that it will be called with.
+      steps: The steps that `emit` runs.
+      jit_compile: True, False or "auto".
+      runs: About how often the steps run, if that is known.
+      obstacle: A reason of the caller's why "auto" must not compile.
+      name: The function's name in graphs and profiles.
+      opaque: Whether to keep the graph optimizer from merging it with its surroundings.
+    """
+    specs = {slot: spec_of(inputs[slot]) for slot in sorted(inputs)}
+    enclosed = _tensorflow.in_xla_context()
+    if jit_compile is True or enclosed:
+        _refuse_uncompilable(steps)
+    if enclosed:
+        attempt, reason = False, "the enclosing function is compiled"
+    elif jit_compile == "auto":
+        against = obstacle or _against_compiling(steps, specs, runs)
+        attempt, reason = not against, against or "XLA can compile it"
+    else:
+        attempt, reason = bool(jit_compile), f"jit_compile={jit_compile}"
+
+    def build() -> Kernel:
+        # Outside the caller's graph, which the cache must not keep, and with its tapes paused.
+        with tf.init_scope():
+            if not attempt:
+                function, _ = _traced(emit, specs, Mode(False, enclosed), name, opaque)
+                return Kernel(function, tuple(specs), False, reason)
+            if jit_compile is True:
+                function, compiler_ir = _traced(emit, specs, Mode(True, True), name, False)
+                return Kernel(function, tuple(specs), True, reason, compiler_ir)
+            try:
+                function, compiler_ir = _traced(emit, specs, Mode(True, True), name, False)
+                compiler_ir("hlo")
+                return Kernel(function, tuple(specs), True, reason, compiler_ir)
+            except (ValueError, tf.errors.OpError) as error:
+                function, _ = _traced(emit, specs, Mode(), name, opaque)
+                return Kernel(function, tuple(specs), False, f"XLA cannot compile it: {_gist(error)}")
+
+    shapes = tuple((slot, spec_key(spec)) for slot, spec in specs.items())
+    context = (attempt, reason, enclosed, name, tf.compat.v1.executing_eagerly_outside_functions())
+    return kernels.get((key, tuple(step.key for step in steps), shapes, context), build)
+
+
+def _traced(
+    emit: Callable[[Values, Mode], Values],
+    specs: dict[str, tf.TensorSpec],
+    mode: Mode,
+    name: str,
+    opaque: bool,
+) -> tuple[Any, Callable[..., Any]]:
+    pending = [emit]  # Emptied below, since `emit` holds the call's tensors.
+
+    def flat(*tensors: tf.Tensor) -> Values:
+        return pending[0](dict(zip(specs, tensors)), mode)
+
+    flat.__name__ = re.sub(r"\W", "_", name, flags=re.ASCII)
+    function = tf.function(
+        flat,
+        input_signature=list(specs.values()),
+        autograph=False,
+        jit_compile=mode.compiled or None,
+        experimental_attributes={"_noinline": True} if opaque and not mode.xla else None,
+    )
+    concrete = function.get_concrete_function()
+    pending.clear()
+
+    def compiler_ir(stage: str) -> Any:
+        # Left to find the device by itself, TensorFlow would draw a random number.
+        device = tf.zeros([1]).device
+        return function.experimental_get_compiler_ir(*specs.values())(stage=stage, device_name=device)
+
+    return concrete, compiler_ir
+
+
+def _gist(error: Exception) -> str:
+    unsupported = re.search(r"on XLA_\w+: (\w+) \(", str(error))
+    return f"it has no {unsupported[1]} op" if unsupported else str(error).strip().splitlines()[0][:200]
+
+
+def _interpreted(program: Program) -> Iterator[Node]:
+    """The nodes that are not compiled anyway."""
+    for node in program.nodes:
+        yield node
+        if not node.flag("_XlaMustCompile"):
+            for body in node.bodies:
+                yield from _interpreted(body)
+
+
+def _refuse_uncompilable(steps: Sequence[Step]) -> None:
+    for node in (node for step in steps for node in step.program.walk()):
+        if node.kind is Kind.STORED or node.type in ("PyFuncStateless", "PrintV2"):
+            what = (
+                "Python code (numpy_op or tf.numpy_function)"
+                if "PyFunc" in node.type
+                else f"a {node.type} op"
+            )
+            raise UnsupportedError(
+                f'The body runs {what}, which XLA cannot compile. Leave jit_compile at "auto", and do not '
+                "call the loop from a function with jit_compile=True."
+            )
+
+
+def _against_compiling(
+    steps: Sequence[Step], specs: dict[str, tf.TensorSpec], runs: int | None
+) -> str | None:
+    for node in (node for step in steps for node in _interpreted(step.program)):
+        if node.kind in (Kind.ONCE, Kind.STORED) and not replay.is_own_check(node):
+            return f"XLA would drop or reject the {node.type} op"
+        if draws.changes_under_xla(node):
+            return f"XLA would change the numbers that {node.type} draws"
+        if node.type.startswith("PyFunc"):
+            return "the body runs Python code"
+    if any(spec.dtype in (tf.variant, tf.string, tf.resource) for spec in specs.values()):
+        return "XLA takes no TensorArrays, strings or tables"
+    if not all(spec.shape.is_fully_defined() for spec in specs.values()):
+        return "some shapes are unknown, and XLA would compile again for each"
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return "a tf.compat.v1 graph gives no way to try it first"
+    if tf.executing_eagerly() and runs is not None:
+        if runs * max(costs.graph_seconds(step.program) for step in steps) < _SECONDS_WORTH_COMPILING:
+            return "the loop is too short to repay compiling"
+    return costs.slower_under_xla(steps[0].program)

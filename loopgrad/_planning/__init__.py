@@ -1,0 +1,1 @@
+"""Checkpoint schedules and memory budgets, as integer arithmetic. Nothing here knows of tensors."""

@@ -1,0 +1,27 @@
+"""Sizes as people type them."""
+
+import math
+import numbers
+import re
+
+from loopgrad._errors import LoopgradTypeError, LoopgradValueError
+
+_NUMBER = r"\d{1,3}(?:,\d{3})+(?:\.\d*)?|\d+(?:_\d+)*(?:\.\d*)?(?:e[+-]?\d+)?|\.\d+"
+_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(ib|i|b)?|b|bytes?)?")
+_EXAMPLES = 'a positive number of bytes, or text such as "256MB", "1.5 GiB" or "2g"'
+
+
+def parse(size: object) -> int:
+    """Bytes. MB is 10^6; MiB and a bare letter are binary."""
+    if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
+        raise LoopgradTypeError(f"memory_limit must be {_EXAMPLES}, but is {size!r}.")
+    count = math.nan
+    if not isinstance(size, str):
+        count = float(size)
+    elif match := _SIZE.fullmatch(size.strip().lower()):
+        number, prefix, suffix = match.groups()
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        count = float(number.replace(",", "")) * (1000 if suffix == "b" else 1024) ** power
+    if not 1 <= count < math.inf:
+        raise LoopgradValueError(f"memory_limit must be {_EXAMPLES}, but is {size!r}.")
+    return int(count)

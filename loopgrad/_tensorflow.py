@@ -1,0 +1,217 @@
+"""Every private TensorFlow name that loopgrad uses, each with the reason that no public one will do."""
+
+import contextlib
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._errors import UnsupportedError
+
+TESTED_VERSIONS = "2.18 to 2.22"
+
+# Attributes of TensorFlow objects that the functions below reach for.
+_ATTRIBUTES = {
+    "Graph": ("_get_function", "_override_gradient_function"),
+    "Operation": ("_update_input",),
+    "FuncGraph": ("function_captures", "mark_as_unsaveable", "saving_errors"),
+    "record": (
+        "record_operation",
+        "stop_recording",
+        "should_record_backprop",
+        "could_possibly_record",
+    ),
+    "ops": ("_gradient_registry",),
+    "while_v2": ("_get_graph",),
+    "cond_v2": ("get_func_graphs",),
+    "forwardprop_util": ("pack_tangents",),
+    "control_flow_util": ("GraphOrParentsInXlaContext",),
+    "handle_data_util": ("get_resource_handle_data",),
+    "resource_variable_ops": ("variable_accessed",),
+    "random_seed": ("DEFAULT_GRAPH_SEED",),
+    "autograph": ("convert",),
+    "ag_ctx": ("ControlStatusCtx", "Status"),
+    "gen_xla_ops": ("xla_optimization_barrier",),
+    "backprop": ("record_gradient",),
+    "nest": ("yield_flat_paths",),
+}
+
+
+def _moved(what: object) -> UnsupportedError:
+    return UnsupportedError(
+        f"loopgrad relies on a private name that TensorFlow {tf.__version__} has moved ({what}). "
+        f"It is tested with TensorFlow {TESTED_VERSIONS}: install one of those, or a newer loopgrad."
+    )
+
+
+try:
+    from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+    from tensorflow.python.autograph.core import ag_ctx
+    from tensorflow.python.autograph.impl import api as autograph
+    from tensorflow.python.eager import backprop, forwardprop_util, record
+    from tensorflow.python.framework import ops, random_seed
+    from tensorflow.python.framework.func_graph import FuncGraph
+    from tensorflow.python.framework.ops import Graph, Operation  # noqa: F401
+    from tensorflow.python.ops import (
+        cond_v2,
+        control_flow_util,
+        handle_data_util,
+        resource_variable_ops,
+        while_v2,
+    )
+    from tensorflow.python.util import nest
+except ImportError as error:
+    raise _moved(error) from error
+
+
+def check_private_names() -> None:
+    """Fail on import, and not halfway through a gradient, if a release has moved something."""
+    for owner, names in _ATTRIBUTES.items():
+        for name in names:
+            if not hasattr(globals()[owner], name):
+                raise _moved(f"{owner}.{name}")
+
+
+check_private_names()
+
+# tf.custom_gradient cannot hide its inside from a tape, tell which inputs are watched, or take part in
+# forward mode inside a graph. These are the calls that it is made of.
+record_operation = record.record_operation
+stop_recording = record.stop_recording
+tape_is_active = record.could_possibly_record
+# The one way to learn which of an op's inputs a tape was asked about (`op.skip_input_indices`).
+record_gradient = backprop.record_gradient
+# Reading a variable through its handle does not tell tapes and enclosing functions about it.
+variable_accessed = resource_variable_ops.variable_accessed
+# The seed attribute of a random op that was given a seed of its own and no global one.
+DEFAULT_GRAPH_SEED = random_seed.DEFAULT_GRAPH_SEED
+# Keeps XLA from merging a recomputation with the computation that it repeats.
+optimization_barrier = gen_xla_ops.xla_optimization_barrier
+# tf.nest has no paths, and error messages need them.
+leaf_paths = nest.yield_flat_paths
+
+
+def is_watched(tensor: tf.Tensor) -> bool:
+    """Whether an active tape follows `tensor`."""
+    return bool(record.should_record_backprop([tensor]))
+
+
+def has_tangent(tensor: tf.Tensor) -> bool:
+    """Whether an active `ForwardAccumulator` follows `tensor`."""
+    return bool(forwardprop_util.pack_tangents([tensor]).tangents)
+
+
+def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Convert `fn` although loopgrad's own code, which calls it, has AutoGraph switched off."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(fn)
+
+
+def in_xla_context() -> bool:
+    """Whether the graph being built will be compiled by an enclosing `jit_compile=True`."""
+    graph = tf.compat.v1.get_default_graph()
+    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
+def is_function_graph(graph: tf.Graph) -> bool:
+    return isinstance(graph, FuncGraph)
+
+
+def subgraphs(op: tf.Operation) -> list[tf.Graph]:
+    """The graphs that a call, a conditional or a loop (condition, body) runs."""
+    if op.type.endswith("While"):
+        return [while_v2._get_graph(op, name, f"_{name}_graph") for name in ("cond", "body")]
+    if op.type.endswith(("If", "Case")):
+        return list(cond_v2.get_func_graphs(op))
+    return [_called_function(op).graph]
+
+
+def _called_function(op: tf.Operation) -> Any:
+    name, graph = op.get_attr("f").name, op.graph
+    while (function := graph._get_function(name)) is None:
+        graph = graph.outer_graph
+    return function
+
+
+def release_captures(graph: tf.Graph) -> None:
+    """Drop a finished graph's hold on the user's tensors; its cycles would keep them until a collection."""
+    graph.function_captures.clear()
+
+
+def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
+    """The spec of the value behind a resource handle, or None if it holds no single tensor."""
+    data = handle_data_util.get_resource_handle_data(handle)
+    if not data.is_set or len(data.shape_and_type) != 1:
+        return None
+    return tf.TensorSpec(tf.TensorShape(data.shape_and_type[0].shape), data.shape_and_type[0].dtype)
+
+
+def gradient_rule(op: tf.Operation) -> Callable[..., Any] | None:
+    """The gradient function attached to this one op, if any."""
+    return op._gradient_function
+
+
+def set_gradient_rule(op: tf.Operation, rule: Callable[..., Any]) -> None:
+    """Give one op a gradient. `tf.RegisterGradient` would keep the closure for good."""
+    op._gradient_function = rule
+
+
+def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
+    """Rewire an op of a function that is still being traced."""
+    op._update_input(position, tensor)
+
+
+def registered_gradient(name: str) -> Callable[..., Any] | None:
+    """The gradient registered for an op type. Raises LookupError if there is no entry."""
+    return ops._gradient_registry.lookup(name)
+
+
+@contextlib.contextmanager
+def exported_gradient(op_type: str, rule: Callable[..., Any], prefix: str) -> Iterator[None]:
+    """Give the `op_type` ops made in this scope a gradient that SavedModel exports.
+
+    Export looks gradients up in the global registry. The entry there is weak, and goes with the op.
+    """
+    name, weak = f"{prefix}{uuid.uuid4().hex}", weakref.proxy(rule)
+    ops._gradient_registry.register(lambda op, *grads: weak(op, *grads), name)
+    weakref.finalize(rule, ops._gradient_registry._registry.pop, name, None)
+    graph = tf.compat.v1.get_default_graph()
+    with graph.gradient_override_map({op_type: name}), graph._override_gradient_function({op_type: rule}):
+        yield
+
+
+def refuse_export(reasons: Sequence[str]) -> None:
+    """Make `tf.saved_model.save` raise with these reasons for the function being traced."""
+    graph = tf.compat.v1.get_default_graph()
+    if reasons and not tf.executing_eagerly() and is_function_graph(graph):
+        graph.mark_as_unsaveable(list(reasons))
+
+
+def array_with_flow(array: tf.TensorArray, flow: tf.Tensor, element_shape: tf.TensorShape) -> tf.TensorArray:
+    """A graph TensorArray with the settings of `array` (which may be an eager one) over the list `flow`."""
+    new = tf.TensorArray(array.dtype, flow=flow, infer_shape=array._infer_shape)
+    new._implementation._dynamic_size = array.dynamic_size
+    new._implementation._element_shape = [element_shape]
+    if not array.dynamic_size:
+        elements = eager_elements(array)
+        size = array._implementation._size if elements is None else len(elements)
+        new._implementation._size = None if size is None else tf.get_static_value(size)
+    return new
+
+
+def eager_array(
+    array: tf.TensorArray, elements: list[tf.Tensor], element_shape: tf.TensorShape
+) -> tf.TensorArray:
+    """An eager TensorArray with the settings of `array`. Writing the elements one by one would be slow."""
+    new = tf.TensorArray(
+        array.dtype, 0, array.dynamic_size, False, infer_shape=array._infer_shape, element_shape=element_shape
+    )
+    new._implementation._tensor_array = elements
+    return new
+
+
+def eager_elements(array: tf.TensorArray) -> list[tf.Tensor | None] | None:
+    """The Python list behind an eager TensorArray (None where unwritten), or None for a graph one."""
+    return getattr(array._implementation, "_tensor_array", None)

@@ -1,0 +1,82 @@
+"""Small helpers on tensors that the packages share."""
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._errors import LoopgradTypeError
+from loopgrad._tensorflow import leaf_paths
+
+# Tensors by slot name. Every step, kernel and op in loopgrad takes and returns one of these.
+Values = dict[str, tf.Tensor]
+# A number of steps: known while tracing, or not.
+Count = int | tf.Tensor
+
+# Names loopgrad's own assertions, so that an enclosing compiled loop can carry them out itself.
+CHECK_NAME = "loopgrad_check"
+
+
+def is_inexact(dtype: tf.DType) -> bool:
+    return dtype.is_floating or dtype.is_complex
+
+
+def is_differentiable(dtype: tf.DType) -> bool:
+    return is_inexact(dtype) or dtype == tf.variant
+
+
+def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def dimension(tensor: tf.Tensor, axis: int) -> Count:
+    """The length of an axis, as a Python integer if it is known."""
+    known = None if tensor.shape.rank is None else tensor.shape[axis]
+    return tf.shape(tensor)[axis] if known is None else known
+
+
+def shape_of(tensor: tf.Tensor) -> Any:
+    """A shape argument for TensorFlow ops that keeps all that is known statically."""
+    if tensor.shape.rank is None:
+        return tf.shape(tensor)
+    return [dimension(tensor, axis) for axis in range(tensor.shape.rank)]
+
+
+def prepend(size: Count, shape: Any) -> Any:
+    return [size, *shape] if isinstance(shape, list) else tf.concat([[size], shape], 0)
+
+
+def check(condition: tf.Tensor, *message: Any) -> tf.Operation | None:
+    """Assert at run time. XLA drops assertions, so this only acts outside compiled code."""
+    if tf.executing_eagerly():
+        return tf.debugging.Assert(condition, list(message))
+    return tf.raw_ops.Assert(condition=condition, data=list(message), name=CHECK_NAME)
+
+
+def after(dependencies: list[Any], values: Any) -> Any:
+    """A nest of tensors, available only once `dependencies` have run."""
+    if tf.executing_eagerly() or not dependencies:
+        return values
+    with tf.control_dependencies(dependencies):
+        return tf.nest.map_structure(tf.identity, values)
+
+
+def as_tensor(name: str, value: Any) -> tf.Tensor:
+    """`value` as a dense tensor. A variable is read."""
+    if not isinstance(value, tf.RaggedTensor | tf.SparseTensor | tf.TensorArray):
+        with contextlib.suppress(TypeError, ValueError):
+            return tf.convert_to_tensor(value)
+    raise LoopgradTypeError(
+        f"{name} is a {type(value).__name__}, which is not a dense tensor. Use a tensor, a variable or a "
+        "NumPy array of numbers."
+    )
+
+
+def leaves_with_paths(nest: Any, composites: bool = False) -> list[tuple[tuple[Any, ...], Any]]:
+    return list(zip(leaf_paths(nest, expand_composites=composites), tf.nest.flatten(nest, composites)))
+
+
+def leaves_with_names(nest: Any, root: str, composites: bool = False) -> list[tuple[str, Any]]:
+    """Each leaf with its place as users would write it: `init['h'][0]`."""
+    leaves = leaves_with_paths(nest, composites)
+    return [(root + "".join(f"[{key!r}]" for key in path), leaf) for path, leaf in leaves]

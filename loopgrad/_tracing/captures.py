@@ -1,0 +1,56 @@
+"""What a body closes over, as explicit inputs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad import _tensorflow
+from loopgrad._tensors import Values, after
+
+
+class Captures:
+    """The tensors and variables of one call, each under a slot that all its traces share."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, str] = {}
+        self.externals: Values = {}
+        self.variables: dict[str, Any] = {}
+        self._value_specs: dict[str, tf.TensorSpec] = {}
+
+    def slot(self, external: tf.Tensor, value_spec: tf.TensorSpec | None = None) -> str:
+        """The slot of a closed-over tensor. For a variable's handle, `value_spec` describes its value."""
+        slot = self._slots.setdefault(id(external), f"k{len(self._slots)}")
+        self.externals[slot] = external
+        if value_spec is not None:
+            self._value_specs[slot] = value_spec
+        return slot
+
+    def adopt(self, variables: Iterable[Any]) -> None:
+        """Learn which variables own the handles, so that tapes can be told when they are read."""
+        for variable in variables:
+            for part in getattr(variable, "values", [variable]):
+                if id(part.handle) in self._slots:
+                    self.variables[self._slots[id(part.handle)]] = variable
+
+    def is_variable(self, slot: str) -> bool:
+        return slot in self._value_specs
+
+    def read(self, slot: str) -> tf.Tensor:
+        """The slot's value now. A variable is read once a call, so both passes see the same value."""
+        external = self.externals[slot]
+        if not self.is_variable(slot):
+            return external
+        if slot in self.variables:
+            _tensorflow.variable_accessed(self.variables[slot])
+        value = tf.raw_ops.ReadVariableOp(resource=external, dtype=self._value_specs[slot].dtype)
+        value.set_shape(self._value_specs[slot].shape)
+        return value
+
+    def commit(self, outputs: Values) -> Values:
+        """Assign the variables among `outputs`, and return the rest, which wait for that."""
+        written = [slot for slot in outputs if self.is_variable(slot)]
+        writes = [tf.raw_ops.AssignVariableOp(resource=self.externals[s], value=outputs[s]) for s in written]
+        rest = {slot: value for slot, value in outputs.items() if slot not in written}
+        # A function orders its own effects. A tf.compat.v1 graph runs only what its results need.
+        return rest if tf.inside_function() else after(writes, rest)

@@ -1,0 +1,63 @@
+"""Rough prices of a program, from its ops and shapes."""
+
+import math
+
+import tensorflow as tf
+
+from loopgrad._tracing.program import Node, Program
+from loopgrad._tracing.stateful import LOOPS
+
+PRODUCTS = frozenset({"MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2D", "Conv3D"})
+# Orders of magnitude for one CPU core. Only decisions with a wide margin rest on them.
+_SECONDS_PER_OP, _SECONDS_PER_BYTE, _SECONDS_PER_FLOP = 2e-6, 2e-10, 2e-11
+_ASSUMED_TURNS = 100
+
+
+def size(spec: tf.TensorSpec) -> int:
+    """The bytes of a tensor, with 1 for each unknown length."""
+    entries = math.prod(1 if length is None else length for length in spec.shape) if spec.shape.rank else 1
+    return entries * (8 if spec.dtype in (tf.variant, tf.string, tf.resource) else spec.dtype.size)
+
+
+def flops(node: Node, program: Program) -> float:
+    """The arithmetic in a matrix product or a convolution."""
+    if node.type not in PRODUCTS or len(node.inputs) != 2:
+        return 0
+    left, right, result = (
+        size(spec) / spec.dtype.size
+        for spec in (*map(program.value_specs.__getitem__, node.inputs), node.specs[0])
+    )
+    shape = node.specs[0].shape
+    if node.type.startswith("Conv"):
+        return 2 * result * right / max((shape[-1] if shape.rank else 1) or 1, 1)
+    # For [m, k] x [k, n], the three sizes multiply to (m k n)^2. A shared batch makes this an overestimate.
+    return 2 * math.sqrt(left * right * result)
+
+
+def product_seconds(program: Program) -> float:
+    return _SECONDS_PER_FLOP * sum(flops(node, program) for node in program.nodes)
+
+
+def kept_products(program: Program) -> list[Node]:
+    """The matrix products worth keeping between a step's second run and its gradient: none unless they dominate."""
+    if product_seconds(program) < graph_seconds(program) / 3:
+        return []
+    return [
+        node for node in program.nodes if node.type in PRODUCTS and node.specs[0].shape.is_fully_defined()
+    ]
+
+
+def graph_seconds(program: Program) -> float:
+    """The time of one run, op by op."""
+    seconds = product_seconds(program)
+    for node in program.nodes:
+        inner = sum(graph_seconds(body) for body in node.bodies) * (
+            _ASSUMED_TURNS if node.type in LOOPS else 1
+        )
+        if node.type not in ("Const", "Identity"):
+            seconds += _SECONDS_PER_OP + _SECONDS_PER_BYTE * sum(map(size, node.specs)) + inner
+    return seconds
+
+
+def slower_under_xla(program: Program) -> str | None:
+    return None

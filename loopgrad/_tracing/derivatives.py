@@ -1,0 +1,239 @@
+"""Vector-Jacobian and Jacobian-vector products of a step, as steps."""
+
+import contextvars
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from typing import Protocol
+
+import tensorflow as tf
+
+from loopgrad import _tensorflow
+from loopgrad._errors import LoopgradError
+from loopgrad._tensors import Values, is_differentiable, shape_of
+from loopgrad._tracing import patches, reader, stateful
+from loopgrad._tracing.step import INDEX, Step
+from loopgrad._tracing.trace import View
+
+# While a body is differentiated: its graph, and the tensors in it that the wanted inputs reach.
+_varying: contextvars.ContextVar[tuple[tf.Graph, set[str]] | None] = contextvars.ContextVar(
+    "varying", default=None
+)
+
+
+class NoGradientError(LoopgradError, LookupError, NotImplementedError):
+    """An op on the differentiated path has no gradient."""
+
+
+def cotangent_slot(step: Step, slot: str) -> str:
+    """Where the vector-Jacobian product of `step` takes the cotangent of output `slot`."""
+    return f"d{step.order}:{slot}"
+
+
+def gradient_slot(step: Step, slot: str) -> str:
+    """Where that product returns the gradient of input `slot`."""
+    return f"g{step.order}:{slot}"
+
+
+def tangent_slot(step: Step, slot: str) -> str:
+    """Where the Jacobian-vector product of `step` takes or returns the tangent of `slot`."""
+    return f"t{step.order}:{slot}"
+
+
+class Seed(Protocol):
+    """Says how the cotangent of an output comes about. Hashable."""
+
+    @property
+    def slot(self) -> str: ...
+
+    def cotangent(self, step: Step, view: View) -> tf.Tensor: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """The cotangent is an input."""
+
+    slot: str
+
+    def cotangent(self, step: Step, view: View) -> tf.Tensor:
+        return view.add_input(cotangent_slot(step, self.slot), view.outputs[self.slot])
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """An output of a vector-Jacobian product: the gradient of input `source`, or a patch of it."""
+
+    slot: str
+    source: str
+    # For a patch, the axes that the coordinates in `slot + "@"` run over.
+    axes: tuple[int, ...] | None = None
+    # Whether no two steps touch the same entry.
+    disjoint: bool = False
+
+
+def pull_back(
+    step: Step,
+    seeds: Sequence[Seed],
+    wanted: Collection[str],
+    *,
+    patched: Collection[str] = (),
+    zeros: Collection[str] = (),
+    with_forward: bool = False,
+) -> tuple[Step, tuple[Part, ...]]:
+    """The vector-Jacobian product of `step`, and its outputs. An unconnected input has none.
+
+    Args:
+      step: What to differentiate.
+      seeds: The outputs that have a cotangent.
+      wanted: The inputs whose gradients to return.
+      patched: Those of them whose gradient may come as patches.
+      zeros: Those that get zeros if they are unconnected.
+      with_forward: Whether the new step also has the outputs and the effects of `step`.
+    """
+    slots = tuple(
+        sorted(s for s, spec in step.specs.items() if s in wanted and is_differentiable(spec.dtype))
+    )
+
+    def build(view: View) -> tuple[Part, ...]:
+        outputs = [view.outputs[seed.slot] for seed in seeds]
+        cotangents = [seed.cotangent(step, view) for seed in seeds]
+        path = set(reader.ancestors([output.op for output in outputs], set()))
+        reads = {s: patches.accesses(view.inputs[s], path) if s in patched else None for s in slots}
+        sources = {
+            s: [view.inputs[s]] if reads[s] is None else [r.result for r in reads[s] or ()] for s in slots
+        }
+        found = iter(_gradients(outputs, [t for slot in slots for t in sources[slot]], cotangents))
+        if not with_forward:
+            view.outputs, view.loud = {}, set()
+        parts: list[Part] = []
+        for slot in slots:
+            gradients = [next(found) for _ in sources[slot]]
+            if reads[slot] is not None:
+                parts += _patch_outputs(step, view, slot, list(zip(reads[slot] or (), gradients)))
+            elif gradients[0] is not None or slot in zeros:
+                parts.append(Part(gradient_slot(step, slot), slot))
+                view.outputs[parts[-1].slot] = _or_zeros(gradients[0], view.inputs[slot])
+        return tuple(parts)
+
+    options = (frozenset(patched).intersection(slots), frozenset(zeros), with_forward)
+    return step.derive(("pull back", tuple(seeds), slots, options), build)
+
+
+def push_forward(
+    step: Step, of: Collection[str], varied: Collection[str], zeros: Collection[str]
+) -> tuple[Step, frozenset[str]]:
+    """A quiet `step` that also takes tangents of the `varied` inputs, and which outputs among `of` get one.
+
+    The vector-Jacobian product is linear in the cotangent, so its own gradient with respect to the
+    cotangent is the Jacobian-vector product. The outputs in `zeros` get a tangent even if unconnected.
+    """
+    slots = tuple(slot for slot in step.specs if slot in varied)
+
+    def build(view: View) -> frozenset[str]:
+        outputs = {s: t for s, t in view.outputs.items() if s in of}
+        cotangents = [tf.identity(tf.zeros_like(output)) for output in outputs.values()]
+        tangents = [view.add_input(tangent_slot(step, slot), view.inputs[slot]) for slot in slots]
+        pulled = _gradients(list(outputs.values()), [view.inputs[slot] for slot in slots], cotangents)
+        pairs = [(g, t) for g, t in zip(pulled, tangents) if g is not None]
+        pushed = _gradients([g for g, _ in pairs], cotangents, [t for _, t in pairs])
+        moved = {s: _or_zeros(t, outputs[s]) for s, t in zip(outputs, pushed) if t is not None or s in zeros}
+        view.outputs |= {tangent_slot(step, slot): tangent for slot, tangent in moved.items()}
+        view.loud = set()
+        return frozenset(moved)
+
+    derived, moved = step.derive(("push forward", frozenset(of), slots, frozenset(zeros)), build)
+    return derived.quiet(), moved
+
+
+def _value_shape(tensor: tf.Tensor) -> object:
+    if tensor.dtype != tf.resource:
+        return shape_of(tensor)
+    return shape_of(tf.raw_ops.ReadVariableOp(resource=tensor, dtype=reader.input_spec(tensor).dtype))
+
+
+def _or_zeros(gradient: tf.Tensor | None, like: tf.Tensor) -> tf.Tensor:
+    spec = reader.input_spec(like)
+    if gradient is None:
+        return tf.zeros_like(like) if spec.dtype == tf.variant else tf.zeros(_value_shape(like), spec.dtype)
+    gradient = tf.identity(gradient)
+    gradient.set_shape(spec.shape)
+    return gradient
+
+
+def _patch_outputs(
+    step: Step, view: View, slot: str, reads: list[tuple[patches.Access, tf.Tensor | None]]
+) -> Iterator[Part]:
+    """One patch for each set of axes along which the step reads the input."""
+    reads = [(access, gradient) for access, gradient in reads if gradient is not None]
+    for axes in dict.fromkeys(access.axes for access, _ in reads):
+        group = [(access, gradient) for access, gradient in reads if access.axes == axes]
+        shape = _value_shape(view.inputs[slot])
+        coordinates, updates = zip(*(access.patch(shape, gradient) for access, gradient in group))  # type: ignore[arg-type]
+        index = view.inputs.get(INDEX)
+        disjoint = len(group) == 1 and any(picker is index for picker in group[0][0].pickers)
+        part = Part(f"{gradient_slot(step, slot)}{list(axes)}", slot, axes, disjoint)
+        view.outputs[part.slot], view.outputs[part.slot + "@"] = (
+            tf.concat(updates, 0),
+            tf.concat(coordinates, 0),
+        )
+        yield part
+
+
+def _gradients(
+    outputs: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], cotangents: Sequence[tf.Tensor]
+) -> list[tf.Tensor | None]:
+    if not outputs or not sources:
+        return [None] * len(sources)
+    varying, path = {source.name for source in sources}, []
+    for op in reader.ancestors([output.op for output in outputs], set()):
+        if op.type != "StopGradient" and any(tensor.name in varying for tensor in op.inputs):
+            path.append(op)
+            varying |= {t.name for t in op.outputs if is_differentiable(t.dtype) or t.dtype == tf.resource}
+    token = _varying.set((outputs[0].graph, varying))
+    try:
+        gradients = tf.gradients(list(outputs), list(sources), list(cotangents))
+    except LookupError as error:
+        raise _named(error, path) from None
+    finally:
+        _varying.reset(token)
+    return [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+def _named(error: LookupError, path: Sequence[tf.Operation]) -> LookupError:
+    pending = list(path)
+    for op in pending:
+        if f"'{op.name}' (op type: {op.type})" in str(error):
+            return NoGradientError(
+                f"The {op.type} op at {stateful.source_line(op)} has no gradient, and lies on the "
+                "differentiated path. Give it one with loopgrad.defun or loopgrad.override_gradients, "
+                "or put tf.stop_gradient around its result."
+            )
+        if stateful.kind_of(op.type, False) is stateful.Kind.NESTED:
+            pending += [inner for graph in _tensorflow.subgraphs(op) for inner in graph.get_operations()]
+    return error
+
+
+def is_differentiating() -> bool:
+    """Whether a body is being differentiated now, so that the current graph has been read already."""
+    return _varying.get() is not None
+
+
+def varying_among(inputs: Values) -> frozenset[str] | None:
+    """Which inputs of an op within a body need a gradient, if that body is being differentiated now."""
+    current = _varying.get()
+    if current is None or any(tensor.graph is not current[0] for tensor in inputs.values()):
+        return None
+    return frozenset(slot for slot, tensor in inputs.items() if tensor.name in current[1])
+
+
+def reached(step: Step, slots: Collection[str]) -> frozenset[str]:
+    """The outputs that may have a derivative with respect to these inputs."""
+    program = step.program
+    varying = {name for name, slot in zip(program.inputs, program.labels) if slot in slots}
+    for node in program.nodes:
+        if node.type != "StopGradient" and not varying.isdisjoint(node.inputs):
+            varying |= {
+                name
+                for name, spec in zip(node.outputs, node.specs)
+                if name and (is_differentiable(spec.dtype) or spec.dtype == tf.resource)
+            }
+    return frozenset(slot for slot, name in zip(step.outputs, program.outputs) if name in varying)

@@ -1,0 +1,143 @@
+"""Reads a TensorFlow graph into a `Program`."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+import tensorflow as tf
+
+from loopgrad import _tensorflow
+from loopgrad._tensors import spec_of
+from loopgrad._tracing import stateful
+from loopgrad._tracing.program import Gradient, Node, Program
+from loopgrad._tracing.stateful import Kind
+
+# These describe the op's place in its old graph, or a gradient that has been taken already.
+_STALE_ATTRS = frozenset(
+    {
+        *("_class", "_output_shapes", "_gradient_op_type", "_handle_dtypes", "_handle_shapes"),
+        *("_read_only_resource_inputs", "_has_manual_control_dependencies", "_collective_manager_ids"),
+    }
+)
+_NESTED_ATTRS = ("parallel_iterations", "_XlaMustCompile", "_noinline")
+_RAW_OPS = frozenset(dir(tf.raw_ops))
+
+
+def ancestors(roots: Iterable[tf.Operation], stops: set[tf.Operation]) -> list[tf.Operation]:
+    """`roots` and all that they need, each after its inputs and otherwise in the order given."""
+    order, seen = [], set(stops)
+    for root in roots:
+        stack = [(root, False)]
+        while stack:
+            op, ready = stack.pop()
+            if ready:
+                order.append(op)
+            elif op not in seen:
+                seen.add(op)
+                stack.append((op, True))
+                before = [tensor.op for tensor in op.inputs] + op.control_inputs
+                stack.extend((other, False) for other in reversed(before) if other not in seen)
+    return order
+
+
+def may_act(op: tf.Operation) -> bool:
+    """Whether `op` has to be looked at even if nothing uses its results."""
+    return op.op_def.is_stateful or op.type in stateful.CALLS or op.type.startswith("Fractional")
+
+
+def gradient_of(op: tf.Operation) -> Gradient:
+    rule = _tensorflow.gradient_rule(op)
+    if rule is not None and op.type not in stateful.CALLS:
+        return getattr(rule, "gradient", Gradient.CUSTOM)
+    known = op.type in _RAW_OPS or op.type.startswith("Xla")
+    return Gradient.BUILT_IN if known and "_gradient_op_type" not in op.node_def.attr else Gradient.CUSTOM
+
+
+class Reader:
+    """Reads views of one body's graph, and numbers its sites alike in all of them."""
+
+    def __init__(self) -> None:
+        self._sites: dict[tuple[str, ...], int] = {}
+        self._nodes: dict[tf.Operation, Node] = {}
+
+    def read(
+        self,
+        inputs: Mapping[str, tf.Tensor],
+        outputs: Sequence[tf.Tensor],
+        actors: Sequence[tf.Operation],
+        loud: set[tf.Operation],
+        original: set[tf.Operation],
+    ) -> Program:
+        """The program from `inputs` to `outputs`, with the effects of the `loud` ops among the `actors`."""
+        nodes = []
+        for op in ancestors([*actors, *(t.op for t in outputs)], {t.op for t in inputs.values()}):
+            # Differentiating changes an op that holds others, so only the rest can be remembered.
+            node = self._nodes.get(op) or self._node(op, (), op not in original)
+            if not node.bodies:
+                self._nodes[op] = node
+            nodes.append(dataclasses.replace(node, muted=True) if node.acts and op not in loud else node)
+        return _program(nodes, inputs, outputs).pruned(range(len(outputs)))
+
+    def _subprogram(self, graph: tf.Graph, path: tuple[str, ...], derived: bool) -> Program:
+        # Operations come in the order in which they were written, which is the order of their effects.
+        order = ancestors(graph.get_operations(), {tensor.op for tensor in graph.inputs})
+        nodes = [self._node(op, path, derived) for op in order]
+        return _program(nodes, {str(i): tensor for i, tensor in enumerate(graph.inputs)}, graph.outputs)
+
+    def _node(self, op: tf.Operation, path: tuple[str, ...], derived: bool) -> Node:
+        kind, path, attrs = stateful.classify(op), (*path, op.name), op.node_def.attr
+        if kind is Kind.WRITE and derived:
+            raise stateful.refusal(
+                op,
+                "changes a variable inside a gradient function, which loopgrad cannot keep in order. "
+                "If tf.recompute_grad put it there, remove that: loopgrad recomputes the body already.",
+            )
+        bodies: tuple[Program, ...] = ()
+        if kind is Kind.NESTED:
+            graphs = _tensorflow.subgraphs(op)
+            bodies = tuple(self._subprogram(g, (*path, str(i)), derived) for i, g in enumerate(graphs))
+            kept = {name: attrs[name] for name in _NESTED_ATTRS if name in attrs}
+        else:
+            kept = {name: attr for name, attr in attrs.items() if name not in _STALE_ATTRS}
+            if any(attr.func.name or attr.list.func for attr in kept.values()):
+                raise stateful.refusal(op, "runs a function that loopgrad cannot see into. Move it out.")
+        numbered = kind in (Kind.DRAW, Kind.STORED) or (
+            op.type in stateful.LOOPS and any(n.kind is Kind.DRAW for body in bodies for n in body.walk())
+        )
+        return Node(
+            name=op.name,
+            type=op.type,
+            kind=kind,
+            attrs=kept,
+            inputs=tuple(tensor.name for tensor in op.inputs),
+            outputs=tuple(tensor.name for tensor in op.outputs),
+            specs=tuple(spec_of(tensor) for tensor in op.outputs),
+            device=op.device,
+            controls=tuple(other.name for other in op.control_inputs),
+            bodies=bodies,
+            site=self._sites.setdefault(path, len(self._sites) + 1) if numbered else 0,
+            algorithm=_algorithm(op),
+            derived=derived,
+            gradient=gradient_of(op),
+        )
+
+
+def _algorithm(op: tf.Operation) -> int | None:
+    if op.type not in ("StatelessRandomUniformV2", "StatelessRandomNormalV2"):
+        return None
+    value = tf.get_static_value(op.inputs[3])
+    return None if value is None else int(value)
+
+
+def _program(nodes: list[Node], inputs: Mapping[str, tf.Tensor], outputs: Sequence[tf.Tensor]) -> Program:
+    return Program(
+        nodes=tuple(nodes),
+        inputs=tuple(tensor.name for tensor in inputs.values()),
+        labels=tuple(inputs),
+        specs=tuple(input_spec(tensor) for tensor in inputs.values()),
+        outputs=tuple(tensor.name for tensor in outputs),
+    )
+
+
+def input_spec(tensor: tf.Tensor) -> tf.TensorSpec:
+    """A variable's handle stands for its value."""
+    return (tensor.dtype == tf.resource and _tensorflow.variable_spec(tensor)) or spec_of(tensor)

@@ -1,0 +1,277 @@
+"""Writes a program into the current graph, with variables as plain tensors and draws from a key."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._errors import UnsupportedError
+from loopgrad._tensors import CHECK_NAME, Values
+from loopgrad._tracing import draws, indexing, variables
+from loopgrad._tracing.program import RECALL, Node, Program
+from loopgrad._tracing.stateful import BRANCHES, CALLS, LOOPS, Kind
+
+# The state slot that says whether every run-time check of a compiled loop has held so far.
+VALID = "valid"
+
+
+def log_slot(site: int) -> str:
+    return f"log{site}"
+
+
+def cursor_slot(site: int) -> str:
+    return f"cursor{site}"
+
+
+def is_own_check(node: Node) -> bool:
+    return node.type == "Assert" and node.name.rpartition("/")[2].startswith(CHECK_NAME)
+
+
+@dataclasses.dataclass(frozen=True)
+class Handle:
+    """Stands for a resource, whose value (or real handle, if it is no variable) is in a slot."""
+
+    slot: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """What a program sees besides its arguments."""
+
+    fixed: Mapping[str, tf.Tensor]
+    # Changed in place as ops write: variables, logs of stored results and their cursors.
+    state: Values
+    key: tf.Tensor | None = None
+    # Draw under XLA the numbers that TensorFlow's own kernels draw.
+    portable: bool = False
+    # Only the shapes of the results matter, and the loop may have no steps.
+    blank: bool = False
+
+    def __getitem__(self, slot: str) -> tf.Tensor:
+        return self.state[slot] if slot in self.state else self.fixed[slot]
+
+    def fork(self, **changes: Any) -> "Frame":
+        return dataclasses.replace(self, **{"state": dict(self.state), **changes})
+
+
+def replay(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]:
+    values = evaluate(program, arguments, frame)
+    return [values[name] for name in program.outputs]
+
+
+def evaluate(
+    program: Program, arguments: Sequence[Any], frame: Frame, given: Mapping[str, tf.Tensor] | None = None
+) -> dict[str, Any]:
+    """Every value of the program, by name. Those in `given`, by content hash, are not computed."""
+    values: dict[str, Any] = {"": None, **dict(zip(program.inputs, arguments))}
+    effects: dict[str, tf.Operation] = {}
+    for node in program.nodes:
+        inputs = [values[name] for name in node.inputs]
+        guards = [effects[name] for name in node.controls if name in effects]
+        with contextlib.ExitStack() as scope:
+            if guards:
+                scope.enter_context(tf.control_dependencies(guards))
+            if node.device:
+                scope.enter_context(tf.device(node.device))
+            if given and node.outputs and program.hashes.get(node.outputs[0]) in given:
+                results = [given[program.hashes[node.outputs[0]]]]
+            elif node.kind is Kind.ONCE and not (is_own_check(node) and VALID in frame.state):
+                effects[node.name] = _copy(node, inputs, frame)
+                results = effects[node.name].outputs
+            else:
+                results = _emit(node, inputs, frame)
+        for name, spec, result in zip(node.outputs, node.specs, results):
+            if name:
+                values[name] = _shaped(result, spec)
+    return values
+
+
+def _shaped(value: Any, spec: tf.TensorSpec) -> Any:
+    """Give back what the body knew about a shape, through `set_shape` for one."""
+    if (
+        isinstance(value, tf.Tensor)
+        and value.dtype != tf.variant
+        and not value.shape.is_subtype_of(spec.shape)
+    ):
+        value = tf.identity(value)  # The same tensor may stand elsewhere, where the claim does not hold.
+        if value.shape.is_compatible_with(spec.shape):
+            value.set_shape(spec.shape)
+    return value
+
+
+def _emit(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
+    if node.type in ("Identity", "IdentityN", "NoOp"):
+        return inputs
+    if node.type in CALLS:
+        return _call(node, inputs, frame)
+    if node.type in BRANCHES:
+        return _branch(node, inputs, frame)
+    if node.type in LOOPS:
+        return _loop(node, inputs, frame)
+    if node.kind is Kind.STORED:
+        return _stored(node, inputs, frame)
+    if node.kind is Kind.ONCE:
+        frame.state[VALID] &= inputs[0]
+        return []
+    if node.kind is Kind.DRAW:
+        draw = (frame.portable and draws.portable(node)) or draws.TWINS[node.type]
+        return draw(node, tf.stack([frame.key, tf.constant(node.site, tf.int64)]), *inputs)
+    if frame.portable and (same_draw := draws.portable(node)):
+        return same_draw(node, *inputs)
+
+    handle = inputs[0] if node.kind in (Kind.READ, Kind.WRITE) else None
+    if handle is not None:
+        inputs = [frame[_static(handle).slot], *inputs[1:]]
+    if VALID in frame.state and inputs:
+        for condition in indexing.in_range(node.type, node.attrs, inputs):
+            frame.state[VALID] &= condition
+    if frame.blank and inputs:
+        for axis, _, _ in indexing.lookups(node.type, node.attrs, inputs):
+            inputs[0] = indexing.nonempty(inputs[0], axis)
+    if handle is None:
+        return _copy(node, inputs, frame).outputs
+    if node.kind is Kind.READ:
+        return variables.READS[node.type](node, *inputs)
+    value, *results = variables.WRITES[node.type](node, *inputs)
+    frame.state[handle.slot] = value
+    return results
+
+
+def _static(handle: Any) -> Handle:
+    if not isinstance(handle, Handle):
+        raise UnsupportedError(
+            "The body picks a variable's handle at run time. Pick between the variables' values instead."
+        )
+    return handle
+
+
+def _copy(node: Node, inputs: Sequence[Any], frame: Frame) -> tf.Operation:
+    tensors = [frame[value.slot] if isinstance(value, Handle) else value for value in inputs]
+    if any(isinstance(old, Handle) and new.dtype != tf.resource for old, new in zip(inputs, tensors)):
+        raise UnsupportedError(
+            f"The body gives a variable's handle to {node.type}. Give it the value instead."
+        )
+    return tf.compat.v1.get_default_graph().create_op(
+        node.type,
+        tensors,
+        [spec.dtype for spec in node.specs],
+        attrs=dict(node.attrs),
+        name=CHECK_NAME if is_own_check(node) else node.type,
+    )
+
+
+def _stored(node: Node, inputs: Sequence[Any], frame: Frame) -> Sequence[tf.Tensor]:
+    """Run the op and log its results, or read them back. As strings, one log takes any shapes."""
+    if node.derived:
+        return _copy(node, inputs, frame).outputs
+    log, cursor = log_slot(node.site), cursor_slot(node.site)
+    position = frame.state[cursor]
+    frame.state[cursor] = position + len(node.specs)
+    if node.type == RECALL:
+        return [tf.io.parse_tensor(frame[log][position + i], spec.dtype) for i, spec in enumerate(node.specs)]
+    results = _copy(node, inputs, frame).outputs
+    for result in results:
+        entry = tf.io.serialize_tensor(result)
+        frame.state[log] = tf.raw_ops.TensorListPushBack(input_handle=frame.state[log], tensor=entry)
+    return results
+
+
+def _tensors(results: Sequence[Any]) -> dict[int, tf.Tensor]:
+    return {i: result for i, result in enumerate(results) if isinstance(result, tf.Tensor)}
+
+
+def _enclosed(body: Program, arguments: Sequence[Any], frame: Frame, results: list[Any]) -> tuple[Any, ...]:
+    """Run `body` inside a function of its own. Handles cannot leave it, so they go to `results`."""
+    inner = frame.fork()
+    results[:] = replay(body, arguments, inner)
+    # Control flow needs at least one result.
+    return _tensors(results), inner.state, tf.constant(0)
+
+
+def _merged(results: list[Any], returned: tuple[Any, ...], frame: Frame) -> list[Any]:
+    tensors, state, _ = returned
+    frame.state.update(state)
+    return [tensors.get(i, result) for i, result in enumerate(results)]
+
+
+def _call(node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
+    compiled, opaque = node.flag("_XlaMustCompile"), node.flag("_noinline")
+    if not compiled and not opaque:
+        return replay(node.bodies[0], inputs, frame)
+    inner = frame
+    if compiled:
+        # It draws XLA's numbers wherever it runs. It cannot take the logs, and has no use for them.
+        state = {slot: value for slot, value in frame.state.items() if value.dtype != tf.variant}
+        inner = frame.fork(state=state, portable=False)
+    results: list[Any] = []
+    function = tf.function(
+        lambda: _enclosed(node.bodies[0], inputs, inner, results),
+        autograph=False,
+        jit_compile=compiled or None,
+        experimental_attributes={"_noinline": True} if opaque else None,
+    )
+    return _merged(results, function.get_concrete_function()(), frame)
+
+
+def _branch(node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
+    selector, *arguments = inputs
+    results: list[list[Any]] = [[] for _ in node.bodies]
+    branches = [
+        functools.partial(_enclosed, body, arguments, frame, found)
+        for body, found in zip(node.bodies, results)
+    ]
+    if node.type.endswith("Case"):
+        returned = tf.switch_case(selector, branches)
+    else:
+        returned = tf.cond(selector, *branches)
+    handles = [{value if isinstance(value, Handle) else None for value in found} for found in zip(*results)]
+    agreed = [found.pop() if len(found) == 1 else None for found in handles]
+    return _merged(agreed, returned, frame)
+
+
+def _loop(node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
+    cond, body = node.bodies
+    moving = [i for i, name in enumerate(body.outputs) if name and body.origins.get(name) != i]
+
+    def run(
+        program: Program, turn: tf.Tensor, values: Sequence[Any], state: Values
+    ) -> tuple[list[Any], Values]:
+        arguments = list(inputs)
+        for i, value in zip(moving, values):
+            arguments[i] = value
+        key = draws.fold(frame.key, turn, node.site) if node.site else frame.key
+        inner = frame.fork(state=dict(state), key=key)
+        return replay(program, arguments, inner), inner.state
+
+    def proceed(turn: tf.Tensor, values: Sequence[Any], state: Values) -> tuple[Any, ...]:
+        (go,), state = run(cond, turn, values, state)
+        return turn, tf.reshape(go, []), list(values), state
+
+    # A condition with effects runs at the end of the body, where they can be carried on.
+    carried = any(inner.acts for inner in cond.nodes)
+
+    def step(turn: tf.Tensor, go: tf.Tensor, values: Sequence[Any], state: Values) -> tuple[Any, ...]:
+        results, state = run(body, turn, values, state)
+        values = [_shaped(results[i], body.specs[i]) for i in moving]
+        return proceed(turn + 1, values, state) if carried else (turn + 1, go, values, state)
+
+    start = (tf.constant(0), [_shaped(inputs[i], body.specs[i]) for i in moving], frame.state)
+    scalar = tf.TensorShape([])
+    _, _, values, state = tf.while_loop(
+        lambda turn, go, values, state: go if carried else proceed(turn, values, state)[1],
+        step,
+        proceed(*start) if carried else (start[0], tf.constant(True), *start[1:]),
+        shape_invariants=(
+            scalar,
+            scalar,
+            [body.specs[i].shape for i in moving],
+            {slot: value.shape for slot, value in frame.state.items()},
+        ),
+        parallel_iterations=node.attrs["parallel_iterations"].i,
+    )
+    frame.state.update(state)
+    final = dict(zip(moving, values))
+    return [final.get(i, value) for i, value in enumerate(inputs)]
