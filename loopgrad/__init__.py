@@ -4,6 +4,9 @@ from loopgrad._errors import GradientCheckError, LoopgradError
 from loopgrad._loops.dependent import scan, while_loop
 from loopgrad._loops.independent import map_loop, reduce_loop
 from loopgrad._ops.check_gradients import check_gradients
+from loopgrad._ops.defun import defun
+from loopgrad._ops.numpy_op import numpy_op
+from loopgrad._ops.override import override_gradients
 from loopgrad._ops.recompute import recompute
 from loopgrad._profiling.compare import Comparison, compare
 from loopgrad._profiling.profile import Profile, profile
@@ -17,7 +20,10 @@ __all__ = [
     "Profile",
     "check_gradients",
     "compare",
+    "defun",
     "map_loop",
+    "numpy_op",
+    "override_gradients",
     "profile",
     "recompute",
     "reduce_loop",

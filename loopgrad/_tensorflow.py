@@ -1,6 +1,7 @@
 """Every private TensorFlow name that loopgrad uses, each with the reason that no public one will do."""
 
 import contextlib
+import inspect
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +36,8 @@ _ATTRIBUTES = {
     "ag_ctx": ("ControlStatusCtx", "Status"),
     "gen_xla_ops": ("xla_optimization_barrier",),
     "backprop": ("record_gradient",),
+    "context": ("context",),
+    "tensor_util": ("try_evaluate_constant",),
     "nest": ("yield_flat_paths",),
 }
 
@@ -50,8 +53,8 @@ try:
     from tensorflow.compiler.tf2xla.ops import gen_xla_ops
     from tensorflow.python.autograph.core import ag_ctx
     from tensorflow.python.autograph.impl import api as autograph
-    from tensorflow.python.eager import backprop, forwardprop_util, record
-    from tensorflow.python.framework import ops, random_seed
+    from tensorflow.python.eager import backprop, context, forwardprop_util, record
+    from tensorflow.python.framework import ops, random_seed, tensor_util
     from tensorflow.python.framework.func_graph import FuncGraph
     from tensorflow.python.framework.ops import Graph, Operation  # noqa: F401
     from tensorflow.python.ops import (
@@ -109,10 +112,33 @@ def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     return autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(fn)
 
 
+def static_value(tensor: tf.Tensor) -> Any:
+    """As `tf.get_static_value`, which does not see through `tf.shape(x)[0]` and arithmetic on it."""
+    known = tf.get_static_value(tensor)
+    return tensor_util.try_evaluate_constant(tensor) if known is None else known
+
+
 def in_xla_context() -> bool:
     """Whether the graph being built will be compiled by an enclosing `jit_compile=True`."""
     graph = tf.compat.v1.get_default_graph()
     return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
+def compiler_ir(function: Any, stage: str) -> bytes:
+    """A compiled concrete function at a stage of XLA's work. Raises if XLA cannot compile it.
+
+    `experimental_get_compiler_ir` either warns, or draws a random number to find the device.
+    """
+    get = context.context().get_compiler_ir
+    newer = {"platform_name": None} if "platform_name" in inspect.signature(get).parameters else {}
+    return get(
+        device_name=tf.zeros([1]).device,
+        function_name=function.name,
+        flat_args=tf.nest.flatten(function.structured_input_signature),
+        captured_inputs=[],
+        stage=stage,
+        **newer,
+    )
 
 
 def is_function_graph(graph: tf.Graph) -> bool:
@@ -161,11 +187,6 @@ def set_gradient_rule(op: tf.Operation, rule: Callable[..., Any]) -> None:
 def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
     """Rewire an op of a function that is still being traced."""
     op._update_input(position, tensor)
-
-
-def registered_gradient(name: str) -> Callable[..., Any] | None:
-    """The gradient registered for an op type. Raises LookupError if there is no entry."""
-    return ops._gradient_registry.lookup(name)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from loopgrad._loops.arrays import ArrayLeaf, written_into
 from loopgrad._loops.carries import Carry
 from loopgrad._loops.machine import GO
 from loopgrad._loops.options import Options, positive_or_word, shared_options
-from loopgrad._loops.over import MOST_STEPS, Over, parse_count, parse_over
+from loopgrad._loops.over import MOST_STEPS, Over, parse_over
 from loopgrad._loops.recurrence import Recurrence
 from loopgrad._ops.calls import require_function
 from loopgrad._planning.segments import KeepAll
@@ -144,17 +144,14 @@ def while_loop(
 def _bound(maximum_iterations: Any) -> Any:
     if maximum_iterations is None:
         return MOST_STEPS
-    if tf.is_tensor(maximum_iterations) and maximum_iterations.shape.rank:
-        raise LoopgradValueError(
-            f"maximum_iterations must be a scalar, but has shape {maximum_iterations.shape}."
-        )
-    known = (
-        tf.get_static_value(maximum_iterations) if tf.is_tensor(maximum_iterations) else maximum_iterations
-    )
+    bound = as_tensor("maximum_iterations", maximum_iterations)
+    if bound.shape.rank or not bound.dtype.is_integer:
+        raise LoopgradValueError(f"maximum_iterations must be one integer, but is {maximum_iterations!r}.")
     # As for tf.while_loop, a negative bound means no steps.
+    known = _tensorflow.static_value(bound)
     if known is None:
-        return tf.cast(tf.clip_by_value(tf.cast(maximum_iterations, tf.int64), 0, MOST_STEPS), tf.int32)
-    return parse_count("maximum_iterations", type(known)(min(max(known, 0), MOST_STEPS)))
+        return tf.cast(tf.clip_by_value(tf.cast(bound, tf.int64), 0, MOST_STEPS), tf.int32)
+    return min(max(int(known), 0), MOST_STEPS)
 
 
 def _settled(function: Callable[[Values], Values], body: Any, carry: Carry, over: Over, forced: bool) -> Step:

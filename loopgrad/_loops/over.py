@@ -77,7 +77,7 @@ def parse_count(name: str, count: Any) -> Count:
         raise LoopgradTypeError(
             f"{name} is {count!r}, but a count must be an integer. Convert it with int or tf.cast."
         )
-    known = tf.get_static_value(count) if is_tensor else count
+    known = _tensorflow.static_value(count) if is_tensor else count
     if known is None:
         wide = tf.cast(count, tf.int64)
         valid = check(

@@ -1,5 +1,6 @@
 """A call of a user's function, split into the tensors that are traced and the Python values that are not."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -40,13 +41,14 @@ class Packed:
             f"{prefix}{i}" if isinstance(leaf, tf.Tensor) else None for i, leaf in enumerate(leaves)
         ]
         self.tensors = {slot: leaf for slot, leaf in zip(self._slots, leaves) if slot}
-        self._others = [None if slot else leaf for slot, leaf in zip(self._slots, leaves)]
-        self._structure = tf.nest.map_structure(_outline, nest)
+        self.others = [None if slot else leaf for slot, leaf in zip(self._slots, leaves)]
+        self.structure = tf.nest.map_structure(_outline, nest)
 
-    def pack(self, values: Values) -> Any:
-        """The nest with these tensors. One that is missing is None."""
-        leaves = [values.get(slot) if slot else other for slot, other in zip(self._slots, self._others)]
-        return tf.nest.pack_sequence_as(self._structure, leaves, expand_composites=True)
+    def pack(self, values: Values, others: bool = True) -> Any:
+        """The nest with these tensors. One that is missing is None, as are the other leaves if not `others`."""
+        rest = self.others if others else [None] * len(self._slots)
+        leaves = [values.get(slot) if slot else other for slot, other in zip(self._slots, rest)]
+        return tf.nest.pack_sequence_as(self.structure, leaves, expand_composites=True)
 
 
 def _outline(leaf: Any) -> Any:
@@ -88,6 +90,13 @@ class Call:
         self.arguments = Packed(tuple(values), "x", read_variables)
         self.specs = {s: declared.get(id(t), spec_of(t)) for s, t in self.arguments.tensors.items()}
 
+    def without_tensors(self) -> "Call":
+        """A copy that describes the call, and keeps none of its tensors alive."""
+        call = copy.copy(self)
+        call.arguments = copy.copy(self.arguments)
+        call.arguments.tensors = dict.fromkeys(self.arguments.tensors)
+        return call
+
     def invoke(self, fn: Callable[..., Any], values: tuple[Any, ...]) -> Any:
         split = len(values) - len(self.keywords)
         return fn(*values[:split], **dict(zip(self.keywords, values[split:])))
@@ -101,7 +110,7 @@ class Call:
             results[:] = [Packed(result, "y")]
             return results[0].tensors
 
-        body = (self.fn, self.arguments.pack({}))
+        body = (self.fn, self.arguments.others)
         return trace_step(step, self.specs, Captures(), body), results[0]
 
 
@@ -157,10 +166,11 @@ class Tracer:
         call = Call(self.fn, args, kwargs, self.input_signature, self.read_variables)
         if self.input_signature is None:
             return call, *call.trace()
-        others = tf.nest.flatten(call.arguments.pack({}))
+        others = call.arguments.others
         replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
         key = [
             call.specs,
+            repr(call.arguments.structure),
             [_by_value_or_identity(leaf) for leaf in (*others, replica)],
             _tensorflow.in_xla_context(),
         ]

@@ -13,6 +13,7 @@ from loopgrad._errors import UnsupportedError
 from loopgrad._tensors import Values, after, check, spec_of
 from loopgrad._tracing import costs, draws, replay
 from loopgrad._tracing.program import Node, Program, spec_key
+from loopgrad._tracing.reader import KERNEL_PREFIX
 from loopgrad._tracing.stateful import Kind
 from loopgrad._tracing.step import Mode, Step
 
@@ -33,8 +34,6 @@ class Kernel:
     compiled: bool
     # Why it is compiled or not, for `explain`.
     reason: str
-    # Returns XLA's intermediate forms, if it is compiled and its shapes are known.
-    compiler_ir: Callable[..., Any] | None = None
 
     def unchecked(self, inputs: Values) -> Values:
         """The outputs, with the verdict of the compiled checks among them."""
@@ -97,18 +96,13 @@ def kernel(
     def build() -> Kernel:
         # Outside the caller's graph, which the cache must not keep, and with its tapes paused.
         with tf.init_scope():
-            if not attempt:
-                function, _ = _traced(emit, specs, Mode(False, enclosed), name, opaque)
-                return Kernel(function, tuple(specs), False, reason)
-            if jit_compile is True:
-                function, compiler_ir = _traced(emit, specs, Mode(True, True), name, False)
-                return Kernel(function, tuple(specs), True, reason, compiler_ir)
+            function = _traced(emit, specs, Mode(attempt, attempt or enclosed), name, opaque)
             try:
-                function, compiler_ir = _traced(emit, specs, Mode(True, True), name, False)
-                compiler_ir("hlo")
-                return Kernel(function, tuple(specs), True, reason, compiler_ir)
+                if attempt and jit_compile == "auto":
+                    _tensorflow.compiler_ir(function, "hlo")
+                return Kernel(function, tuple(specs), attempt, reason)
             except (ValueError, tf.errors.OpError) as error:
-                function, _ = _traced(emit, specs, Mode(), name, opaque)
+                function = _traced(emit, specs, Mode(), name, opaque)
                 return Kernel(function, tuple(specs), False, f"XLA cannot compile it: {_gist(error)}")
 
     shapes = tuple((slot, spec_key(spec)) for slot, spec in specs.items())
@@ -122,29 +116,21 @@ def _traced(
     mode: Mode,
     name: str,
     opaque: bool,
-) -> tuple[Any, Callable[..., Any]]:
+) -> Any:
     pending = [emit]  # Emptied below, since `emit` holds the call's tensors.
 
     def flat(*tensors: tf.Tensor) -> Values:
         return pending[0](dict(zip(specs, tensors)), mode)
 
-    flat.__name__ = re.sub(r"\W", "_", name, flags=re.ASCII)
+    flat.__name__ = KERNEL_PREFIX + re.sub(r"\W", "_", name, flags=re.ASCII)
     function = tf.function(
         flat,
-        input_signature=list(specs.values()),
         autograph=False,
         jit_compile=mode.compiled or None,
         experimental_attributes={"_noinline": True} if opaque and not mode.xla else None,
-    )
-    concrete = function.get_concrete_function()
+    ).get_concrete_function(*specs.values())
     pending.clear()
-
-    def compiler_ir(stage: str) -> Any:
-        # Left to find the device by itself, TensorFlow would draw a random number.
-        device = tf.zeros([1]).device
-        return function.experimental_get_compiler_ir(*specs.values())(stage=stage, device_name=device)
-
-    return concrete, compiler_ir
+    return function
 
 
 def _gist(error: Exception) -> str:

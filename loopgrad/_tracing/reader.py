@@ -11,6 +11,9 @@ from loopgrad._tracing import stateful
 from loopgrad._tracing.program import Gradient, Node, Program
 from loopgrad._tracing.stateful import Kind
 
+# Starts the name of each function that loopgrad traces for an op of its own.
+KERNEL_PREFIX = "loopgrad_kernel_"
+
 # These describe the op's place in its old graph, or a gradient that has been taken already.
 _STALE_ATTRS = frozenset(
     {
@@ -45,8 +48,9 @@ def may_act(op: tf.Operation) -> bool:
 
 
 def gradient_of(op: tf.Operation) -> Gradient:
-    rule = _tensorflow.gradient_rule(op)
-    if rule is not None and op.type not in stateful.CALLS:
+    if op.type in stateful.CALLS:
+        return Gradient.LOOPGRAD if KERNEL_PREFIX in op.get_attr("f").name else Gradient.BUILT_IN
+    if (rule := _tensorflow.gradient_rule(op)) is not None:
         return getattr(rule, "gradient", Gradient.CUSTOM)
     known = op.type in _RAW_OPS or op.type.startswith("Xla")
     return Gradient.BUILT_IN if known and "_gradient_op_type" not in op.node_def.attr else Gradient.CUSTOM

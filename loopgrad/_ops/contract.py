@@ -1,0 +1,71 @@
+"""Checks what a hand-written backward function returns, in the forward function's own words."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._ops.calls import Call
+from loopgrad._tensors import Values, is_inexact, leaves_with_names
+
+
+def gradients(call: Call, returned: Any, inputs: Values, convert: Callable[[Any, tf.DType], Any]) -> Values:
+    """The gradients in `returned` by slot. `convert` makes a tensor or an array of one, given its due dtype."""
+    slots = call.arguments.pack({slot: _Slot(slot) for slot in call.arguments.tensors})
+    found = {}
+    for name, argument, gradient in zip(call.names, slots, _one_each(call, returned, slots)):
+        if gradient is None:
+            continue
+        if not _alike(argument, gradient):
+            outline = tf.nest.map_structure(lambda _: "...", argument)
+            raise LoopgradTypeError(
+                f"backward's gradient for {name} must have that argument's structure, {outline!r}, or be None, "
+                f"but is {tf.nest.map_structure(lambda _: '...', gradient)!r}."
+            )
+        leaves = tf.__internal__.nest.flatten_up_to(argument, gradient, check_types=False)
+        for (place, slot), leaf in zip(leaves_with_names(argument, name), leaves):
+            dtype = call.specs[slot].dtype if isinstance(slot, _Slot) else None
+            if leaf is not None and dtype is not None and is_inexact(dtype):
+                found[str(slot)] = _fitting(place, convert(leaf, dtype), inputs[slot], dtype)
+    return found
+
+
+class _Slot(str):
+    """Marks a tensor's place among the arguments, where a plain string is a Python value."""
+
+
+def _alike(argument: Any, gradient: Any) -> bool:
+    try:
+        tf.nest.assert_same_structure(argument, gradient, check_types=False)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _one_each(call: Call, returned: Any, arguments: tuple[Any, ...]) -> Any:
+    is_sequence = isinstance(returned, tuple | list)
+    if len(arguments) == 1 and (not is_sequence or _alike(arguments[0], returned)):
+        return [returned]
+    count = len(returned) if is_sequence else 1
+    if count != len(arguments):
+        raise LoopgradValueError(
+            f"backward returned {count} gradient{'s' * (count != 1)}, but forward has {len(arguments)} "
+            f"argument{'s' * (len(arguments) != 1)}: {', '.join(call.names)}. Return one for each, in that "
+            "order, with None for those that have no gradient."
+        )
+    return returned
+
+
+def _fitting(name: str, gradient: Any, value: Any, dtype: tf.DType) -> Any:
+    if tf.as_dtype(gradient.dtype) != dtype:
+        raise LoopgradTypeError(
+            f"backward's gradient for {name} has dtype {tf.as_dtype(gradient.dtype).name}, but {name} has "
+            f"{dtype.name}. Cast the gradient."
+        )
+    if not tf.TensorShape(gradient.shape).is_compatible_with(value.shape):
+        raise LoopgradValueError(
+            f"backward's gradient for {name} has shape {gradient.shape}, but {name} has {value.shape}. "
+            "If forward broadcasts it, sum the gradient over the broadcast axes."
+        )
+    return gradient

@@ -1,0 +1,123 @@
+"""`defun`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad import _tensorflow
+from loopgrad._errors import UnsupportedError
+from loopgrad._ops import calls, contract
+from loopgrad._ops.apply import apply, compute
+from loopgrad._ops.bind import bind
+from loopgrad._tensors import Values, after, check, is_inexact
+from loopgrad._tracing.captures import Captures
+from loopgrad._tracing.derivatives import cotangent_slot, gradient_slot, reached
+from loopgrad._tracing.step import KEY, Step
+from loopgrad._tracing.trace import trace_step
+
+
+def defun(
+    forward: Callable[..., Any], backward: Callable[[Any, Any, Any], Any], *, input_signature: Any = None
+) -> Callable[..., Any]:
+    """Bind a function and its hand-written gradient into one op, which keeps only its arguments and result.
+
+    >>> product = loopgrad.defun(lambda a, b: a * b, lambda inputs, y, dy: (dy * inputs[1], dy * inputs[0]))
+    >>> x = tf.Variable(3.0)
+    >>> with tf.GradientTape() as tape:
+    ...     y = product(x, x)
+    >>> float(tape.gradient(y, x))
+    6.0
+
+    Args:
+      forward: Any TensorFlow function. Whatever needs a gradient must be an argument.
+      backward: `backward(inputs, outputs, output_grads)` gets the tuple of arguments, and the result and
+        its gradient. It returns one gradient for each argument, None where there is none.
+      input_signature: As for `tf.function`. Without it, each call traces the two functions.
+    """
+    calls.require_function("forward", forward)
+    calls.require_function("backward", backward)
+    tracer = calls.Tracer(forward, input_signature, read_variables=True)
+
+    def defined(*args: Any, **kwargs: Any) -> Any:
+        call, step, result = tracer(args, kwargs)
+        captures = step.trace.captures
+        inputs = step.complete(call.arguments.tensors)
+        closed = {slot for slot in inputs if slot in captures.externals and reached(step, [slot])}
+        inputs |= {slot: _guarded(inputs[slot], slot, captures) for slot in closed if is_inexact(inputs[slot].dtype)}
+        pull = functools.partial(_pull, call.without_tensors(), step, result, backward, closed)
+        outputs = bind(inputs, compute(step, inputs, "defun"), step.outputs, pull, kept=step.outputs)
+        return result.pack(captures.commit(outputs))
+
+    return calls.like(forward, defined)
+
+
+def _pull(
+    call: calls.Call,
+    step: Step,
+    result: calls.Packed,
+    backward: Callable[..., Any],
+    closed: set[str],
+    inputs: Values,
+    outputs: Values,
+    cotangents: Values,
+    wanted: frozenset[str],
+) -> Values:
+    names = {slot: cotangent_slot(step, slot) for slot in outputs if is_inexact(outputs[slot].dtype)}
+
+    def function(values: Values) -> Values:
+        given = result.pack({slot: values[name] for slot, name in names.items()}, others=False)
+        returned = _tensorflow.with_autograph(backward)(call.arguments.pack(values), result.pack(values), given)
+        found = contract.gradients(call, returned, values, lambda g, dtype: tf.convert_to_tensor(g, dtype_hint=dtype))
+        return {gradient_slot(step, slot): _same_shape(gradient, values[slot]) for slot, gradient in found.items()}
+
+    specs = call.specs | step.output_specs | {name: step.output_specs[slot] for slot, name in names.items()}
+    captures = step.trace.captures
+    # The forward trace outlives the call only under an input_signature, and then so does this one.
+    pulled = step.trace.derivatives.get("backward", lambda: trace_step(function, specs, captures, backward))
+    given = {name: cotangents[s] if s in cotangents else tf.zeros_like(outputs[s]) for s, name in names.items()}
+    values = {slot: tensor for slot, tensor in inputs.items() if slot != KEY} | outputs | given
+    found = captures.commit(apply(pulled, values, "defun_backward"))
+    gradients = {slot: found[name] for slot in wanted if (name := gradient_slot(step, slot)) in found}
+    # The guards raise if anyone asks for these. Where they cannot tell, NaN is at least no silent zero.
+    return gradients | {slot: tf.zeros_like(inputs[slot]) * float("nan") for slot in closed & wanted}
+
+
+def _same_shape(gradient: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    if gradient.shape.is_fully_defined() and value.shape.is_fully_defined():
+        return gradient
+    shapes = tf.shape(gradient), tf.shape(value)
+    same = check(tf.reduce_all(tf.equal(*shapes)), "backward's gradient and its argument have shapes", *shapes)
+    return tf.ensure_shape(after([same], gradient), value.shape)
+
+
+@tf.RegisterGradient("LoopgradClosure")
+def _refuse_if_asked(op: Any, _: Any) -> list[None]:
+    if not getattr(op, "skip_input_indices", None):
+        raise UnsupportedError(op.get_attr("message"))
+    return [None]
+
+
+def _guarded(value: tf.Tensor, slot: str, captures: Captures) -> tf.Tensor:
+    """A closed-over value, behind an op that raises when its gradient is asked for."""
+    external, variable = captures.externals[slot], captures.variables.get(slot)
+    what = f"the variable {variable.name}" if variable is not None else f"a tensor of shape {value.shape}"
+    message = (
+        f"forward closes over {what}, for which backward gives no gradient. Pass it as an argument, "
+        "or close over tf.stop_gradient of it."
+    )
+    likely = _tensorflow.is_watched(value) or (variable is not None and variable.trainable)
+
+    def rule(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor]:
+        # The gradient of an enclosing function, cond or loop is built for all its inputs, asked for or not.
+        if likely or op.graph is tf.compat.v1.get_default_graph():
+            raise UnsupportedError(message)
+        return [gradient]
+
+    with _tensorflow.stop_recording():
+        guarded = tf.raw_ops.Identity(input=value)
+    if not tf.executing_eagerly():
+        _tensorflow.set_gradient_rule(guarded.op, rule)
+    _tensorflow.record_gradient("LoopgradClosure", [external], ("message", message), [guarded])
+    return guarded
