@@ -134,6 +134,21 @@ class GraphMachine:
 
 
 class ForwardMachine(GraphMachine):
+    def store(self, size: int | None, point: Point, with_products: bool = False) -> Values:
+        self.shapes = {SAVED + slot: [size, t.shape] for slot, t in self.checkpoint(point).items()}
+        return super().store(size, point)
+
+    def stacked(self, store: Values) -> Values:
+        """The store as dense tensors."""
+        stacked = {}
+        for name, items in store.items():
+            dtype, (size, shape) = self.specs[name.removeprefix(SAVED)].dtype, self.shapes[name]
+            stacked[name] = tf.raw_ops.TensorListStack(
+                input_handle=items, element_shape=-1, element_dtype=dtype
+            )
+            stacked[name].set_shape(tf.TensorShape([size]).concatenate(shape))
+        return stacked
+
     def checkpoint(self, point: Point) -> Values:
         sizes = {s: tf.raw_ops.TensorListLength(input_handle=point[s]) for s in self.recurrence.growing}
         return super().checkpoint(point | sizes)

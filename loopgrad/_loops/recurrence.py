@@ -146,13 +146,7 @@ class Recurrence:
         elif self.length != 0:
             point = machine.advance(point, length)
         if mode.xla:  # A list cannot leave compiled code.
-            dtypes = {name: machine.specs[name.removeprefix(SAVED)].dtype for name in store}
-            store = {
-                name: tf.raw_ops.TensorListStack(
-                    input_handle=items, element_shape=-1, element_dtype=dtypes[name]
-                )
-                for name, items in store.items()
-            }
+            store = machine.stacked(store)
         outputs = {slot: point[slot] for slot in self.carries} | tally.finish(point[TOTALS]) | store
         outputs |= close_state({slot: point[slot] for slot in state})
         outputs |= {_NOTE + name: note for name, note in notes.items()}

@@ -45,7 +45,9 @@ def defun(
         captures = step.trace.captures
         inputs = step.complete(call.arguments.tensors)
         closed = {slot for slot in inputs if slot in captures.externals and reached(step, [slot])}
-        inputs |= {slot: _guarded(inputs[slot], slot, captures) for slot in closed if is_inexact(inputs[slot].dtype)}
+        inputs |= {
+            slot: _guarded(inputs[slot], slot, captures) for slot in closed if is_inexact(inputs[slot].dtype)
+        }
         pull = functools.partial(_pull, call.without_tensors(), step, result, backward, closed)
         outputs = bind(inputs, compute(step, inputs, "defun"), step.outputs, pull, kept=step.outputs)
         return result.pack(captures.commit(outputs))
@@ -68,15 +70,23 @@ def _pull(
 
     def function(values: Values) -> Values:
         given = result.pack({slot: values[name] for slot, name in names.items()}, others=False)
-        returned = _tensorflow.with_autograph(backward)(call.arguments.pack(values), result.pack(values), given)
-        found = contract.gradients(call, returned, values, lambda g, dtype: tf.convert_to_tensor(g, dtype_hint=dtype))
-        return {gradient_slot(step, slot): _same_shape(gradient, values[slot]) for slot, gradient in found.items()}
+        returned = _tensorflow.with_autograph(backward)(
+            call.arguments.pack(values), result.pack(values), given
+        )
+        found = contract.gradients(
+            call, returned, values, lambda g, dtype: tf.convert_to_tensor(g, dtype_hint=dtype)
+        )
+        return {
+            gradient_slot(step, slot): _same_shape(gradient, values[slot]) for slot, gradient in found.items()
+        }
 
     specs = call.specs | step.output_specs | {name: step.output_specs[slot] for slot, name in names.items()}
     captures = step.trace.captures
     # The forward trace outlives the call only under an input_signature, and then so does this one.
     pulled = step.trace.derivatives.get("backward", lambda: trace_step(function, specs, captures, backward))
-    given = {name: cotangents[s] if s in cotangents else tf.zeros_like(outputs[s]) for s, name in names.items()}
+    given = {
+        name: cotangents[s] if s in cotangents else tf.zeros_like(outputs[s]) for s, name in names.items()
+    }
     values = {slot: tensor for slot, tensor in inputs.items() if slot != KEY} | outputs | given
     found = captures.commit(apply(pulled, values, "defun_backward"))
     gradients = {slot: found[name] for slot in wanted if (name := gradient_slot(step, slot)) in found}
@@ -88,7 +98,9 @@ def _same_shape(gradient: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     if gradient.shape.is_fully_defined() and value.shape.is_fully_defined():
         return gradient
     shapes = tf.shape(gradient), tf.shape(value)
-    same = check(tf.reduce_all(tf.equal(*shapes)), "backward's gradient and its argument have shapes", *shapes)
+    same = check(
+        tf.reduce_all(tf.equal(*shapes)), "backward's gradient and its argument have shapes", *shapes
+    )
     return tf.ensure_shape(after([same], gradient), value.shape)
 
 

@@ -42,7 +42,9 @@ def numpy_op(
             raise UnsupportedError(
                 f'XLA cannot compile a numpy_op. Leave jit_compile at "auto" or off. Or: {_INSTEAD}'
             )
-        _tensorflow.refuse_export([f"A loopgrad.numpy_op runs Python, which a SavedModel cannot hold. {_INSTEAD}"])
+        _tensorflow.refuse_export(
+            [f"A loopgrad.numpy_op runs Python, which a SavedModel cannot hold. {_INSTEAD}"]
+        )
         call = calls.Call(forward, args, kwargs, None, read_variables=True)
         inputs = call.arguments.tensors
         return _NumpyOp(call.without_tensors(), backward, _signature(call, output_signature))(inputs)
@@ -55,8 +57,12 @@ def _signature(call: calls.Call, declared: Any) -> Any:
     signature = specs[0] if declared is None and specs else declared
     signature = call.invoke(signature, specs) if callable(signature) else signature
     if not all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(signature)):
-        found = "The first argument is no tensor" if declared is None else f"output_signature gives {signature!r}"
-        raise LoopgradTypeError(f"{found}. Describe the result with output_signature, a nest of tf.TensorSpec.")
+        found = (
+            "The first argument is no tensor" if declared is None else f"output_signature gives {signature!r}"
+        )
+        raise LoopgradTypeError(
+            f"{found}. Describe the result with output_signature, a nest of tf.TensorSpec."
+        )
     return signature
 
 
@@ -122,15 +128,21 @@ class _NumpyOp:
         return outputs
 
     def _backward_arrays(self, arrays: Values) -> Values:
-        returned = self.user_backward(self.call.arguments.pack(arrays), self._packed(arrays), self._packed(arrays, "d"))
+        returned = self.user_backward(
+            self.call.arguments.pack(arrays), self._packed(arrays), self._packed(arrays, "d")
+        )
         return contract.gradients(self.call, returned, arrays, _array)
 
-    def _backward(self, inputs: Values, outputs: Values, cotangents: Values, wanted: frozenset[str]) -> Values:
+    def _backward(
+        self, inputs: Values, outputs: Values, cotangents: Values, wanted: frozenset[str]
+    ) -> Values:
         given = {
             f"d{slot}": cotangents[slot] if slot in cotangents else tf.zeros_like(output)
             for slot, output in outputs.items()
             if is_inexact(output.dtype)
         }
         values = inputs | outputs | given
-        gradients = _run(self._backward_arrays, values, {slot: spec_of(inputs[slot]) for slot in sorted(wanted)})
+        gradients = _run(
+            self._backward_arrays, values, {slot: spec_of(inputs[slot]) for slot in sorted(wanted)}
+        )
         return bind(values, gradients, gradients, _refuse, gradient=Gradient.CUSTOM)

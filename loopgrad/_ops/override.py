@@ -31,7 +31,9 @@ def override_gradients(fn: Callable[..., Any], rules: Mapping[str, Callable[...,
     """
     calls.require_function("fn", fn)
     if not isinstance(rules, Mapping) or not all(isinstance(op_type, str) for op_type in rules):
-        raise LoopgradTypeError(f'rules must be a dict from op types to functions, as {{"Mul": rule}}, but is {rules!r}.')
+        raise LoopgradTypeError(
+            f'rules must be a dict from op types to functions, as {{"Mul": rule}}, but is {rules!r}.'
+        )
     for op_type, rule in rules.items():
         calls.require_function(f"rules[{op_type!r}]", rule)
     counted = {op_type: _counted(op_type, rule) for op_type, rule in rules.items()}
@@ -90,7 +92,9 @@ def _counted(op_type: str, rule: Callable[..., Any]) -> Callable[..., Any]:
 
 def _unmatched(op_type: str, used: set[str]) -> LoopgradValueError:
     lower = op_type.lower()
-    close = [name for name in sorted(used) if name.lower().startswith(lower) or lower.startswith(name.lower())]
+    close = [
+        name for name in sorted(used) if name.lower().startswith(lower) or lower.startswith(name.lower())
+    ]
     close = close or difflib.get_close_matches(op_type, used, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
     return LoopgradValueError(

@@ -60,4 +60,11 @@ def graph_seconds(program: Program) -> float:
 
 
 def slower_under_xla(program: Program) -> str | None:
-    return None
+    """Why compiling would cost time, if it would."""
+    if tf.config.get_visible_devices("GPU"):
+        return None
+    # XLA's CPU backend rewrites convolution gradients into fast kernels only outside loops.
+    convolutions = (
+        node.type for node in program.walk() if "Conv" in node.type and "Convert" not in node.type
+    )
+    return next((f"XLA is slower at {name} on a CPU" for name in convolutions), None)
