@@ -9,18 +9,21 @@ from loopgrad._ops.numpy_op import numpy_op
 from loopgrad._ops.override import override_gradients
 from loopgrad._ops.recompute import recompute
 from loopgrad._profiling.compare import Comparison, compare
+from loopgrad._profiling.explain import Explanation, explain
 from loopgrad._profiling.profile import Profile, profile
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Comparison",
+    "Explanation",
     "GradientCheckError",
     "LoopgradError",
     "Profile",
     "check_gradients",
     "compare",
     "defun",
+    "explain",
     "map_loop",
     "numpy_op",
     "override_gradients",

@@ -25,10 +25,10 @@ _ATTRIBUTES = {
         "could_possibly_record",
     ),
     "ops": ("_gradient_registry",),
-    "while_v2": ("_get_graph",),
+    "while_v2": ("_get_graph", "_WhileBodyGradFuncGraph"),
     "cond_v2": ("get_func_graphs",),
     "forwardprop_util": ("pack_tangents",),
-    "control_flow_util": ("GraphOrParentsInXlaContext",),
+    "control_flow_util": ("GraphOrParentsInXlaContext", "IsInXLAContext"),
     "handle_data_util": ("get_resource_handle_data",),
     "resource_variable_ops": ("variable_accessed",),
     "random_seed": ("DEFAULT_GRAPH_SEED",),
@@ -38,6 +38,8 @@ _ATTRIBUTES = {
     "backprop": ("record_gradient",),
     "context": ("context",),
     "tensor_util": ("try_evaluate_constant",),
+    "hlo_pb2": ("HloProto",),
+    "gradients_util": ("PossibleTapeGradientTypes", "_GradientsHelper"),
     "nest": ("yield_flat_paths",),
 }
 
@@ -51,6 +53,7 @@ def _moved(what: object) -> UnsupportedError:
 
 try:
     from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+    from tensorflow.compiler.xla.service import hlo_pb2
     from tensorflow.python.autograph.core import ag_ctx
     from tensorflow.python.autograph.impl import api as autograph
     from tensorflow.python.eager import backprop, context, forwardprop_util, record
@@ -60,6 +63,7 @@ try:
     from tensorflow.python.ops import (
         cond_v2,
         control_flow_util,
+        gradients_util,
         handle_data_util,
         resource_variable_ops,
         while_v2,
@@ -139,6 +143,40 @@ def compiler_ir(function: Any, stage: str) -> bytes:
         stage=stage,
         **newer,
     )
+
+
+def scratch_bytes(function: Any) -> int:
+    """The memory that XLA assigns to a compiled concrete function, besides its arguments and results."""
+    proto = hlo_pb2.HloProto.FromString(compiler_ir(function, "optimized_hlo_proto_serialized"))
+    return sum(
+        part.size
+        for part in proto.buffer_assignment.buffer_allocations
+        if not (part.is_entry_computation_parameter or part.maybe_live_out or part.is_constant)
+    )
+
+
+def may_differentiate_twice(tensors: list[tf.Tensor]) -> bool:
+    """Whether two tapes, or a persistent one, follow any of `tensors`."""
+    return gradients_util.PossibleTapeGradientTypes(tensors) == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
+
+
+def is_compiled(op: tf.Operation) -> bool:
+    """Whether `op` was traced for XLA."""
+    return control_flow_util.IsInXLAContext(op) or control_flow_util.GraphOrParentsInXlaContext(op.graph)
+
+
+def is_gradient_loop(op: tf.Operation) -> bool:
+    return isinstance(subgraphs(op)[1], while_v2._WhileBodyGradFuncGraph)
+
+
+def gradient_of_body(body: tf.Graph, carries: Sequence[int]) -> tuple[tf.Graph, list[tf.Tensor]]:
+    """A scratch graph that captures what the gradient of a loop's body reads, and the gradients in it."""
+    sources = [tensor for i, tensor in enumerate(body.inputs) if i in carries or tensor.dtype == tf.resource]
+    outputs = [body.outputs[i] for i in carries]
+    with body.as_default(), FuncGraph("scratch").as_default() as scratch:
+        cotangents = [tf.compat.v1.placeholder(output.dtype, output.shape) for output in outputs]
+        gradients = gradients_util._GradientsHelper(outputs, sources, cotangents, src_graph=body)
+    return scratch, tf.nest.flatten([g for g in gradients if g is not None], expand_composites=True)
 
 
 def is_function_graph(graph: tf.Graph) -> bool:

@@ -1,8 +1,14 @@
 """Every differentiable public function, in every execution mode, to second order."""
 
+import contextlib
+import inspect
+
+import numpy as np
 import pytest
 import tensorflow as tf
-from harness import MODES, REDUCERS, agrees, normal
+from harness import MODES, REDUCERS, Plain, agrees, normal
+
+import loopgrad
 
 
 def reduce_loop(lib, x, w):
@@ -37,10 +43,49 @@ def recompute(lib, x, w):
     return lib.recompute(lambda rows, scale: tf.tanh(rows @ w) * scale)(x, scale=2.0)
 
 
-PROGRAMS = [reduce_loop, scalar_sum, map_loop, scan, while_loop, recompute]
+def defun(lib, x, w):
+    def backward(inputs, y, dy):
+        dz = dy * (1 - y**2)
+        return dz @ tf.transpose(inputs[1]), tf.transpose(inputs[0]) @ dz
+
+    def forward(x, w):
+        return tf.tanh(x @ w)
+
+    return (forward if lib is Plain else lib.defun(forward, backward))(x, w)
+
+
+def override_gradients(lib, x, w):
+    z = x @ w
+    if lib is Plain:
+        return tf.sin(tf.stop_gradient(tf.round(z) - z) + z)
+    return lib.override_gradients(lambda z: tf.sin(tf.round(z)), {"Round": lambda op, grad: grad})(z)
+
+
+def numpy_op(lib, x, w):
+    if lib is Plain:
+        return tf.sin(x @ w)
+    return lib.numpy_op(lambda z: np.sin(z), lambda inputs, y, dy: dy * np.cos(inputs[0]))(x @ w)
+
+
+PROGRAMS = [reduce_loop, scalar_sum, map_loop, scan, while_loop, recompute, defun, override_gradients]
+ARGUMENTS = normal(7, 2), normal(2, 2)
+# These report on functions and are not differentiated. Each has a test file of its own.
+REPORTS = {"check_gradients", "compare", "explain", "profile"}
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_values_and_two_derivatives(program, mode):
-    agrees(program, normal(7, 2), normal(2, 2), mode=mode, order=2)
+    agrees(program, *ARGUMENTS, mode=mode, order=2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_numpy_op_has_one_derivative_outside_xla(mode):
+    refused = pytest.raises(loopgrad.LoopgradError, match="XLA") if "xla" in mode else contextlib.nullcontext()
+    with refused:
+        agrees(numpy_op, *ARGUMENTS, mode=mode)
+
+
+def test_every_public_function_is_here():
+    functions = {name for name in loopgrad.__all__ if inspect.isfunction(getattr(loopgrad, name))}
+    assert functions - REPORTS <= {program.__name__ for program in [*PROGRAMS, numpy_op]}

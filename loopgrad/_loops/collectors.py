@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._tensors import Count, Values, dimension, prepend, shape_of
+from loopgrad._tracing import costs
 from loopgrad._tracing.derivatives import Given, Part, cotangent_slot
 from loopgrad._tracing.step import INDEX, Step
 from loopgrad._tracing.trace import View
@@ -59,6 +60,14 @@ class Collector(Given):
     def across_replicas(self, results: Values, strategy: tf.distribute.Strategy) -> Values:
         """Combine the finished results of replicas that had different steps."""
         return {self.slot: strategy.reduce("sum", results[self.slot], axis=None)}
+
+    def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
+        """What collecting `result` in a graph takes besides `result` itself."""
+        return costs.size(result) * (3 if _drifts(result, extent) else 0) + self.rearranged_bytes(result)
+
+    def rearranged_bytes(self, result: tf.Tensor) -> int:
+        """What making a gradient of the finished `result` takes."""
+        return 0
 
     @property
     def needed(self) -> tuple[str, ...]:
@@ -124,6 +133,12 @@ class Scatter(Collector):
     def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
         return {self.slot: tf.cast(state[self.slot], dtype)}
 
+    def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
+        return self.rearranged_bytes(result) if self.disjoint else super().scratch_bytes(result, extent)
+
+    def rearranged_bytes(self, result: tf.Tensor) -> int:
+        return 0 if self.axes == tuple(range(len(self.axes))) else costs.size(result)
+
     def restored(self, total: tf.Tensor) -> tf.Tensor:
         """The finished sum with its axes back in the input's order."""
         order = self.order(total.shape.rank)
@@ -141,6 +156,9 @@ class Scatter(Collector):
 @dataclasses.dataclass(frozen=True)
 class Stack(Collector):
     """Results in order along axis 0. Its cotangent is sliced in turn."""
+
+    def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
+        return costs.size(result)
 
     def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
         if shape is not None and extent.chunk is not None:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradError, LoopgradTypeError, LoopgradValueError, UnsupportedError
-from loopgrad._loops import sizing
+from loopgrad._loops import records, sizing
 from loopgrad._loops.arrays import ArrayLeaf, written_into
 from loopgrad._loops.carries import Carry
 from loopgrad._loops.machine import GO
@@ -231,6 +231,6 @@ def _run(
     )
     inputs = carry.initial() | over.inputs
     loop = sizing.planned_recurrence(loop, inputs, checkpoints, xla)
-    inputs |= first_test() if first_test else {}
-    with sizing.noted(loop, inputs, carry.changed_shapes()):
-        return inputs | step.trace.captures.commit(loop(inputs))
+    inputs = step.complete(inputs | (first_test() if first_test else {}))
+    records.leave(loop, inputs, carry.changed_shapes())
+    return inputs | step.trace.captures.commit(loop(inputs))

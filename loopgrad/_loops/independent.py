@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
-from loopgrad._loops import reductions, shortcut, sizing
+from loopgrad._loops import records, reductions, shortcut, sizing
 from loopgrad._loops.options import Options, positive_or_word, shared_options
 from loopgrad._loops.over import Over, parse_over
 from loopgrad._loops.sweep import Sweep
@@ -107,8 +107,9 @@ def _run(loop: "_Loop", chunk_size: Any) -> Any:
             "The body changes variables or runs a sampler, a table or Python code, whose order strategy= "
             "cannot keep across replicas. Use tf.random ops for randomness, or call the loop in strategy.run."
         )
-    with sizing.noted(sweep, loop.over.inputs):
-        outputs = sweep.whole.trace.captures.commit(shortcut.run(sweep, loop.over.inputs))
+    inputs = sweep.complete(loop.over.inputs)
+    records.leave(sweep, inputs)
+    outputs = sweep.whole.trace.captures.commit(shortcut.run(sweep, inputs))
     leaves = [leaf and leaf.finish(outputs, loop.over.length) for leaf in loop.leaves]
     return tf.nest.pack_sequence_as(loop.structure, leaves)
 

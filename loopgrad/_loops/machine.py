@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from loopgrad._loops.memory import SAVED
 from loopgrad._loops.tally import Tally, slices
 from loopgrad._tensors import Count, Values, shape_of
 from loopgrad._tracing import costs
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 # A point is a dict of the carries and the step's state, with these besides. The forward pass's also
 # holds the totals and whether the loop goes on.
 POSITION, TOTALS, GO = "position", "totals", "go"
-SAVED = "saved "
 _PRODUCT = "product "
 Point = dict[str, Any]
 

@@ -14,6 +14,8 @@ class Options:
     name: str
     jit_compile: bool | str
     memory_limit: int | None = None
+    # The kernels that this call and its derivatives have run.
+    ledger: list[Any] = dataclasses.field(default_factory=list)
 
 
 def shared_options(function: str, body: Any, name: Any, jit_compile: Any, memory_limit: Any) -> Options:

@@ -1,6 +1,7 @@
 """The engine for dependent steps. It stores some carries, and recomputes the rest from them."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,15 +10,17 @@ import tensorflow as tf
 from loopgrad._errors import UnsupportedError
 from loopgrad._loops import collectors as collect
 from loopgrad._loops.collectors import Collector, Extent, Stack
-from loopgrad._loops.machine import GO, POSITION, SAVED, TOTALS, BackwardMachine, ForwardMachine
+from loopgrad._loops.machine import GO, POSITION, TOTALS, BackwardMachine, ForwardMachine
+from loopgrad._loops.memory import SAVED, Entry
 from loopgrad._loops.options import Options
 from loopgrad._loops.tally import LENGTH, Tally, result_shapes
 from loopgrad._ops import kernel as kernels
 from loopgrad._ops.bind import bind, may_be_differentiated
 from loopgrad._planning import choice
 from loopgrad._planning.machine import Schedule
+from loopgrad._planning.segments import TwoLevel
 from loopgrad._tensors import Count, Values, after, check
-from loopgrad._tracing import linearity, replay
+from loopgrad._tracing import costs, linearity, replay
 from loopgrad._tracing.derivatives import (
     Given,
     cotangent_slot,
@@ -100,26 +103,49 @@ class Recurrence:
         return Reversal(self, pulled, seeds, gradients, initial)
 
     def run_kernel(
-        self, key: Any, emit: Any, inputs: Values, steps: list[Step], extra: set[Any]
+        self, key: Any, emit: Any, inputs: Values, steps: list[Step], extra: set[Any], collectors: Any
     ) -> kernels.Kernel:
         used = {LENGTH, GO, *extra}.union(*(step.inputs for step in steps))
         shape = (self.carries, self.stacked, self.sliced, self.length, self.reverse, self.unstored)
-        return kernels.kernel(
-            (key, shape, self.schedule, tuple(self.growing.items())),
+        kernel = kernels.kernel(
+            (key, shape, collectors, self.schedule, tuple(self.growing.items())),
             emit,
             {slot: tensor for slot, tensor in inputs.items() if slot in used},
             steps,
             jit_compile=self.options.jit_compile,
-            runs=None if self.stops else self.length,
+            runs=None if self.stops or self.options.memory_limit else self.length,
             obstacle=self.obstacle,
             name=self.options.name,
         )
+        # Besides the checkpoints there are the carry being advanced and its cotangent.
+        stored = ((self.schedule.stored or 0) + 2) * self.carry_bytes
+        if isinstance(self.schedule, TwoLevel) and self.schedule.with_products:
+            stored += self.schedule.length * self.product_bytes
+        programs = [step.program for step in steps]
+        self.options.ledger.append(Entry(kernel, programs, collectors, self.length, len(steps) > 1, stored))
+        return kernel
 
     def kernel(self, inputs: Values, checkpointed: bool = True) -> kernels.Kernel:
-        def emit(inputs: Values, mode: Mode) -> Values:
-            return self._forward(inputs, mode, checkpointed)
+        emit = functools.partial(self._forward, checkpointed=checkpointed)
+        collectors = tuple(map(Stack, self.stacked))
+        return self.run_kernel(("forward", checkpointed), emit, inputs, [self.step], set(self.carries), collectors)
 
-        return self.run_kernel(("forward", checkpointed), emit, inputs, [self.step], set(self.carries))
+    @property
+    def steps(self) -> list[Step]:
+        return [self.step]
+
+    @functools.cached_property
+    def plain(self) -> Step:
+        """The step for recomputing carries."""
+        return self.step.quiet(self.checkpoint_specs())
+
+    @property
+    def carry_bytes(self) -> int:
+        return sum(map(costs.size, self.checkpoint_specs().values()))
+
+    @property
+    def product_bytes(self) -> int:
+        return sum(costs.size(node.specs[0]) for node in costs.kept_products(self.plain.program))
 
     def checkpoint_specs(self) -> dict[str, tf.TensorSpec]:
         stored = [slot for slot in self.carries if slot not in self.unstored]
@@ -200,17 +226,12 @@ class Reversal:
         )
         return after([check(length <= most, message, length)], length)
 
-    @property
-    def plain(self) -> Step:
-        """The step for recomputing carries."""
-        return self.loop.step.quiet(self.loop.checkpoint_specs())
-
     def kernel(self, inputs: Values) -> kernels.Kernel:
         extra = {slot for slot in inputs if slot.startswith((SAVED, _NOTE))} | self.loop.unstored
         extra |= {cotangent_slot(self.loop.step, slot) for slot in self.seeds}
         extra |= {collector.like or "" for collector in self.collectors}
-        key = ("backward", self.seeds, self.collectors, self.initial)
-        return self.loop.run_kernel(key, self._emit, inputs, [self.pulled, self.plain], extra)
+        key = ("backward", self.seeds, self.initial)
+        return self.loop.run_kernel(key, self._emit, inputs, [self.pulled, self.loop.plain], extra, self.collectors)
 
     def _emit(self, inputs: Values, mode: Mode) -> Values:
         loop, step = self.loop, self.loop.step
@@ -223,7 +244,7 @@ class Reversal:
         shapes = result_shapes(self.pulled, self.collectors, inputs, loop.sliced, None, {}, mode)
         tally = Tally(self.collectors, self.pulled, shapes, inputs, Extent(length, length), invariants)
         with_cotangents = dataclasses.replace(loop, sliced=loop.sliced | stacked)
-        machine = BackwardMachine(with_cotangents, self.plain, inputs, length, tally, mode)
+        machine = BackwardMachine(with_cotangents, loop.plain, inputs, length, tally, mode)
         machine.specs, machine.pulled = specs, self.pulled
 
         store = {

@@ -13,11 +13,12 @@ import tensorflow as tf
 from loopgrad import _tensorflow
 from loopgrad._loops import collectors as collect
 from loopgrad._loops.collectors import Collector, Extent, Stack
+from loopgrad._loops.memory import Entry
 from loopgrad._loops.options import Options
 from loopgrad._loops.tally import LENGTH, Tally, Totals, result_shapes, slices
 from loopgrad._ops import kernel as kernels
 from loopgrad._ops.bind import bind
-from loopgrad._tensors import Count, Values
+from loopgrad._tensors import Count, Values, is_differentiable
 from loopgrad._tracing.derivatives import Part, cotangent_slot, pull_back
 from loopgrad._tracing.step import Mode, Step, close_state, logs_of, open_state
 
@@ -46,6 +47,9 @@ class Sweep:
     def __call__(self, inputs: Values) -> Values:
         inputs = self.complete(inputs)
         return self.bind(inputs, self.compute(inputs))
+
+    def has_derivative(self, collector: Collector) -> bool:
+        return is_differentiable(self.whole.output_specs[collector.slot].dtype)
 
     def bind(self, inputs: Values, outputs: Values, backward: Any = None) -> Values:
         return bind(
@@ -96,18 +100,20 @@ class Sweep:
             *(step.inputs for step in self.steps), (c.like for c in self.collectors)
         )
         replicas = self.strategy.num_replicas_in_sync if self.strategy else 1
-        return kernels.kernel(
+        steps = None if self.length is None else -(-self.length // (self.chunk or 1))
+        kernel = kernels.kernel(
             ("sweep", self.collectors, self.sliced, self.length, self.chunk, replicas),
             self._emit,
             {slot: tensor for slot, tensor in inputs.items() if slot in used},
             self.steps,
             jit_compile=self.options.jit_compile,
-            runs=None if self.length is None else -(-self.length // (self.chunk or 1)),
-            obstacle="the count is a tensor, and XLA needs it to size the result"
-            if self._sized_late
-            else None,
+            runs=None if self.options.memory_limit else steps,
+            obstacle="the count is a tensor, and XLA needs its value" if self._sized_late else None,
             name=self.options.name,
         )
+        programs = [step.program for step in self.steps]
+        self.options.ledger.append(Entry(kernel, programs, self.collectors, steps, self.whole.order > 0))
+        return kernel
 
     @property
     def _sized_late(self) -> bool:

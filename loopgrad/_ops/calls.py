@@ -111,7 +111,10 @@ class Call:
             return results[0].tensors
 
         body = (self.fn, self.arguments.others)
-        return trace_step(step, self.specs, Captures(), body), results[0]
+        traced = trace_step(step, self.specs, Captures(), body)
+        if not tf.executing_eagerly():
+            tf.no_op().loopgrad_graph = traced.trace.graph  # So that `explain` finds the loops in it.
+        return traced, results[0]
 
 
 def _positional_names(signature: inspect.Signature, count: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Runs a function of steps as one cached graph function, compiled by XLA where that is right and pays."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -34,6 +35,14 @@ class Kernel:
     compiled: bool
     # Why it is compiled or not, for `explain`.
     reason: str
+    # Whether XLA runs it, if only as part of an enclosing function.
+    xla: bool = False
+
+    @functools.cached_property
+    def scratch_bytes(self) -> int:
+        """For a compiled kernel. Finding out takes as long as compiling it."""
+        with tf.init_scope():
+            return _tensorflow.scratch_bytes(self.function)
 
     def unchecked(self, inputs: Values) -> Values:
         """The outputs, with the verdict of the compiled checks among them."""
@@ -89,7 +98,7 @@ def kernel(
         attempt, reason = False, "the enclosing function is compiled"
     elif jit_compile == "auto":
         against = obstacle or _against_compiling(steps, specs, runs)
-        attempt, reason = not against, against or "XLA can compile it"
+        attempt, reason = not against, against or "it compiles, and keeps its meaning"
     else:
         attempt, reason = bool(jit_compile), f"jit_compile={jit_compile}"
 
@@ -100,7 +109,7 @@ def kernel(
             try:
                 if attempt and jit_compile == "auto":
                     _tensorflow.compiler_ir(function, "hlo")
-                return Kernel(function, tuple(specs), attempt, reason)
+                return Kernel(function, tuple(specs), attempt, reason, attempt or enclosed)
             except (ValueError, tf.errors.OpError) as error:
                 function = _traced(emit, specs, Mode(), name, opaque)
                 return Kernel(function, tuple(specs), False, f"XLA cannot compile it: {_gist(error)}")

@@ -8,6 +8,10 @@ from loopgrad._tracing.program import Node, Program
 from loopgrad._tracing.stateful import LOOPS
 
 PRODUCTS = frozenset({"MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2D", "Conv3D"})
+# These return their first input's buffer.
+ALIASES = frozenset(
+    {"Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "PreventGradient", "EnsureShape"}
+)
 # Orders of magnitude for one CPU core. Only decisions with a wide margin rest on them.
 _SECONDS_PER_OP, _SECONDS_PER_BYTE, _SECONDS_PER_FLOP = 2e-6, 2e-10, 2e-11
 _ASSUMED_TURNS = 100
@@ -17,6 +21,30 @@ def size(spec: tf.TensorSpec) -> int:
     """The bytes of a tensor, with 1 for each unknown length."""
     entries = math.prod(1 if length is None else length for length in spec.shape) if spec.shape.rank else 1
     return entries * (8 if spec.dtype in (tf.variant, tf.string, tf.resource) else spec.dtype.size)
+
+
+def peak_bytes(program: Program) -> int:
+    """The most that one run holds at a time, op by op, besides its inputs."""
+    owners = {name: "" for name in program.inputs}
+    for node in program.nodes:
+        shares = node.type in ALIASES or node.type in ("Const", "ReadVariableOp", "IdentityN")
+        for position, name in enumerate(node.outputs):
+            source = node.inputs[position if node.type == "IdentityN" else 0] if node.inputs else ""
+            owners[name] = owners.get(source, "") if shares else name
+    last_use = {owners[name]: i for i, node in enumerate(program.nodes) for name in (*node.outputs, *node.inputs) if name}
+    last_use |= {owners[name]: len(program.nodes) for name in program.outputs if name}
+    live: dict[str, int] = {}
+    peak = 0
+    for i, node in enumerate(program.nodes):
+        made = {name: size(spec) for name, spec in zip(node.outputs, node.specs) if name and owners[name] == name}
+        # Most elementwise kernels write over an input that nothing else needs.
+        dying = [name for name in live if last_use[name] == i and live[name] in made.values()]
+        reused = live[dying[0]] if dying and node.type not in PRODUCTS and not node.bodies else 0
+        live |= made
+        inner = max((peak_bytes(body) for body in node.bodies), default=0)
+        peak = max(peak, sum(live.values()) + inner - reused)
+        live = {name: held for name, held in live.items() if last_use[name] > i}
+    return peak
 
 
 def flops(node: Node, program: Program) -> float:

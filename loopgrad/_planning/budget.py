@@ -1,0 +1,56 @@
+"""Searches for the fastest plan within a number of bytes. The caller says what a plan needs."""
+
+import bisect
+from collections.abc import Callable
+
+from loopgrad._planning import choice
+from loopgrad._planning.machine import Schedule
+from loopgrad._planning.segments import KeepAll, TwoLevel
+
+# The size at which a body is first traced, and the one used if its shapes are unknown.
+TRIAL_CHUNK = 32
+_LARGEST_CHUNK = 2**16
+# A CPU is fastest while a chunk stays in its last cache. A GPU needs far more work to be kept busy.
+_CPU_BYTES, _GPU_BYTES = 2**24, 2**29
+
+
+def fastest_chunk(step_bytes: Callable[[int], int], length: int | None, on_gpu: bool) -> int:
+    """The largest chunk that stays in cache, or that outweighs what each step costs whatever its size."""
+    most = min(length or _LARGEST_CHUNK, _LARGEST_CHUNK)
+    sizes = [2**power for power in range(most.bit_length()) if 2**power < most] + [most]
+    fixed = step_bytes(1)
+    room = fixed + max(_GPU_BYTES if on_gpu else _CPU_BYTES, fixed)
+    size = sizes[bisect.bisect_right(sizes, room, lo=1, key=step_bytes) - 1]
+    # A size that divides the length spares tracing and compiling a short chunk.
+    return next((near for near in range(size, size * 3 // 4, -1) if length and length % near == 0), size)
+
+
+def chunk_within(limit: int, needs: Callable[[int], int], size: int) -> tuple[int, int]:
+    """The largest chunk up to `size` that fits, roughly, and its need. 1 if none does."""
+    while (needed := needs(size)) > limit and size > 1:
+        size = 1 << max(size * limit // needed, 1).bit_length() - 1
+    return size, needed
+
+
+def schedule_within(
+    limit: int, needs: Callable[[Schedule], int], preferred: Schedule, length: choice.Length, carry_bytes: int
+) -> tuple[Schedule, int]:
+    """The fastest schedule that fits, and its need. The smallest if none does."""
+    candidates = [preferred]
+    if isinstance(preferred, TwoLevel) and length.exact:
+        if preferred.with_products:
+            candidates.append(choice.two_level(length.exact))
+        elif length.exact * carry_bytes <= _CPU_BYTES:
+            candidates.insert(0, KeepAll(length.exact))
+    for schedule in candidates:
+        if (schedule.stored or 0) * carry_bytes <= limit and (needed := needs(schedule)) <= limit:
+            return schedule, needed
+    least, carry_bytes = choice.least_checkpoints(length), max(carry_bytes, 1)
+    count = max(min(limit // carry_bytes, preferred.stored or least), least)
+    # The need is about linear in the count, with a slope that depends on how the loop runs.
+    slope, last = 2 * carry_bytes, None
+    while (needed := needs(schedule := choice.capped(length, count))) > limit and count > least:
+        if last is not None:
+            slope = max((last[1] - needed) // (last[0] - count), carry_bytes)
+        last, count = (count, needed), max(count - -(-(needed - limit) // slope), least)
+    return schedule, needed
