@@ -470,7 +470,9 @@ def test_stored_results_in_a_condition_and_in_nested_loops():
     calls = []
 
     def tick():
-        return tf.reshape(tf.numpy_function(lambda: calls.append(0) or float(len(calls)), [], tf.float64), [])
+        return tf.reshape(
+            tf.numpy_function(lambda: calls.append(0) or np.float64(len(calls)), [], tf.float64), []
+        )
 
     def program(lib, x):
         def body(x):

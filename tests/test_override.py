@@ -36,6 +36,15 @@ def test_a_rule_holds_inside_the_function_and_nowhere_else(run):
         assert run(lambda x, f=overridden, g=fn: f(x) + g(x), x).numpy() == 4005
 
 
+def test_a_function_first_traced_under_a_rule_does_not_keep_it():
+    shared = tf.function(lambda x: x * 5)
+
+    def scaled(factor):
+        return loopgrad.override_gradients(shared, {"Mul": lambda op, grad: (factor * grad, None)})
+
+    assert [gradient(fn, tf.ones([])).numpy() for fn in (scaled(2), shared, scaled(3))] == [2, 5, 3]
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode(mode):
     def program(lib, x, w):
@@ -150,7 +159,7 @@ def test_an_op_without_a_gradient_is_named_only_on_the_differentiated_path(loop)
     with pytest.raises(LookupError, match=f"TruncateMod op at {line} has no gradient.*defun"):
         gradient(lambda xs: LOOPS[loop](loopgrad, no_gradient, xs), xs)
 
-    weight = tf.Variable(normal())
+    weight = tf.Variable(normal(), trainable=False)
 
     def step(x):
         return x * tf.stop_gradient(no_gradient(x)) + no_gradient(weight)
