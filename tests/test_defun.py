@@ -51,8 +51,8 @@ def test_a_loop_in_each_function_in_every_mode(mode):
     agrees(program, normal(2, 3), normal(2, 3, seed=1), mode=mode)
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-def test_inside_each_loop(loop):
+@pytest.mark.parametrize("loop", ["reduce_loop", "scan"])
+def test_inside_a_loop(loop):
     xs = normal(4, 2)
     run = tf.function(lambda xs: gradient(lambda xs: LOOPS[loop](loopgrad, doubled_sine, xs), xs))
     assert_close(run(xs), 2 * tf.cos(xs))

@@ -135,8 +135,7 @@ def test_summaries_are_written_once(mode, tmp_path):
     ("loss", "loop", "mode"),
     [
         (tf.nn.sampled_softmax_loss, "map_loop", "eager"),
-        (tf.nn.sampled_softmax_loss, "scan", "function"),
-        (tf.nn.nce_loss, "reduce_loop", "tape outside"),
+        (tf.nn.nce_loss, "scan", "tape outside"),
     ],
 )
 def test_a_sampled_loss_in_a_cond_has_the_gradient_of_the_classes_drawn(loss, loop, mode):

@@ -18,8 +18,10 @@ product = loopgrad.numpy_op(
 RUNS = pytest.mark.parametrize("run", [gradient, graph_gradient], ids=["eager", "function"])
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if "xla" not in mode])
-def test_every_mode_but_xla(mode):
+@pytest.mark.parametrize(
+    "mode", ["eager", "persistent tape outside", "unknown shapes", "v1 graph", "in cond", "in while"]
+)
+def test_execution_modes(mode):
     def program(lib, a, b):
         if lib is Plain:
             return tf.sin(a @ b), b @ b

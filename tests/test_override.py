@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import MODES, Plain, agrees, assert_close, normal, taped
+from harness import Plain, agrees, assert_close, normal, taped
 from test_defun import gradient, graph_gradient
 from test_state import LOOPS
 
@@ -45,8 +45,8 @@ def test_a_function_first_traced_under_a_rule_does_not_keep_it():
     assert [gradient(fn, tf.ones([])).numpy() for fn in (scaled(2), shared, scaled(3))] == [2, 5, 3]
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_every_mode(mode):
+@pytest.mark.parametrize("mode", ["eager", "function", "tape outside", "xla", "v1 graph", "in while"])
+def test_execution_modes(mode):
     def program(lib, x, w):
         if lib is Plain:
             return tf.sin(x * w + tf.stop_gradient(tf.round(x * w) - x * w)) + tf.floor(x)

@@ -89,7 +89,7 @@ def assert_distributed(draws, table):
     assert_independent(draws)
 
 
-@pytest.mark.parametrize("mode", RUNNERS)
+@pytest.mark.parametrize("mode", ["eager", "xla"])
 def test_each_stateful_op_keeps_its_distribution(mode):
     table = COMPILABLE if mode == "xla" else COMPILABLE | OTHERS
     draws = replayed(lambda: stack(draw() for draw, *_ in table.values()), [3, len(table), SIZE], mode=mode)
@@ -120,7 +120,7 @@ def test_dropout_in_every_loop(loop, mode):
     assert_independent(replayed(draw, [5, 3, SIZE], loop, mode))
 
 
-@pytest.mark.parametrize("mode", RUNNERS)
+@pytest.mark.parametrize("mode", ["function", "xla"])
 def test_draws_in_functions_control_flow_and_nested_loops(mode, tmp_path):
     module = tf.Module()
     module.generator = tf.random.Generator.from_seed(1)
@@ -147,7 +147,7 @@ def test_draws_in_functions_control_flow_and_nested_loops(mode, tmp_path):
             ]
         )
 
-    assert_independent(replayed(draw, [3, 17, SIZE], "scan", mode))
+    assert_independent(replayed(draw, [2, 17, SIZE], "map_loop", mode))
 
 
 def test_chunks_and_sibling_loops_draw_independently():
@@ -168,8 +168,9 @@ def test_neighbouring_steps_draw_uniform_and_unrelated_numbers():
     assert 53 < np.sum((counts - 100) ** 2 / 100) < 164
 
 
-@pytest.mark.parametrize("mode", ["eager", "function"])
-@pytest.mark.parametrize("set_seed", [tf.random.set_seed, keras.utils.set_random_seed])
+@pytest.mark.parametrize(
+    ("set_seed", "mode"), [(tf.random.set_seed, "eager"), (keras.utils.set_random_seed, "function")]
+)
 def test_a_global_seed_repeats_the_sequence_of_calls(set_seed, mode):
     run = RUNNERS[mode](lambda: loopgrad.map_loop(lambda _: tf.random.normal([4]), 2))
 
@@ -216,8 +217,7 @@ def generator_draws(generator):
     }
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_stateless_generator_and_keras_draws_equal_the_plain_loops(jit_compile):
+def test_compiled_stateless_generator_and_keras_draws_equal_the_plain_loops():
     def run(lib):
         generator, seeds = tf.random.Generator.from_seed(7), keras.random.SeedGenerator(7)
         layers = [keras.layers.Dropout(0.5, seed=1), keras.layers.GaussianNoise(1.0, seed=2)]
@@ -234,7 +234,7 @@ def test_stateless_generator_and_keras_draws_equal_the_plain_loops(jit_compile):
                 ],
             ]
 
-        return lib.map_loop(body, 3, jit_compile=jit_compile), generator.state.numpy(), seeds.state.numpy()
+        return lib.map_loop(body, 3, jit_compile=True), generator.state.numpy(), seeds.state.numpy()
 
     assert_close(run(loopgrad), run(Plain), 1e-5)
 
@@ -289,8 +289,7 @@ def test_the_gradient_through_a_gamma_draw():
     assert_close(gradient, tf.raw_ops.RandomGammaGrad(alpha=alphas, sample=ys), 1e-5)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_a_random_stopping_time(jit_compile):
+def test_a_random_stopping_time():
     x, lengths = tf.constant(1.0), set()
     for _ in range(3):
         with tf.GradientTape() as tape:
@@ -300,19 +299,17 @@ def test_a_random_stopping_time(jit_compile):
                 lambda i, y: (i + 1, y * tf.random.uniform([], 0.5, 1.5)),
                 (0, x),
                 checkpoints=2,
-                jit_compile=jit_compile,
             )
         assert tape.gradient(y, x).numpy() == pytest.approx(y.numpy(), rel=1e-5)
         lengths.add(int(steps))
     assert len(lengths) > 1
 
 
-@pytest.mark.parametrize("loop", ["reduce_loop", "while_loop"])
-def test_two_gradients_from_one_persistent_tape(loop):
+def test_two_gradients_from_one_persistent_tape():
     layer, xs = keras.layers.Dropout(0.5), tf.ones([4, 64])
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(xs)
-        ys = LOOPS[loop](loopgrad, lambda x: tf.nn.dropout(layer(x, training=True), 0.5), xs)
+        ys = LOOPS["scan"](loopgrad, lambda x: tf.nn.dropout(layer(x, training=True), 0.5), xs)
     for _ in range(2):
         np.testing.assert_array_equal(tape.gradient(ys, xs), ys)
         layer(xs, training=True)

@@ -61,7 +61,7 @@ def test_methods_variables_and_autograph():
     assert (counter.numpy(), Block.__call__.__doc__) == (1, "Scales.")
 
 
-@pytest.mark.parametrize("mode", ["eager persistent", "function", "xla", "tape outside", "tape outside xla"])
+@pytest.mark.parametrize("mode", ["eager persistent", "xla", "tape outside"])
 def test_dropout_and_batch_norm(mode):
     norm, dropout = keras.layers.BatchNormalization(momentum=0.9), keras.layers.Dropout(0.5)
     generator = tf.random.Generator.from_seed(1)

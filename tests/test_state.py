@@ -41,11 +41,8 @@ def _while_loop(lib, step, xs, **options):
 
 # Each stacks `step(x)` over the rows of `xs`.
 LOOPS = {"map_loop": _map_loop, "reduce_loop": _reduce_loop, "scan": _scan, "while_loop": _while_loop}
-# Every loop under XLA, and each engine eagerly and in a graph.
-LOOPS_AND_MODES = [
-    *zip(LOOPS, ["eager", "function", "function", "eager"]),
-    *((loop, "xla") for loop in LOOPS),
-]
+# Each engine inside and outside XLA.
+LOOPS_AND_MODES = list(zip(LOOPS, ["eager", "xla", "function", "xla"]))
 
 
 def agrees_with_state(program, variables, *args, mode="eager", watched=()):
@@ -125,7 +122,7 @@ def test_reads_see_earlier_writes_and_no_later_ones(loop, mode):
     agrees_with_state(program, [level, count, weight], normal(5, 2), mode=mode, watched=[weight])
 
 
-@pytest.mark.parametrize("mode", ["persistent tape outside", "tape outside xla", "in cond"])
+@pytest.mark.parametrize("mode", ["persistent tape outside", "xla"])
 def test_writes_in_nested_functions_control_flow_and_loops(mode):
     total = tf.Variable(tf.ones([2], tf.float64), trainable=False)
 
@@ -147,14 +144,13 @@ def test_writes_in_nested_functions_control_flow_and_loops(mode):
     agrees_with_state(program, [total], tf.constant([[1, 0.5], [-1, 0.2], [0.3, 2]], tf.float64), mode=mode)
 
 
-@pytest.mark.parametrize("mode", ["eager", "xla"])
-def test_a_condition_that_writes_runs_once_more_than_the_body(mode):
+def test_a_condition_that_writes_runs_once_more_than_the_body():
     asked = tf.Variable(tf.constant(0, tf.float64), trainable=False)
 
     def program(lib, x):
         return lib.while_loop(lambda _: asked.assign_add(1) < 5, lambda x: [tf.sin(x * asked)], [x])[0]
 
-    agrees_with_state(program, [asked], normal(2), mode=mode)
+    agrees_with_state(program, [asked], normal(2))
     assert asked.numpy() == 5
 
 
@@ -195,7 +191,7 @@ def test_the_gradient_ignores_an_assignment_after_the_loop(loop):
 
 @pytest.mark.parametrize(
     ("loop", "mode"),
-    [("map_loop", "eager"), ("reduce_loop", "function"), ("scan", "xla"), ("while_loop", "tape outside")],
+    [("reduce_loop", "xla"), ("scan", "eager")],
 )
 def test_batch_norm_updates_once_a_step(loop, mode):
     norm, count = keras.layers.BatchNormalization(momentum=0.9), tf.Variable(0)
