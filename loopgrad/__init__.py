@@ -1,5 +1,6 @@
 """Differentiate TensorFlow loops in a small fraction of the memory."""
 
+from loopgrad import keras, losses
 from loopgrad._errors import GradientCheckError, LoopgradError
 from loopgrad._loops.dependent import scan, while_loop
 from loopgrad._loops.independent import map_loop, reduce_loop
@@ -24,6 +25,8 @@ __all__ = [
     "compare",
     "defun",
     "explain",
+    "keras",
+    "losses",
     "map_loop",
     "numpy_op",
     "override_gradients",

@@ -1,0 +1,25 @@
+"""Keras layers that store little for their gradients."""
+
+from typing import Any
+
+from loopgrad._errors import UnsupportedError
+
+__all__ = ["RNN", "Recompute"]
+
+try:
+    import keras as _keras  # noqa: F401
+except ImportError as error:
+    # Keras is set to a backend that is not installed. The rest of loopgrad does not need it.
+    _reason = str(error)
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise UnsupportedError(
+            f"loopgrad.keras.{name} needs Keras, which cannot be imported: {_reason}. "
+            "Set KERAS_BACKEND=tensorflow before importing TensorFlow or Keras."
+        )
+
+else:
+    from loopgrad.keras._recompute import Recompute
+    from loopgrad.keras._rnn import RNN
