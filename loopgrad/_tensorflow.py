@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import traceback
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ TESTED_VERSIONS = "2.18 to 2.22"
 
 # Attributes of TensorFlow objects that the functions below reach for.
 _ATTRIBUTES = {
-    "Graph": ("_get_function", "_override_gradient_function"),
+    "Graph": ("_get_function", "_override_gradient_function", "_set_control_flow_context"),
     "Operation": ("_update_input",),
     "FuncGraph": ("function_captures", "mark_as_unsaveable", "saving_errors"),
     "record": (
@@ -27,7 +28,7 @@ _ATTRIBUTES = {
     "ops": ("_gradient_registry",),
     "while_v2": ("_get_graph", "_WhileBodyGradFuncGraph"),
     "cond_v2": ("get_func_graphs",),
-    "forwardprop_util": ("pack_tangents",),
+    "forwardprop_util": ("pack_tangents", "push_forwardprop_state"),
     "control_flow_util": ("GraphOrParentsInXlaContext", "IsInXLAContext"),
     "handle_data_util": ("get_resource_handle_data",),
     "resource_variable_ops": ("variable_accessed",),
@@ -35,11 +36,12 @@ _ATTRIBUTES = {
     "autograph": ("convert",),
     "ag_ctx": ("ControlStatusCtx", "Status"),
     "gen_xla_ops": ("xla_optimization_barrier",),
-    "backprop": ("record_gradient",),
+    "imperative_grad": ("imperative_grad",),
     "context": ("context",),
     "tensor_util": ("try_evaluate_constant",),
     "hlo_pb2": ("HloProto",),
     "gradients_util": ("PossibleTapeGradientTypes", "_GradientsHelper"),
+    "control_flow_ops": ("XLAControlFlowContext",),
     "nest": ("yield_flat_paths",),
 }
 
@@ -56,12 +58,13 @@ try:
     from tensorflow.compiler.xla.service import hlo_pb2
     from tensorflow.python.autograph.core import ag_ctx
     from tensorflow.python.autograph.impl import api as autograph
-    from tensorflow.python.eager import backprop, context, forwardprop_util, record
+    from tensorflow.python.eager import context, forwardprop_util, imperative_grad, record
     from tensorflow.python.framework import ops, random_seed, tensor_util
     from tensorflow.python.framework.func_graph import FuncGraph
     from tensorflow.python.framework.ops import Graph, Operation  # noqa: F401
     from tensorflow.python.ops import (
         cond_v2,
+        control_flow_ops,
         control_flow_util,
         gradients_util,
         handle_data_util,
@@ -87,9 +90,8 @@ check_private_names()
 # forward mode inside a graph. These are the calls that it is made of.
 record_operation = record.record_operation
 stop_recording = record.stop_recording
+idle_accumulators = forwardprop_util.push_forwardprop_state
 tape_is_active = record.could_possibly_record
-# The one way to learn which of an op's inputs a tape was asked about (`op.skip_input_indices`).
-record_gradient = backprop.record_gradient
 # Reading a variable through its handle does not tell tapes and enclosing functions about it.
 variable_accessed = resource_variable_ops.variable_accessed
 # The seed attribute of a random op that was given a seed of its own and no global one.
@@ -103,6 +105,17 @@ leaf_paths = nest.yield_flat_paths
 def is_watched(tensor: tf.Tensor) -> bool:
     """Whether an active tape follows `tensor`."""
     return bool(record.should_record_backprop([tensor]))
+
+
+def is_asked_for(tensor: tf.Tensor) -> bool:
+    """Whether `tensor` may be a source of the `tape.gradient` call that is running.
+
+    A tape does not tell backward functions, so this looks at the call itself.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is imperative_grad.imperative_grad.__code__:
+            return any(source is tensor for source in frame.f_locals["sources"])
+    return True
 
 
 def has_tangent(tensor: tf.Tensor) -> bool:
@@ -157,7 +170,10 @@ def scratch_bytes(function: Any) -> int:
 
 def may_differentiate_twice(tensors: list[tf.Tensor]) -> bool:
     """Whether two tapes, or a persistent one, follow any of `tensors`."""
-    return gradients_util.PossibleTapeGradientTypes(tensors) == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
+    return (
+        gradients_util.PossibleTapeGradientTypes(tensors)
+        == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
+    )
 
 
 def is_compiled(op: tf.Operation) -> bool:
@@ -202,6 +218,7 @@ def _called_function(op: tf.Operation) -> Any:
 def release_captures(graph: tf.Graph) -> None:
     """Drop a finished graph's hold on the user's tensors; its cycles would keep them until a collection."""
     graph.function_captures.clear()
+    _ = graph.captures  # Renews a cached list of them.
 
 
 def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
@@ -239,6 +256,30 @@ def exported_gradient(op_type: str, rule: Callable[..., Any], prefix: str) -> It
     graph = tf.compat.v1.get_default_graph()
     with graph.gradient_override_map({op_type: name}), graph._override_gradient_function({op_type: rule}):
         yield
+
+
+class PrivateTraces(control_flow_ops.XLAControlFlowContext):
+    """A scope in which each `tf.function` has traces of its own, which no call outside it uses.
+
+    A context of this class is the only part of a function's cache key that a library can set. The key has
+    its id, so whatever those traces refer to must keep it alive.
+    """
+
+    def IsXLAContext(self) -> bool:
+        return False
+
+    def RequiresUniqueFunctionRetracing(self) -> bool:
+        return True
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        graph, self._outer_context = tf.compat.v1.get_default_graph(), None
+        outer = graph._get_control_flow_context()
+        graph._set_control_flow_context(self)
+        try:
+            yield
+        finally:
+            graph._set_control_flow_context(outer)
 
 
 def refuse_export(reasons: Sequence[str]) -> None:

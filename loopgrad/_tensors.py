@@ -1,7 +1,7 @@
 """Small helpers on tensors that the packages share."""
 
 import contextlib
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -11,7 +11,7 @@ from loopgrad._tensorflow import leaf_paths
 # Tensors by slot name. Every step, kernel and op in loopgrad takes and returns one of these.
 Values = dict[str, tf.Tensor]
 # A number of steps: known while tracing, or not.
-Count = int | tf.Tensor
+Count: TypeAlias = int | tf.Tensor
 
 # Names loopgrad's own assertions, so that an enclosing compiled loop can carry them out itself.
 CHECK_NAME = "loopgrad_check"

@@ -81,7 +81,9 @@ def test_values_and_two_derivatives(program, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_numpy_op_has_one_derivative_outside_xla(mode):
-    refused = pytest.raises(loopgrad.LoopgradError, match="XLA") if "xla" in mode else contextlib.nullcontext()
+    refused = (
+        pytest.raises(loopgrad.LoopgradError, match="XLA") if "xla" in mode else contextlib.nullcontext()
+    )
     with refused:
         agrees(numpy_op, *ARGUMENTS, mode=mode)
 

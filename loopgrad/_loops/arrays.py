@@ -74,6 +74,12 @@ class ArrayLeaf:
                     flow = tf.raw_ops.TensorListSetItem(input_handle=flow, index=index, item=element)
         if self.spec.dtype == tf.variant:
             return [flow]
+        if (
+            not array.element_shape.is_fully_defined()
+            and tf.is_symbolic_tensor(flow)
+            and flow.op.type == "TensorListReserve"
+        ):
+            return [tf.zeros(self.spec.shape, array.dtype)]  # XLA cannot stack a list that was never written.
         return [tf.ensure_shape(self._stacked(flow), self.spec.shape)]
 
     def accept(self, array: Any) -> list[tf.Tensor]:

@@ -35,8 +35,9 @@ class TensorLeaf:
         (tensor,) = self.unpack(value)
         if tensor.dtype != self.spec.dtype:
             raise LoopgradTypeError(
-                f"{self.name} enters the body as {self.spec} and leaves it as {spec_of(tensor)}. A carry must "
-                f"keep its dtype: start it as {tensor.dtype.name}, or tf.cast the result to {self.spec.dtype.name}."
+                f"{self.name} enters the body as {self.spec} and leaves it as {spec_of(tensor)}. A carry "
+                f"must keep its dtype: start it as {tensor.dtype.name}, or tf.cast the result to "
+                f"{self.spec.dtype.name}."
             )
         old, new = self.spec.shape, tensor.shape
         if new.is_subtype_of(old):
@@ -73,7 +74,8 @@ class CompositeLeaf:
         common = self.spec.most_specific_common_supertype([new])
         if common is None:
             raise LoopgradTypeError(
-                f"{self.name} enters the body as {self.spec} and leaves it as {new}. A carry must keep its type."
+                f"{self.name} enters the body as {self.spec} and leaves it as {new}. A carry must keep "
+                "its type."
             )
         self.spec = common
         return self.unpack(value)
@@ -145,8 +147,8 @@ class Carry:
             )
             differing = ", ".join(sorted(set(old).symmetric_difference(new))) or self.root
             raise LoopgradTypeError(
-                f"The carry's structure changes at {differing}: it enters the body as {specs} and leaves it as "
-                f"{found}. Return the structure that {self.root} has."
+                f"The carry's structure changes at {differing}: it enters the body as {specs} and leaves "
+                f"it as {found}. Return the structure that {self.root} has."
             )
         values = tf.nest.flatten(result)
         return self._flat(lambda leaf, i: leaf.accept(values[i]))

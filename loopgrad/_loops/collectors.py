@@ -1,7 +1,6 @@
 """The ways to gather one output over all the steps, and what each asks of the backward pass."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -9,7 +8,7 @@ import tensorflow as tf
 from loopgrad._tensors import Count, Values, dimension, prepend, shape_of
 from loopgrad._tracing import costs
 from loopgrad._tracing.derivatives import Given, Part, cotangent_slot
-from loopgrad._tracing.step import INDEX, Step
+from loopgrad._tracing.step import Step
 from loopgrad._tracing.trace import View
 
 # Sums longer than this are added up in blocks, and the blocks in double precision. Large sums wait
@@ -96,8 +95,10 @@ class Sum(Collector):
 
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         block, term = state[self.slot], outputs[self.slot]
-        added = tf.add_n([block, term]) if term.dtype == tf.variant else block + tf.cast(term, block.dtype)
-        return state | {self.slot: added}
+        term = tf.cast(term, block.dtype)
+        # Unlike +, add_n refuses results whose shape changes. A sum of unknown rank starts as a scalar.
+        plain = block.shape.rank is None or (term.shape.is_fully_defined() and term.dtype != tf.variant)
+        return state | {self.slot: block + term if plain else tf.add_n([block, term])}
 
     def flush(self, state: Values) -> Values:
         if self.total not in state:
@@ -128,7 +129,11 @@ class Scatter(Collector):
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         total = state[self.slot]
         updates = tf.cast(outputs[self.slot], total.dtype)
-        return {self.slot: tf.tensor_scatter_nd_add(total, outputs[self.slot + "@"], updates)}
+        places = outputs[self.slot + "@"]
+        if not total.shape.is_fully_defined():  # The op refuses any index into a tensor with no entries.
+            count = dimension(places, 0) * tf.minimum(tf.size(total), 1)
+            places, updates = places[:count], updates[:count]
+        return {self.slot: tf.tensor_scatter_nd_add(total, places, updates)}
 
     def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
         return {self.slot: tf.cast(state[self.slot], dtype)}
@@ -190,148 +195,6 @@ class Stack(Collector):
             if not isinstance(extent.length, int) or extent.length % extent.chunk:
                 stacked = stacked[: extent.length]
         return {self.slot: stacked}
-
-
-@dataclasses.dataclass(frozen=True)
-class Monoid(Collector):
-    """A reduction with a state of several tensors. Steps give it their results along a leading axis."""
-
-    def names(self) -> tuple[str, ...]:
-        raise NotImplementedError
-
-    def unit(self, shape: Any, dtype: tf.DType) -> list[tf.Tensor]:
-        raise NotImplementedError
-
-    def of_chunk(self, results: tf.Tensor, index: tf.Tensor) -> list[tf.Tensor]:
-        """The states of the single results, stacked."""
-        raise NotImplementedError
-
-    def reduce(self, *stacked: tf.Tensor) -> list[tf.Tensor]:
-        """One state for the states along axis 0."""
-        raise NotImplementedError
-
-    def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
-        return dict(zip(self.names(), self.unit([] if shape is None else shape[1:], dtype)))
-
-    def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
-        new = self.reduce(*self.of_chunk(outputs[self.slot], index))
-        pairs = [
-            tf.stack([tf.broadcast_to(state[name], shape_of(part)), tf.cast(part, state[name].dtype)])
-            for name, part in zip(self.names(), new)
-        ]
-        return dict(zip(self.names(), self.reduce(*pairs)))
-
-    def across_replicas(self, results: Values, strategy: tf.distribute.Strategy) -> Values:
-        leading: Callable[[tf.Tensor], tf.Tensor] = lambda part: part[None]  # noqa: E731
-        stacked = [strategy.gather(strategy.run(leading, (results[name],)), axis=0) for name in self.names()]
-        return dict(zip(self.names(), self.reduce(*stacked)))
-
-    def final(self, step: Step, view: View, name: str, dtype: tf.DType) -> tf.Tensor:
-        """An input of the backward step, with the shape of the finished result."""
-        return view.add_input(name, tf.TensorSpec(view.outputs[self.slot].shape[1:], dtype))
-
-
-@dataclasses.dataclass(frozen=True)
-class LogSumExp(Monoid):
-    """The greatest result, held constant, and the sum of exp(result - greatest), as in TensorFlow's own.
-
-    The logarithm is taken outside. Weights from the finished value would be ruined by its rounding.
-    """
-
-    def names(self) -> tuple[str, ...]:
-        return f"{self.slot} greatest", self.slot
-
-    @property
-    def needed(self) -> tuple[str, ...]:
-        return self.names()[:1]
-
-    @staticmethod
-    def shift(greatest: tf.Tensor) -> tf.Tensor:
-        return tf.where(tf.math.is_finite(greatest), greatest, tf.zeros_like(greatest))
-
-    def unit(self, shape: Any, dtype: tf.DType) -> list[tf.Tensor]:
-        return [tf.fill(shape, tf.constant(-float("inf"), dtype)), tf.zeros(shape, tf.float64)]
-
-    def of_chunk(self, results: tf.Tensor, index: tf.Tensor) -> list[tf.Tensor]:
-        return [results, tf.ones_like(results)]
-
-    def reduce(self, *stacked: tf.Tensor) -> list[tf.Tensor]:
-        greatest, sums = stacked
-        top = tf.reduce_max(greatest, 0)
-        return [top, tf.reduce_sum(sums * tf.exp(tf.cast(greatest - self.shift(top), sums.dtype)), 0)]
-
-    def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
-        return {name: tf.cast(part, dtype) for name, part in state.items()}
-
-    def cotangent(self, step: Step, view: View) -> tf.Tensor:
-        results = view.outputs[self.slot]
-        greatest = self.final(step, view, self.needed[0], results.dtype)
-        cotangent = self.final(step, view, cotangent_slot(step, self.slot), results.dtype)
-        return cotangent * tf.exp(results - self.shift(greatest))
-
-
-@dataclasses.dataclass(frozen=True)
-class Extreme(Monoid):
-    """The maximum or minimum. Tied results share its cotangent equally, as in `tf.reduce_max`.
-
-    A recomputed result may be rounded differently, so the backward pass does not test for equality. It
-    knows the first and last winner by position, and those between by being beyond the runner-up.
-    """
-
-    maximum: bool = True
-
-    def names(self) -> tuple[str, ...]:
-        return self.slot, *(f"{self.slot} {name}" for name in ("runner-up", "ties", "first", "last"))
-
-    @property
-    def needed(self) -> tuple[str, ...]:
-        return self.names()
-
-    def _worst(self, dtype: tf.DType) -> tf.Tensor:
-        lowest, highest = (-float("inf"), float("inf")) if dtype.is_floating else (dtype.min, dtype.max)
-        return tf.constant(lowest if self.maximum else highest, dtype)
-
-    @staticmethod
-    def _positions(results: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-        column = prepend(-1, tf.ones([tf.rank(results) - 1], tf.int32))
-        return tf.broadcast_to(tf.reshape(index + tf.range(dimension(results, 0)), column), shape_of(results))
-
-    def unit(self, shape: Any, dtype: tf.DType) -> list[tf.Tensor]:
-        return [
-            tf.fill(shape, value) for value in (self._worst(dtype), self._worst(dtype), 0, tf.int32.max, -1)
-        ]
-
-    def of_chunk(self, results: tf.Tensor, index: tf.Tensor) -> list[tf.Tensor]:
-        positions = self._positions(results, index)
-        worst = tf.fill(shape_of(results), self._worst(results.dtype))
-        return [results, worst, tf.ones_like(positions), positions, positions]
-
-    def reduce(self, *stacked: tf.Tensor) -> list[tf.Tensor]:
-        values, runners_up, ties, first, last = stacked
-        best_of = tf.reduce_max if self.maximum else tf.reduce_min
-        best = best_of(values, 0)
-        wins = tf.equal(values, best)
-        return [
-            best,
-            best_of(tf.where(wins, runners_up, values), 0),
-            tf.reduce_sum(tf.where(wins, ties, 0), 0),
-            tf.reduce_min(tf.where(wins, first, tf.int32.max), 0),
-            tf.reduce_max(tf.where(wins, last, -1), 0),
-        ]
-
-    def cotangent(self, step: Step, view: View) -> tf.Tensor:
-        results = view.outputs[self.slot]
-        dtypes = (results.dtype, results.dtype, tf.int32, tf.int32, tf.int32)
-        best, runner_up, ties, first, last = (
-            self.final(step, view, name, dtype) for name, dtype in zip(self.names(), dtypes)
-        )
-        positions = self._positions(results, view.inputs[INDEX])
-        halfway = best / 2 + runner_up / 2
-        beyond = tf.equal(results, best) | (results > halfway if self.maximum else results < halfway)
-        between = beyond & (positions > first) & (positions < last)
-        wins = tf.cast(between | tf.equal(positions, first) | tf.equal(positions, last), results.dtype)
-        cotangent = self.final(step, view, cotangent_slot(step, self.slot), results.dtype)
-        return wins / tf.cast(ties, results.dtype) * cotangent
 
 
 def for_gradients(parts: tuple[Part, ...], sliced: frozenset[str]) -> tuple[Collector, ...]:

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 # A point is a dict of the carries and the step's state, with these besides. The forward pass's also
 # holds the totals and whether the loop goes on.
 POSITION, TOTALS, GO = "position", "totals", "go"
+# Starts the slots of a schedule's notes, on their way from one pass to the other.
+NOTE = "note "
 _PRODUCT = "product "
+_LONGEST_RESERVED = 2**20
 Point = dict[str, Any]
 
 
@@ -35,6 +38,7 @@ class GraphMachine:
         self.tally, self.mode = tally, mode
         # The dtypes and shapes of what a checkpoint holds.
         self.specs: dict[str, tf.TensorSpec] = {}
+        self.growing = False
 
     def loop(self, condition: Callable[..., Any], body: Callable[..., Any], state: tuple[Any, ...]) -> Any:
         return self.tally.loop(condition, body, state)
@@ -106,9 +110,11 @@ class GraphMachine:
         }
 
     def _list(self, size: int | None, shape: Any, dtype: tf.DType) -> tf.Tensor:
-        # Outside XLA a list holds references, of any shapes, and grows as it is filled.
-        shape, size = (tf.cast(shape, tf.int32), size) if self.mode.xla else (-1, 0)
-        return tf.raw_ops.TensorListReserve(element_shape=shape, num_elements=size, element_dtype=dtype)
+        # Outside XLA a list holds references, of any shapes. A very long one grows as it is filled.
+        shape = tf.cast(shape, tf.int32) if self.mode.xla else -1
+        self.growing = not self.mode.xla and (size is None or size > _LONGEST_RESERVED)
+        room = 0 if self.growing else size
+        return tf.raw_ops.TensorListReserve(element_shape=shape, num_elements=room, element_dtype=dtype)
 
     def save(self, store: Values, place: tf.Tensor, point: Point) -> Values:
         entries = self.checkpoint(point)
@@ -117,7 +123,7 @@ class GraphMachine:
                 input_handle=items,
                 index=place,
                 item=entries[name.removeprefix(SAVED)],
-                resize_if_index_out_of_bounds=not self.mode.xla,
+                resize_if_index_out_of_bounds=self.growing,
             )
             for name, items in store.items()
         }

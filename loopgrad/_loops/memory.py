@@ -50,7 +50,9 @@ class Entry:
         results = [(c, outputs.get(c.slot, outputs.get(c.like))) for c in self.collectors]
         if self.kernel.compiled:
             with contextlib.suppress(ValueError, tf.errors.OpError):  # A shape may rest on an input's value.
-                return self.kernel.scratch_bytes + sum(c.rearranged_bytes(t) for c, t in results if c.slot in outputs)
+                return self.kernel.scratch_bytes + sum(
+                    c.rearranged_bytes(t) for c, t in results if c.slot in outputs
+                )
         step = max(costs.peak_bytes(program) for program in self.programs)
         return step + nested_bytes + self.stored_bytes + sum(c.scratch_bytes(t, extent) for c, t in results)
 
@@ -61,7 +63,13 @@ def working_bytes(ledger: Sequence[Entry], nested_bytes: int = 0) -> int:
     return sum(entry.saved_bytes for entry in ledger) + max(e.scratch_bytes(nested_bytes) for e in largest)
 
 
-def rehearse(run_loop: Callable[[Any, Values], Values], loop: Any, specs: Mapping[str, tf.TensorSpec], wanted: Collection[str], order: int) -> list[Entry]:
+def rehearse(
+    run_loop: Callable[[Any, Values], Values],
+    loop: Any,
+    specs: Mapping[str, tf.TensorSpec],
+    wanted: Collection[str],
+    order: int,
+) -> list[Entry]:
     """The ledger of `loop` after `order` derivatives. They are traced, and nothing runs."""
     ledger: list[Entry] = []
     loop = dataclasses.replace(loop, options=dataclasses.replace(loop.options, ledger=ledger))
@@ -78,7 +86,9 @@ def rehearse(run_loop: Callable[[Any, Values], Values], loop: Any, specs: Mappin
 
     def function(inputs: Values) -> None:
         def run() -> Sequence[tf.Tensor]:
-            return [tensor for slot, tensor in run_loop(loop, inputs).items() if slot in loop.steps[0].outputs]
+            return [
+                tensor for slot, tensor in run_loop(loop, inputs).items() if slot in loop.steps[0].outputs
+            ]
 
         for _ in range(order):
             run = functools.partial(differentiated, run, inputs)

@@ -115,7 +115,8 @@ def _common_length(leaves: Values) -> Count:
     for name, length in known:
         if length != known[0][1]:
             raise LoopgradValueError(
-                f"{known[0][0]} has length {known[0][1]} but {name} has length {length}. The leaves of over are "
+                f"{known[0][0]} has length {known[0][1]} but {name} has length {length}. The leaves of "
+                "over are "
                 "sliced together along axis 0: give them one length, and close over what is not sliced."
             )
     lengths = [tf.shape(tensor)[0] for tensor in leaves.values()] if len(known) < len(leaves) else []

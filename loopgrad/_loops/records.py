@@ -25,13 +25,19 @@ class Record:
     order: int
     source: str = ""
     # For each carry whose shape may change, its first shape and its invariant.
-    derived_shapes: Mapping[str, tuple[tf.TensorShape, tf.TensorShape]] = dataclasses.field(default_factory=dict)
+    derived_shapes: Mapping[str, tuple[tf.TensorShape, tf.TensorShape]] = dataclasses.field(
+        default_factory=dict
+    )
 
     @classmethod
     def of(cls, loop: Any, inputs: Values) -> "Record":
         """Until a tape says otherwise, every input is taken to need a gradient."""
-        wanted = watched(inputs) or frozenset(slot for slot, tensor in inputs.items() if is_inexact(tensor.dtype))
-        return cls(loop, {slot: spec_of(tensor) for slot, tensor in inputs.items()}, wanted, memory.order_of(inputs))
+        wanted = watched(inputs) or frozenset(
+            slot for slot, tensor in inputs.items() if is_inexact(tensor.dtype)
+        )
+        return cls(
+            loop, {slot: spec_of(tensor) for slot, tensor in inputs.items()}, wanted, memory.order_of(inputs)
+        )
 
     @functools.cached_property
     def ledger(self) -> list[memory.Entry]:
@@ -74,7 +80,10 @@ def walk(graph: tf.Graph) -> Iterator[tuple[tf.Operation, Record | None]]:
             yield op, op.loopgrad_record
         elif hasattr(op, "loopgrad_graph"):
             yield from walk(op.loopgrad_graph)
-        elif stateful.kind_of(op.type, False) is stateful.Kind.NESTED and reader.gradient_of(op) is Gradient.BUILT_IN:
+        elif (
+            stateful.kind_of(op.type, False) is stateful.Kind.NESTED
+            and reader.gradient_of(op) is Gradient.BUILT_IN
+        ):
             if op.type in stateful.LOOPS:
                 yield op, None
             for inner in _tensorflow.subgraphs(op):

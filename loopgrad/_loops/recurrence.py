@@ -7,32 +7,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._errors import UnsupportedError
-from loopgrad._loops import collectors as collect
-from loopgrad._loops.collectors import Collector, Extent, Stack
-from loopgrad._loops.machine import GO, POSITION, TOTALS, BackwardMachine, ForwardMachine
+from loopgrad._loops.collectors import Extent, Stack
+from loopgrad._loops.machine import GO, NOTE, POSITION, TOTALS, ForwardMachine
 from loopgrad._loops.memory import SAVED, Entry
 from loopgrad._loops.options import Options
+from loopgrad._loops.reversal import Reversal
 from loopgrad._loops.tally import LENGTH, Tally, result_shapes
 from loopgrad._ops import kernel as kernels
 from loopgrad._ops.bind import bind, may_be_differentiated
-from loopgrad._planning import choice
 from loopgrad._planning.machine import Schedule
 from loopgrad._planning.segments import TwoLevel
-from loopgrad._tensors import Count, Values, after, check
-from loopgrad._tracing import costs, linearity, replay
+from loopgrad._tensors import Count, Values
+from loopgrad._tracing import costs, replay
 from loopgrad._tracing.derivatives import (
-    Given,
-    cotangent_slot,
-    gradient_slot,
-    pull_back,
-    push_forward,
     reached,
-    tangent_slot,
 )
 from loopgrad._tracing.step import Mode, Step, close_state, logs_of, open_state
-
-_NOTE = "note "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +53,7 @@ class Recurrence:
         return self.bind(inputs, self.kernel(inputs, may_be_differentiated(inputs))(inputs))
 
     def bind(self, inputs: Values, outputs: Values) -> Values:
-        kept = [s for s in outputs if s.startswith((SAVED, _NOTE)) or s == LENGTH or s in self.carries]
+        kept = [s for s in outputs if s.startswith((SAVED, NOTE)) or s == LENGTH or s in self.carries]
         return bind(
             inputs,
             outputs,
@@ -76,31 +66,13 @@ class Recurrence:
     def backward(self, inputs: Values, kept: Values, cotangents: Values, wanted: frozenset[str]) -> Values:
         if self.length == 0:
             return {slot: cotangents[slot] for slot in self.carries if slot in cotangents}
-        return self.reversal(frozenset(cotangents), wanted)(inputs, kept, cotangents)
+        return Reversal.of(self, frozenset(cotangents), wanted)(inputs, kept, cotangents)
 
     def varying(self, slots: frozenset[str]) -> frozenset[str]:
         """`slots`, and the carries that come to depend on them."""
         while not (more := reached(self.step, slots).intersection(self.carries)) <= slots:
             slots |= more
         return slots
-
-    def reversal(self, seeded: frozenset[str], wanted: frozenset[str]) -> "Reversal":
-        """The backward pass from the `seeded` outputs. Only carries between them and `wanted` take part."""
-        varying = self.varying(wanted)
-        seeds = seeded & (varying | reached(self.step, varying))
-        patched = wanted - self.sliced - set(self.carries)
-        while True:
-            pulled, parts = pull_back(self.step, [Given(s) for s in sorted(seeds)], varying, patched=patched)
-            connected = frozenset(part.source for part in parts if part.source in self.carries)
-            if connected <= seeds:
-                break
-            seeds |= connected
-        gradients = collect.for_gradients(
-            tuple(p for p in parts if p.source not in self.carries), self.sliced
-        )
-        # A carry that the step overwrites has a gradient only if there may be no step at all.
-        initial = wanted & (connected if self.length and not self.stops else seeds.intersection(self.carries))
-        return Reversal(self, pulled, seeds, gradients, initial)
 
     def run_kernel(
         self, key: Any, emit: Any, inputs: Values, steps: list[Step], extra: set[Any], collectors: Any
@@ -128,7 +100,9 @@ class Recurrence:
     def kernel(self, inputs: Values, checkpointed: bool = True) -> kernels.Kernel:
         emit = functools.partial(self._forward, checkpointed=checkpointed)
         collectors = tuple(map(Stack, self.stacked))
-        return self.run_kernel(("forward", checkpointed), emit, inputs, [self.step], set(self.carries), collectors)
+        return self.run_kernel(
+            ("forward", checkpointed), emit, inputs, [self.step], set(self.carries), collectors
+        )
 
     @property
     def steps(self) -> list[Step]:
@@ -175,132 +149,5 @@ class Recurrence:
             store = machine.stacked(store)
         outputs = {slot: point[slot] for slot in self.carries} | tally.finish(point[TOTALS]) | store
         outputs |= close_state({slot: point[slot] for slot in state})
-        outputs |= {_NOTE + name: note for name, note in notes.items()}
+        outputs |= {NOTE + name: note for name, note in notes.items()}
         return outputs | {LENGTH: point[POSITION]} if self.stops else outputs
-
-
-@dataclasses.dataclass(frozen=True)
-class Reversal:
-    """A recurrence's backward function, as a differentiable op."""
-
-    loop: Recurrence
-    pulled: Step
-    # The outputs of the step whose cotangents `pulled` takes.
-    seeds: frozenset[str]
-    collectors: tuple[Collector, ...]
-    # The carries whose initial values get a gradient.
-    initial: frozenset[str]
-
-    def __call__(self, inputs: Values, kept: Values, cotangents: Values) -> Values:
-        if not self.collectors and not self.initial:
-            return {}
-        loop, step = self.loop, self.loop.step
-        inputs = self.inputs(inputs, kept, cotangents)
-        if loop.length is None or loop.stops:
-            inputs[LENGTH] = self._affordable(inputs[LENGTH])
-        # The checkpoints are no inputs of the op: its derivatives come from the loop's own inputs.
-        everything = inputs | {
-            slot: tensor for slot, tensor in kept.items() if slot.startswith((SAVED, _NOTE))
-        }
-        outputs = self.kernel(everything)(everything)
-        outputs = {gradient_slot(step, slot): gradient for slot, gradient in outputs.items()}
-        bound = bind(inputs, outputs, outputs, self.backward, gradient=step.gradient)
-        return {slot: bound[name] for slot in inputs if (name := gradient_slot(step, slot)) in bound}
-
-    def inputs(self, inputs: Values, kept: Values, cotangents: Values) -> Values:
-        given = {
-            cotangent_slot(self.loop.step, slot): cotangents[slot]
-            if slot in cotangents
-            else tf.zeros_like(kept[slot])
-            for slot in self.seeds
-        }
-        length = {LENGTH: kept[LENGTH]} if LENGTH in kept else {}
-        return self.pulled.complete(inputs | given | logs_of(kept) | length)
-
-    def _affordable(self, length: tf.Tensor) -> tf.Tensor:
-        most = choice.most_steps(self.loop.schedule)
-        if most is None:
-            return length
-        message = (
-            f"With so few checkpoints, more than {most} steps would take ruinously long. Raise checkpoints:"
-        )
-        return after([check(length <= most, message, length)], length)
-
-    def kernel(self, inputs: Values) -> kernels.Kernel:
-        extra = {slot for slot in inputs if slot.startswith((SAVED, _NOTE))} | self.loop.unstored
-        extra |= {cotangent_slot(self.loop.step, slot) for slot in self.seeds}
-        extra |= {collector.like or "" for collector in self.collectors}
-        key = ("backward", self.seeds, self.initial)
-        return self.loop.run_kernel(key, self._emit, inputs, [self.pulled, self.loop.plain], extra, self.collectors)
-
-    def _emit(self, inputs: Values, mode: Mode) -> Values:
-        loop, step = self.loop, self.loop.step
-        length: Count = inputs[LENGTH] if loop.stops or loop.length is None else loop.length
-        carried = {cotangent_slot(step, slot): slot for slot in loop.carries if slot in self.seeds}
-        stacked = {cotangent_slot(step, slot) for slot in loop.stacked}
-        specs = loop.checkpoint_specs()
-        invariants = {slot: spec.shape for slot, spec in specs.items()}
-        invariants |= {name: step.specs[slot].shape for name, slot in carried.items()}
-        shapes = result_shapes(self.pulled, self.collectors, inputs, loop.sliced, None, {}, mode)
-        tally = Tally(self.collectors, self.pulled, shapes, inputs, Extent(length, length), invariants)
-        with_cotangents = dataclasses.replace(loop, sliced=loop.sliced | stacked)
-        machine = BackwardMachine(with_cotangents, loop.plain, inputs, length, tally, mode)
-        machine.specs, machine.pulled = specs, self.pulled
-
-        store = {
-            slot: tensor
-            if tensor.dtype == tf.variant
-            else tf.raw_ops.TensorListFromTensor(tensor=tensor, element_shape=-1)
-            for slot, tensor in inputs.items()
-            if slot.startswith(SAVED)
-        }
-        notes = {slot.removeprefix(_NOTE): note for slot, note in inputs.items() if slot.startswith(_NOTE)}
-        adjoint = (tally.start, {name: inputs[name] for name in carried})
-        totals, cotangents = loop.schedule.backward(machine, adjoint, store, notes, length)
-        gradients = collect.gradients_from(self.collectors, tally.finish(totals))
-        return gradients | {slot: cotangents[name] for name, slot in carried.items() if slot in self.initial}
-
-    def backward(self, inputs: Values, _: Values, weights: Values, wanted: frozenset[str]) -> Values:
-        """With J the loop's Jacobian, this op is J'c, and <w, J'c> = <Jw, c>.
-
-        Jw comes from the loop that carries tangents too. So the gradient for c is that loop's result, and
-        the gradient for anything else is that loop's own backward pass from c.
-        """
-        loop, step = self.loop, self.loop.step
-        if not linearity.is_linear(step, self.pulled):
-            raise UnsupportedError(
-                "The body has a custom gradient that may not be linear in its cotangent, as gradient clipping "
-                "is not, so loopgrad cannot differentiate this loop's gradient. Clip outside the loop."
-            )
-        moved = {slot: weights[name] for slot in inputs if (name := gradient_slot(step, slot)) in weights}
-        varying = loop.varying(frozenset(moved))
-        carries = [slot for slot in loop.carries if slot in varying and slot in self.seeds]
-        pushed, results = push_forward(
-            step, self.seeds, varying.difference(loop.carries).union(carries), carries
-        )
-        stacked = [slot for slot in loop.stacked if slot in results]
-
-        def tangents(slots: Any) -> tuple[str, ...]:
-            return tuple(tangent_slot(step, slot) for slot in slots)
-
-        tangent_loop = dataclasses.replace(
-            loop,
-            step=pushed.quiet([*loop.carries, *tangents(carries + stacked)]),
-            carries=loop.carries + tangents(carries),
-            stacked=tangents(stacked),
-            sliced=loop.sliced.union(tangents(loop.sliced)),
-            length=None if loop.stops else loop.length,
-        )
-        given = {cotangent_slot(step, slot): slot for slot in self.seeds}
-        starts = {slot: tf.zeros_like(inputs[slot]) for slot in carries if slot not in moved} | moved
-        primal = {slot: tensor for slot, tensor in inputs.items() if slot not in given and slot != GO}
-        both = pushed.complete(primal | dict(zip(tangents(starts), starts.values())))
-        wanted_primal = wanted.intersection(primal)
-        checkpointed = bool(wanted_primal) or may_be_differentiated(both)
-        outputs = tangent_loop.bind(both, tangent_loop.kernel(both, checkpointed)(both))
-        pairs = {name: tangent_slot(step, slot) for name, slot in given.items() if slot in carries + stacked}
-        gradients = {name: outputs[tangent] for name, tangent in pairs.items()}
-        if wanted_primal and pairs:
-            cotangents = {tangent: inputs[name] for name, tangent in pairs.items()}
-            gradients |= tangent_loop.backward(both, outputs, cotangents, wanted_primal)
-        return gradients

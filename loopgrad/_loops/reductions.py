@@ -6,7 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError
-from loopgrad._loops.collectors import Collector, Extreme, LogSumExp, Stack, Sum, at_least_single
+from loopgrad._loops.collectors import Collector, Stack, Sum, at_least_single
+from loopgrad._loops.monoids import Extreme, LogSumExp
 from loopgrad._tensors import Count, Values, leaves_with_names
 
 NAMES = ("sum", "mean", "max", "min", "logsumexp")
@@ -33,8 +34,8 @@ def for_leaves(reduction: Any, result: Any) -> list[str]:
     else:
         outline = tf.nest.map_structure(lambda _: "...", result)
         raise LoopgradValueError(
-            f"reduction has {reduction!r} where the body returns {outline!r}. Give it the result's structure, "
-            "or pass one name for all."
+            f"reduction has {reduction!r} where the body returns {outline!r}. Give it the result's "
+            "structure, or pass one name for all."
         )
     return [name for pair in pairs for name in for_leaves(*pair)]
 

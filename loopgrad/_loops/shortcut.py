@@ -1,8 +1,8 @@
 """The gradient of a scalar sum, accumulated during the forward pass so that nothing runs twice.
 
-Eagerly, the choice is made at the call, if a tape is watching. In a graph it is made when the gradient is
-asked for: the forward kernel is then replaced by one that computes both. A function that never asks, or
-is differentiated from outside, pays nothing.
+Eagerly, the choice is made at the call, if a tape is watching. In a graph it is made when a tape
+asks for the gradient: the forward kernel is then replaced by one that computes both. A function that never
+asks, or is differentiated from outside, pays nothing.
 """
 
 import tensorflow as tf
@@ -13,7 +13,7 @@ from loopgrad._loops import collectors as collect
 from loopgrad._loops.collectors import Sum
 from loopgrad._loops.sweep import Sweep
 from loopgrad._ops import kernel as kernels
-from loopgrad._ops.bind import watched
+from loopgrad._ops.bind import walking_graph, watched
 from loopgrad._tensors import Values
 from loopgrad._tracing import derivatives, linearity, replay
 from loopgrad._tracing.stateful import Kind
@@ -99,7 +99,7 @@ class _Shortcut:
         socket, self.socket = self.socket, None
         if socket is None or socket.graph is not tf.compat.v1.get_default_graph():
             return
-        if derivatives.is_differentiating() or (found := self._fused(slot, wanted, inputs)) is None:
+        if walking_graph.get() or (found := self._fused(slot, wanted, inputs)) is None:
             return
         fused, fused_inputs = found
         if len(fused_inputs) > len(inputs) + 1:

@@ -115,7 +115,9 @@ def _step_bytes(record: Record) -> int:
     """What one chunk and its gradient hold at a time, with no compiler's help."""
     sweep = record.loop
     with contextlib.suppress(LoopgradError):
-        sweep = sweep.pulled(frozenset(c.slot for c in sweep.collectors if sweep.has_derivative(c)), record.wanted)
+        sweep = sweep.pulled(
+            frozenset(c.slot for c in sweep.collectors if sweep.has_derivative(c)), record.wanted
+        )
     return max(costs.peak_bytes(step.program) for step in (sweep.whole, record.loop.whole))
 
 
@@ -153,6 +155,6 @@ def planned_recurrence(loop: Recurrence, inputs: Values, checkpoints: int | str,
         return budget.schedule_within(_limit(loop.options) or 0, needs, preferred, length, loop.carry_bytes)
 
     schedule, needed = _decided(record, (checkpoints, loop.carries, loop.reverse), decide)
-    plan = "with the fewest checkpoints" if checkpoints == "auto" else f'with checkpoints={checkpoints!r}'
+    plan = "with the fewest checkpoints" if checkpoints == "auto" else f"with checkpoints={checkpoints!r}"
     _enforce(loop.options, needed, plan)
     return dataclasses.replace(loop, schedule=schedule)

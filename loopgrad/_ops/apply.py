@@ -1,4 +1,4 @@
-"""A step run once, as an op that keeps only its inputs. Its gradient is the same op of the step's derivative."""
+"""A step run once, as an op that keeps only its inputs. Its gradient is such an op too."""
 
 import tensorflow as tf
 

@@ -1,5 +1,7 @@
 """Binds computed results and a backward function into one differentiable op."""
 
+import contextvars
+import copy
 import threading
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,6 +15,9 @@ from loopgrad._tracing.program import Gradient
 
 # backward(inputs, outputs, cotangents, wanted) -> gradients. What has no cotangent or gradient is absent.
 Backward = Callable[[Values, Values, Values, frozenset[str]], Values]
+
+# Whether it is `tf.gradients` that asks for a gradient. The graph must not change under its walk.
+walking_graph = contextvars.ContextVar("walking_graph", default=False)
 
 _LOST_GRADIENT = (
     "a loopgrad op lost its gradient, as happens when a tape stands outside tf.vectorized_map. "
@@ -63,6 +68,10 @@ def bind(
     return _Op(inputs, differentiable, backward, gradient).record(outputs, kept)
 
 
+def _parsed(encoded: tf.Tensor) -> tf.Tensor:
+    return tf.ensure_shape(tf.io.parse_tensor(encoded, tf.variant), [])
+
+
 class _Op:
     def __init__(
         self, inputs: Values, results: Collection[str], backward: Backward, gradient: Gradient
@@ -74,6 +83,7 @@ class _Op:
         self.sources = [slot for slot, tensor in inputs.items() if is_differentiable(tensor.dtype)]
         self.watched, self.moving = watched(inputs), _moving(inputs)
         self.kept: Values = {}
+        self.encoded: dict[int, tf.Tensor] = {}
         self.specs: list[Any] = []
         self.arrived: set[tuple[int, str]] = set()
 
@@ -96,23 +106,45 @@ class _Op:
         if len(results) > 1:
             results = [self._gate(slot, result) for slot, result in zip(self.results, results)]
         self.kept |= {slot: result for slot, result in zip(self.results, results) if slot in kept}
+        if not tf.executing_eagerly() and not _tensorflow.in_xla_context():
+            # Nothing but an exported gradient uses these, so otherwise they never run.
+            lists = (t for t in (*self.inputs.values(), *self.kept.values()) if t.dtype == tf.variant)
+            with _tensorflow.stop_recording():
+                self.encoded = {id(tensor): tf.io.serialize_tensor(tensor) for tensor in lists}
         return bound | dict(zip(self.results, results))
 
     def _graph_op(self, results: list[tf.Tensor], sources: list[tf.Tensor]) -> list[tf.Tensor]:
         """The op whose gradient `tf.gradients`, enclosing functions and SavedModel will call."""
 
         def rule(op: tf.Operation | None, *cotangents: Any) -> list[Any]:
-            wanted = derivatives.varying_among({slot: self.inputs[slot] for slot in self.sources})
             # Export passes no op, and keeps one gradient function for whatever is asked of it later.
-            given = self._given(cotangents, gated=op is not None)
-            return [None] * len(results) + self._gradients(
-                given, frozenset(self.sources) if wanted is None else wanted
-            )
+            this = self._exported() if op is None else self
+            wanted = derivatives.varying_among({slot: self.inputs[slot] for slot in self.sources})
+            token = walking_graph.set(True)
+            try:
+                found = this._gradients(
+                    this._given(cotangents), frozenset(self.sources) if wanted is None else wanted
+                )
+            finally:
+                walking_graph.reset(token)
+            return [None] * len(results) + found
 
         rule.gradient = self.gradient  # type: ignore[attr-defined]
-        results = [tf.raw_ops.PreventGradient(input=result, message=_LOST_GRADIENT) for result in results]
+        results = [
+            t if t.dtype == tf.variant else tf.raw_ops.PreventGradient(input=t, message=_LOST_GRADIENT)
+            for t in results
+        ]
         with _tensorflow.exported_gradient("IdentityN", rule, "Loopgrad"):
             return tf.identity_n(results + sources)[: len(results)]
+
+    def _exported(self) -> "_Op":
+        """A copy for SavedModel, whose gradient functions can capture strings but not lists."""
+        exported = copy.copy(self)
+        exported.inputs, exported.kept = (
+            {s: _parsed(self.encoded[id(t)]) if id(t) in self.encoded else t for s, t in values.items()}
+            for values in (self.inputs, self.kept)
+        )
+        return exported
 
     def _gate(self, slot: str, result: tf.Tensor) -> tf.Tensor:
         """Notes that a real cotangent came this way.
@@ -133,11 +165,11 @@ class _Op:
         _tensorflow.record_operation("LoopgradResult", [gated], [result], note, lambda tangent: [tangent])
         return gated
 
-    def _given(self, cotangents: tuple[Any, ...], gated: bool = True) -> Values:
+    def _given(self, cotangents: tuple[Any, ...]) -> Values:
         thread = threading.get_ident()
         real = {slot for slot in self.results if (thread, slot) in self.arrived}
         self.arrived -= {(thread, slot) for slot in real}
-        if not gated or not real:
+        if not real:  # There is one result, or the graph was loaded without its gates.
             real = set(self.results)
         pairs = zip(self.results, cotangents)
         return {slot: tf.convert_to_tensor(c) for slot, c in pairs if c is not None and slot in real}
@@ -154,13 +186,20 @@ class _Op:
         cotangents = [tf.zeros(shape, dtype) for shape, dtype, _ in self.specs]
         for cotangent, (_, _, shape) in zip(cotangents, self.specs):
             cotangent.set_shape(shape)
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(cotangents)
-            gradients = self._gradients(dict(zip(self.results, cotangents)), self.moving)
-        pairs = [
-            (gradient, tangent) for gradient, tangent in zip(gradients, tangents) if gradient is not None
-        ]
-        if not pairs:
-            return cotangents
-        targets, weights = zip(*pairs)
-        return tape.gradient(list(targets), cotangents, list(weights), unconnected_gradients="zero")
+        # A tape works here only if the accumulator is told that it is idle. These copies are made before
+        # that, so it has no tangents for them, and does not come back here.
+        op = copy.copy(self)
+        op.inputs, op.kept = (
+            {s: tf.identity(t) for s, t in values.items()} for values in (self.inputs, self.kept)
+        )
+        with _tensorflow.idle_accumulators():
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(cotangents)
+                gradients = op._gradients(dict(zip(self.results, cotangents)), self.moving)
+            pairs = [
+                (gradient, tangent) for gradient, tangent in zip(gradients, tangents) if gradient is not None
+            ]
+            if not pairs:
+                return cotangents
+            targets, weights = zip(*pairs)
+            return tape.gradient(list(targets), cotangents, list(weights), unconnected_gradients="zero")

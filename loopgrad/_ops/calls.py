@@ -1,5 +1,6 @@
 """A call of a user's function, split into the tensors that are traced and the Python values that are not."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from loopgrad import _tensorflow
+from loopgrad._cache import Cache
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError
 from loopgrad._tensors import Values, leaves_with_names, spec_of
 from loopgrad._tracing.captures import Captures
@@ -22,9 +24,31 @@ def require_function(name: str, value: Any) -> None:
         raise LoopgradTypeError(f"{name} must be a function, but is {value!r}. Pass it without calling it.")
 
 
+def require_backward(backward: Any) -> None:
+    require_function("backward", backward)
+    try:
+        _signature(backward).bind(None, None, None)
+    except TypeError:
+        raise LoopgradTypeError(
+            f"backward takes {_signature(backward)}, but is called as backward(inputs, outputs, "
+            "output_grads). Give it those three parameters."
+        ) from None
+
+
 def like(fn: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """`wrapper` under the name and signature of `fn`, out of AutoGraph's way."""
-    return functools.wraps(fn, updated=())(tf.autograph.experimental.do_not_convert(wrapper))
+    wrapper = functools.update_wrapper(tf.autograph.experimental.do_not_convert(wrapper), fn, updated=())
+    # A tf.function that is given the wrapper as an argument would replace it with what it wraps.
+    del wrapper.__wrapped__
+    wrapper.__signature__ = _signature(fn)  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature:
+    if not isinstance(fn, np.ufunc):
+        with contextlib.suppress(ValueError):  # Some built-ins have none.
+            return inspect.signature(fn)
+    return inspect.signature(lambda *args, **kwargs: None)
 
 
 class Packed:
@@ -45,7 +69,7 @@ class Packed:
         self.structure = tf.nest.map_structure(_outline, nest)
 
     def pack(self, values: Values, others: bool = True) -> Any:
-        """The nest with these tensors. One that is missing is None, as are the other leaves if not `others`."""
+        """The nest with these tensors. A missing one is None, as are the other leaves unless `others`."""
         rest = self.others if others else [None] * len(self._slots)
         leaves = [values.get(slot) if slot else other for slot, other in zip(self._slots, rest)]
         return tf.nest.pack_sequence_as(self.structure, leaves, expand_composites=True)
@@ -67,23 +91,32 @@ class Call:
         self, fn: Callable[..., Any], args: Any, kwargs: Any, input_signature: Any, read_variables: bool
     ) -> None:
         self.fn = fn
-        try:
-            signature = inspect.signature(fn)
-        except ValueError:  # A built-in.
-            signature = inspect.signature(lambda *args, **kwargs: None)
+        signature = _signature(fn)
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             raise LoopgradTypeError(f"{getattr(fn, '__name__', fn)}{signature}: {error}.") from None
+        given = set(bound.arguments)
         bound.apply_defaults()
+        if "name" not in given and bound.arguments.get("name", "") is None:
+            del bound.arguments[
+                "name"
+            ]  # As TensorFlow's own ops have it, and no argument of the computation.
         args, self.keywords = list(bound.args), list(bound.kwargs)
         self.names = _positional_names(signature, len(args)) + self.keywords
-        values, declared = [*args, *bound.kwargs.values()], {}
+        # The arguments up to the last that the caller gave.
+        self.given = max(
+            (i + 1 for i, name in enumerate(self.names) if name in given or name not in signature.parameters),
+            default=0,
+        )
+        values = [*args, *bound.kwargs.values()]
+        declared: dict[int, tf.TensorSpec] = {}
         # A method's `self` is not part of its signature.
         first = int(input_signature is not None and self.names[:1] == ["self"])
         if input_signature is not None and len(values) < first + len(input_signature):
             raise LoopgradValueError(
-                f"input_signature has {len(input_signature)} entries, but the call has only {self.names[first:]}."
+                f"input_signature has {len(input_signature)} entries, but the call has only "
+                f"{self.names[first:]}."
             )
         for position, specs in enumerate(input_signature or (), first):
             values[position] = _fitted(self.names[position], values[position], specs, declared)
@@ -103,7 +136,7 @@ class Call:
 
     def trace(self, fn: Callable[..., Any] | None = None) -> tuple[Step, Packed]:
         """The step that calls the function, and the structure of its result."""
-        results = []
+        results: list[Packed] = []
 
         def step(values: Values) -> Values:
             result = self.invoke(fn or _tensorflow.with_autograph(self.fn), self.arguments.pack(values))
@@ -118,7 +151,7 @@ class Call:
 
 
 def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
-    names = []
+    names: list[str] = []
     for parameter in signature.parameters.values():
         if parameter.kind is parameter.VAR_POSITIONAL:
             names += [f"{parameter.name}[{i}]" for i in range(count - len(names))]
@@ -163,26 +196,22 @@ class Tracer:
     def __init__(self, fn: Callable[..., Any], input_signature: Any, read_variables: bool) -> None:
         self.fn, self.read_variables = fn, read_variables
         self.input_signature = checked_signature(input_signature)
-        self._last: tuple[Any, Step, Packed] | None = None
+        self._traces: Cache[list[Any]] = Cache(16)
 
     def __call__(self, args: Any, kwargs: Any) -> tuple[Call, Step, Packed]:
         call = Call(self.fn, args, kwargs, self.input_signature, self.read_variables)
         if self.input_signature is None:
             return call, *call.trace()
-        others = call.arguments.others
         replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
-        key = [
-            call.specs,
-            repr(call.arguments.structure),
-            [_by_value_or_identity(leaf) for leaf in (*others, replica)],
-            _tensorflow.in_xla_context(),
-        ]
-        if (last := self._last) is not None and last[0][0] == key:
-            return call, *last[1:]
+        others = [*call.arguments.others, replica]
+        key = repr((call.specs, call.arguments.structure, _tensorflow.in_xla_context()))
+        entry = self._traces.get((key, *map(_by_value_or_identity, others)), list)
+        if entry:
+            return call, entry[0], entry[1]
         step, result = call.trace()
         # What closes over a graph's tensors is of no use in another graph.
         if not any(map(tf.is_symbolic_tensor, step.trace.captures.externals.values())):
-            self._last = (key, others, replica), step, result
+            entry[:] = step, result, others  # While `others` live, no other object has their identity.
         return call, step, result
 
 

@@ -7,11 +7,11 @@ import tensorflow as tf
 
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError
 from loopgrad._ops.calls import Call
-from loopgrad._tensors import Values, is_inexact, leaves_with_names
+from loopgrad._tensors import Values, after, check, is_inexact, leaves_with_names
 
 
 def gradients(call: Call, returned: Any, inputs: Values, convert: Callable[[Any, tf.DType], Any]) -> Values:
-    """The gradients in `returned` by slot. `convert` makes a tensor or an array of one, given its due dtype."""
+    """The gradients in `returned` by slot. `convert` makes a tensor or an array of each."""
     slots = call.arguments.pack({slot: _Slot(slot) for slot in call.arguments.tensors})
     found = {}
     for name, argument, gradient in zip(call.names, slots, _one_each(call, returned, slots)):
@@ -20,8 +20,8 @@ def gradients(call: Call, returned: Any, inputs: Values, convert: Callable[[Any,
         if not _alike(argument, gradient):
             outline = tf.nest.map_structure(lambda _: "...", argument)
             raise LoopgradTypeError(
-                f"backward's gradient for {name} must have that argument's structure, {outline!r}, or be None, "
-                f"but is {tf.nest.map_structure(lambda _: '...', gradient)!r}."
+                f"backward's gradient for {name} must have that argument's structure, {outline!r}, or be "
+                f"None, but is {tf.nest.map_structure(lambda _: '...', gradient)!r}."
             )
         leaves = tf.__internal__.nest.flatten_up_to(argument, gradient, check_types=False)
         for (place, slot), leaf in zip(leaves_with_names(argument, name), leaves):
@@ -45,10 +45,11 @@ def _alike(argument: Any, gradient: Any) -> bool:
 
 def _one_each(call: Call, returned: Any, arguments: tuple[Any, ...]) -> Any:
     is_sequence = isinstance(returned, tuple | list)
-    if len(arguments) == 1 and (not is_sequence or _alike(arguments[0], returned)):
+    if call.given == 1 and (not is_sequence or _alike(arguments[0], returned)):
         return [returned]
     count = len(returned) if is_sequence else 1
-    if count != len(arguments):
+    # Arguments that were left at their defaults need no entry.
+    if not call.given <= count <= len(arguments) or not is_sequence:
         raise LoopgradValueError(
             f"backward returned {count} gradient{'s' * (count != 1)}, but forward has {len(arguments)} "
             f"argument{'s' * (len(arguments) != 1)}: {', '.join(call.names)}. Return one for each, in that "
@@ -68,4 +69,12 @@ def _fitting(name: str, gradient: Any, value: Any, dtype: tf.DType) -> Any:
             f"backward's gradient for {name} has shape {gradient.shape}, but {name} has {value.shape}. "
             "If forward broadcasts it, sum the gradient over the broadcast axes."
         )
-    return gradient
+    if not tf.is_symbolic_tensor(gradient) or (
+        gradient.shape.is_fully_defined() and value.shape.is_fully_defined()
+    ):
+        return gradient
+    shapes = tf.shape(gradient), tf.shape(value)
+    same = check(
+        tf.reduce_all(tf.equal(*shapes)), f"backward's gradient for {name}, and {name}, have shapes", *shapes
+    )
+    return tf.ensure_shape(after([same], gradient), value.shape)

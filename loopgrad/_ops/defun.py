@@ -11,7 +11,7 @@ from loopgrad._errors import UnsupportedError
 from loopgrad._ops import calls, contract
 from loopgrad._ops.apply import apply, compute
 from loopgrad._ops.bind import bind
-from loopgrad._tensors import Values, after, check, is_inexact
+from loopgrad._tensors import Values, is_inexact
 from loopgrad._tracing.captures import Captures
 from loopgrad._tracing.derivatives import cotangent_slot, gradient_slot, reached
 from loopgrad._tracing.step import KEY, Step
@@ -37,7 +37,7 @@ def defun(
       input_signature: As for `tf.function`. Without it, each call traces the two functions.
     """
     calls.require_function("forward", forward)
-    calls.require_function("backward", backward)
+    calls.require_backward(backward)
     tracer = calls.Tracer(forward, input_signature, read_variables=True)
 
     def defined(*args: Any, **kwargs: Any) -> Any:
@@ -76,9 +76,7 @@ def _pull(
         found = contract.gradients(
             call, returned, values, lambda g, dtype: tf.convert_to_tensor(g, dtype_hint=dtype)
         )
-        return {
-            gradient_slot(step, slot): _same_shape(gradient, values[slot]) for slot, gradient in found.items()
-        }
+        return {gradient_slot(step, slot): gradient for slot, gradient in found.items()}
 
     specs = call.specs | step.output_specs | {name: step.output_specs[slot] for slot, name in names.items()}
     captures = step.trace.captures
@@ -92,23 +90,6 @@ def _pull(
     gradients = {slot: found[name] for slot in wanted if (name := gradient_slot(step, slot)) in found}
     # The guards raise if anyone asks for these. Where they cannot tell, NaN is at least no silent zero.
     return gradients | {slot: tf.zeros_like(inputs[slot]) * float("nan") for slot in closed & wanted}
-
-
-def _same_shape(gradient: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    if gradient.shape.is_fully_defined() and value.shape.is_fully_defined():
-        return gradient
-    shapes = tf.shape(gradient), tf.shape(value)
-    same = check(
-        tf.reduce_all(tf.equal(*shapes)), "backward's gradient and its argument have shapes", *shapes
-    )
-    return tf.ensure_shape(after([same], gradient), value.shape)
-
-
-@tf.RegisterGradient("LoopgradClosure")
-def _refuse_if_asked(op: Any, _: Any) -> list[None]:
-    if not getattr(op, "skip_input_indices", None):
-        raise UnsupportedError(op.get_attr("message"))
-    return [None]
 
 
 def _guarded(value: tf.Tensor, slot: str, captures: Captures) -> tf.Tensor:
@@ -127,9 +108,15 @@ def _guarded(value: tf.Tensor, slot: str, captures: Captures) -> tf.Tensor:
             raise UnsupportedError(message)
         return [gradient]
 
+    def for_tape(_: tf.Tensor) -> list[None]:
+        # A tape watches every variable, and goes back to all that it watches, asked for or not.
+        if variable is None or _tensorflow.is_asked_for(external):
+            raise UnsupportedError(message)
+        return [None]
+
     with _tensorflow.stop_recording():
         guarded = tf.raw_ops.Identity(input=value)
     if not tf.executing_eagerly():
         _tensorflow.set_gradient_rule(guarded.op, rule)
-    _tensorflow.record_gradient("LoopgradClosure", [external], ("message", message), [guarded])
+    _tensorflow.record_operation("LoopgradClosure", [guarded], [value], for_tape)
     return guarded

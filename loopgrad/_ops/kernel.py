@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -66,7 +67,7 @@ kernels: Cache[Kernel] = Cache(128)
 
 
 def kernel(
-    key: Hashable,
+    key: Any,
     emit: Callable[[Values, Mode], Values],
     inputs: Values,
     steps: Sequence[Step],
@@ -94,6 +95,11 @@ def kernel(
     enclosed = _tensorflow.in_xla_context()
     if jit_compile is True or enclosed:
         _refuse_uncompilable(steps)
+    if jit_compile is True and not enclosed and any(spec.dtype == tf.variant for spec in specs.values()):
+        raise UnsupportedError(
+            "XLA takes a TensorArray only as a loop variable whose element shape is known. Pass it in "
+            'loop_vars, close over its stack(), or leave jit_compile at "auto".'
+        )
     if enclosed:
         attempt, reason = False, "the enclosing function is compiled"
     elif jit_compile == "auto":
@@ -106,13 +112,9 @@ def kernel(
         # Outside the caller's graph, which the cache must not keep, and with its tapes paused.
         with tf.init_scope():
             function = _traced(emit, specs, Mode(attempt, attempt or enclosed), name, opaque)
-            try:
-                if attempt and jit_compile == "auto":
-                    _tensorflow.compiler_ir(function, "hlo")
-                return Kernel(function, tuple(specs), attempt, reason, attempt or enclosed)
-            except (ValueError, tf.errors.OpError) as error:
-                function = _traced(emit, specs, Mode(), name, opaque)
-                return Kernel(function, tuple(specs), False, f"XLA cannot compile it: {_gist(error)}")
+            if attempt and jit_compile == "auto" and (problem := _problem_compiling(function)):
+                return Kernel(_traced(emit, specs, Mode(), name, opaque), tuple(specs), False, problem)
+            return Kernel(function, tuple(specs), attempt, reason, attempt or enclosed)
 
     shapes = tuple((slot, spec_key(spec)) for slot, spec in specs.items())
     context = (attempt, reason, enclosed, name, tf.compat.v1.executing_eagerly_outside_functions())
@@ -142,9 +144,19 @@ def _traced(
     return function
 
 
-def _gist(error: Exception) -> str:
-    unsupported = re.search(r"on XLA_\w+: (\w+) \(", str(error))
-    return f"it has no {unsupported[1]} op" if unsupported else str(error).strip().splitlines()[0][:200]
+def _problem_compiling(function: Any) -> str | None:
+    """Try XLA's front end on the whole loop. The body alone would hide shapes that depend on the index."""
+    try:
+        program = _tensorflow.compiler_ir(function, "hlo")
+    except (ValueError, tf.errors.OpError) as error:
+        missing = re.search(r"on XLA_\w+: (\w+) \(", str(error))
+        return (
+            f"XLA has no {missing[1]} op"
+            if missing
+            else f"XLA says: {str(error).strip().splitlines()[0][:200]}"
+        )
+    # XLA pads such tensors to a bound, and not every op honours the padding.
+    return "a shape in the body depends on the data" if b"set-dimension-size" in program else None
 
 
 def _interpreted(program: Program) -> Iterator[Node]:
@@ -176,7 +188,7 @@ def _against_compiling(
     for node in (node for step in steps for node in _interpreted(step.program)):
         if node.kind in (Kind.ONCE, Kind.STORED) and not replay.is_own_check(node):
             return f"XLA would drop or reject the {node.type} op"
-        if draws.changes_under_xla(node):
+        if draws.is_random(node) and not draws.portable(node):
             return f"XLA would change the numbers that {node.type} draws"
         if node.type.startswith("PyFunc"):
             return "the body runs Python code"
@@ -186,7 +198,7 @@ def _against_compiling(
         return "some shapes are unknown, and XLA would compile again for each"
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return "a tf.compat.v1 graph gives no way to try it first"
-    if tf.executing_eagerly() and runs is not None:
-        if runs * max(costs.graph_seconds(step.program) for step in steps) < _SECONDS_WORTH_COMPILING:
-            return "the loop is too short to repay compiling"
+    seconds = math.inf if runs is None else runs * max(costs.graph_seconds(step.program) for step in steps)
+    if tf.executing_eagerly() and seconds < _SECONDS_WORTH_COMPILING:
+        return "the loop is too short to repay compiling"
     return costs.slower_under_xla(steps[0].program)

@@ -35,7 +35,7 @@ def numpy_op(
         defaults to the first argument's spec, and is checked at run time.
     """
     calls.require_function("forward", forward)
-    calls.require_function("backward", backward)
+    calls.require_backward(backward)
 
     def op(*args: Any, **kwargs: Any) -> Any:
         if _tensorflow.in_xla_context():
@@ -89,7 +89,8 @@ def _run(function: Callable[[Values], Values], inputs: Values, specs: dict[str, 
 
 def _array(value: Any, dtype: tf.DType) -> np.ndarray:
     is_plain = type(value) in (bool, int, float, complex)
-    return np.asarray(value, dtype.as_numpy_dtype if is_plain else None)
+    # A copy: the user may use their buffer again, and tf.numpy_function would share it.
+    return np.array(value, dtype.as_numpy_dtype if is_plain else None)
 
 
 def _refuse(*_: Any) -> Values:
@@ -114,7 +115,8 @@ class _NumpyOp:
             leaves = tf.__internal__.nest.flatten_up_to(self.signature, result, check_types=False)
         except (TypeError, ValueError):
             raise LoopgradTypeError(
-                f"forward's result lacks the structure of {self.signature}. Describe it with output_signature."
+                f"forward's result lacks the structure of {self.signature}. Describe it with "
+                "output_signature."
             ) from None
         outputs = {}
         for slot, (name, spec), leaf in zip(self.specs, leaves_with_names(self.signature, "result"), leaves):
@@ -122,7 +124,8 @@ class _NumpyOp:
             if tf.as_dtype(array.dtype) != spec.dtype or not spec.shape.is_compatible_with(array.shape):
                 error = LoopgradValueError if tf.as_dtype(array.dtype) == spec.dtype else LoopgradTypeError
                 raise error(
-                    f"forward's {name} has dtype {array.dtype} and shape {array.shape}, where {spec.dtype.name} "
+                    f"forward's {name} has dtype {array.dtype} and shape {array.shape}, where "
+                    f"{spec.dtype.name} "
                     f"and {spec.shape} were expected. Convert it, or describe it with output_signature."
                 )
         return outputs

@@ -1,6 +1,8 @@
 """`override_gradients`."""
 
+import contextvars
 import difflib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +14,7 @@ from loopgrad._ops import calls
 from loopgrad._ops.apply import apply
 from loopgrad._tracing.program import Gradient, Node, Program
 
+_enclosing: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("overrides", default=())
 _PLUMBING = {"Const", "Placeholder", "NoOp", "ReadVariableOp"}
 
 
@@ -37,24 +40,37 @@ def override_gradients(fn: Callable[..., Any], rules: Mapping[str, Callable[...,
     for op_type, rule in rules.items():
         calls.require_function(f"rules[{op_type!r}]", rule)
     counted = {op_type: _counted(op_type, rule) for op_type, rule in rules.items()}
-    seen: set[str] = set()
+    current = threading.local()
 
-    # A device function is called for each new op. It follows into control flow, and has nested
-    # tf.functions traced afresh, so the traces that others share stay as they are.
+    # Nested tf.functions are traced apart, once for each set of overrides around this one. Those traces
+    # hold the rules, and so the rules hold the scopes.
+    scopes: dict[tuple[Any, ...], Any] = {}
+    for rule in counted.values():
+        rule.scopes = scopes  # type: ignore[attr-defined]
+
+    # A device function is called for each new op, inside control flow and nested functions too.
     def mark(op: tf.Operation) -> str:
-        seen.add(op.type)
-        if op.type in counted:
+        getattr(current, "types", set()).add(op.type)
+        # An override nested in this one has been here first, and keeps its rule.
+        if op.type in counted and not hasattr(_tensorflow.gradient_rule(op), "scopes"):
             _tensorflow.set_gradient_rule(op, counted[op.type])
         return op.device
 
     def marked(*args: Any, **kwargs: Any) -> Any:
-        with tf.compat.v1.device(mark):
-            return _tensorflow.with_autograph(fn)(*args, **kwargs)
+        scope = scopes.setdefault(_enclosing.get(), _tensorflow.PrivateTraces())
+        token = _enclosing.set((*_enclosing.get(), scope))
+        try:
+            with tf.compat.v1.device(mark), scope.entered():
+                return _tensorflow.with_autograph(fn)(*args, **kwargs)
+        finally:
+            _enclosing.reset(token)
 
     def overridden(*args: Any, **kwargs: Any) -> Any:
         call = calls.Call(fn, args, kwargs, None, read_variables=False)
+        seen = current.types = set()
         step, result = call.trace(marked)
         for node in _differentiated(step.program):
+            seen.add(node.type)
             if node.type in counted and node.gradient is Gradient.BUILT_IN and node.type != "Identity":
                 raise UnsupportedError(
                     f"fn calls a loaded or concrete function that holds a {node.type} op, whose gradient is "
@@ -81,9 +97,10 @@ def _counted(op_type: str, rule: Callable[..., Any]) -> Callable[..., Any]:
         gradients = list(returned) if isinstance(returned, list | tuple) else [returned]
         if len(gradients) != len(op.inputs):
             raise LoopgradValueError(
-                f"The rule for {op_type} returned {len(gradients)} of the {len(op.inputs)} gradients that the op's "
-                f"inputs need ({', '.join(arg.name for arg in op.op_def.input_arg)}). Return one for each, with "
-                "None for those that have no gradient."
+                f"The rule for {op_type} returned {len(gradients)} of the {len(op.inputs)} gradients that "
+                "the op's "
+                f"inputs need ({', '.join(arg.name for arg in op.op_def.input_arg)}). Return one for "
+                "each, with None for those that have no gradient."
             )
         return gradients
 
@@ -98,5 +115,6 @@ def _unmatched(op_type: str, used: set[str]) -> LoopgradValueError:
     close = close or difflib.get_close_matches(op_type, used, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
     return LoopgradValueError(
-        f"The rule for {op_type!r} matches no op in fn.{guess} The op types in fn are {', '.join(sorted(used))}."
+        f"The rule for {op_type!r} matches no op in fn.{guess} The op types in fn are "
+        f"{', '.join(sorted(used))}."
     )

@@ -7,7 +7,7 @@ times, at most beta(s, r) = C(s + r, s) steps can be reversed.
 import dataclasses
 import math
 
-from loopgrad._planning.machine import Adjoint, Int, Machine, Point, State, Store
+from loopgrad._planning.machine import Adjoint, Int, Machine, Point, Reverser, State, Store
 
 
 def plain_steps(steps: int, places: int) -> int:
@@ -72,7 +72,7 @@ class Binomial:
         return point, store, {"positions": positions, "order": order, "count": count}
 
     def backward(
-        self, machine: Machine, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
+        self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
     ) -> Adjoint:
         def reverse(step: Int, adjoint: Adjoint, store: Store, positions: Int, top: Int) -> State:
             def next_stride(point: Point, top: Int) -> Int:

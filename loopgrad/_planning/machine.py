@@ -21,9 +21,6 @@ class Machine(Protocol):
     def loop(self, condition: Callable[..., Int], body: Callable[..., State], state: State) -> State:
         """`while condition(*state): state = body(*state)`."""
 
-    def count_down(self, count: Int, body: Callable[..., State], adjoint: Adjoint, *state: Any) -> State:
-        """`adjoint, *state = body(i, adjoint, *state)` for i from `count - 1` to 0."""
-
     def where(self, condition: Int, chosen: Int, other: Int) -> Int: ...
 
     def minimum(self, first: Int, second: Int) -> Int: ...
@@ -57,10 +54,17 @@ class Machine(Protocol):
 
     def save(self, store: Store, place: Int, point: Point) -> Store: ...
 
+    def load(self, store: Store, place: Int, position: Int) -> Point: ...
+
+
+class Reverser(Machine, Protocol):
+    """A machine for the backward pass."""
+
+    def count_down(self, count: Int, body: Callable[..., State], adjoint: Adjoint, *state: Any) -> State:
+        """`adjoint, *state = body(i, adjoint, *state)` for i from `count - 1` to 0."""
+
     def save_and_step(self, store: Store, place: Int, point: Point) -> tuple[Store, Point]:
         """Save `point` and take one step. A store made `with_products` keeps its matrix products too."""
-
-    def load(self, store: Store, place: Int, position: Int) -> Point: ...
 
     def pull(self, adjoint: Adjoint, point: Point) -> Adjoint:
         """Differentiate the step that starts at `point`."""
@@ -68,6 +72,8 @@ class Machine(Protocol):
 
 class Schedule(Protocol):
     """Hashable. `steps` is the loop's length; `forward` of an online schedule does not use it."""
+
+    def __hash__(self) -> int: ...
 
     @property
     def stored(self) -> int | None:
@@ -80,6 +86,6 @@ class Schedule(Protocol):
         """Run the loop. Returns its last point, the checkpoints, and notes on where they are."""
 
     def backward(
-        self, machine: Machine, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
+        self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
     ) -> Adjoint:
         """Differentiate every step, last to first."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from loopgrad._planning.machine import Adjoint, Int, Machine, Point, State, Store
+from loopgrad._planning.machine import Adjoint, Int, Machine, Point, Reverser, State, Store
 
 
 def _checkpoint_every(machine: Machine, point: Point, length: int, size: int | None) -> tuple[Point, Store]:
@@ -32,7 +32,7 @@ class KeepAll:
         return *_checkpoint_every(machine, point, 1, self.stored), {}
 
     def backward(
-        self, machine: Machine, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
+        self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
     ) -> Adjoint:
         return machine.count_down(
             steps, lambda step, adjoint: (machine.pull(adjoint, machine.load(store, step, step)),), adjoint
@@ -66,7 +66,7 @@ class TwoLevel:
         return *_checkpoint_every(machine, point, self.length, self.segments), {}
 
     def backward(
-        self, machine: Machine, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
+        self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
     ) -> Adjoint:
         def reverse(segment: Int, adjoint: Adjoint, inner: Store) -> State:
             start = segment * self.length

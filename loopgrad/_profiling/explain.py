@@ -52,7 +52,14 @@ class Explanation(Report):
             return "unknown" if value is None else f"{value:,}"
 
         rows = [
-            (i, loop.name, loop.source, count(loop.steps), format_bytes(loop.predicted_bytes), count(loop.body_runs))
+            (
+                i,
+                loop.name,
+                loop.source,
+                count(loop.steps),
+                format_bytes(loop.predicted_bytes),
+                count(loop.body_runs),
+            )
             + ("yes" if loop.compiled else "no",)
             for i, loop in enumerate(self.loops, 1)
         ]
@@ -64,7 +71,8 @@ class Explanation(Report):
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     """Trace `fn(*args)` and describe every loop in it, TensorFlow's own too. The graph does not run.
 
-    >>> loopgrad.explain(lambda x: loopgrad.reduce_loop(tf.sin, x, chunk_size=10), tf.ones([100])).loops[0].steps
+    >>> report = loopgrad.explain(lambda x: loopgrad.reduce_loop(tf.sin, x, chunk_size=10), tf.ones([100]))
+    >>> report.loops[0].steps
     10
 
     `fn` need not take the gradient. If it does not, every floating-point input of a loop is taken to need
@@ -95,9 +103,13 @@ def _describe(record: records.Record, enclosed: bool) -> Loop:
         fused = any(entry.is_backward and loop.collectors[0] in entry.collectors for entry in ledger)
         runs = 0 if fused else steps
         plan = "one slice a step" if loop.chunk is None else f"chunks of {loop.chunk:,}"
-        plan += ", gradient accumulated in the forward pass" if fused else ", each recomputed for the gradient"
+        plan += (
+            ", gradient accumulated in the forward pass" if fused else ", each recomputed for the gradient"
+        )
     else:
-        plan = str(loop.schedule) + (f", at most {steps:,} steps" if loop.stops and steps != MOST_STEPS else "")
+        plan = str(loop.schedule) + (
+            f", at most {steps:,} steps" if loop.stops and steps != MOST_STEPS else ""
+        )
         steps = None if loop.stops else steps
         runs = steps and loop.schedule.body_runs(steps)
     known = record.unknown_shape is None and (isinstance(loop, Sweep) or loop.schedule.stored is not None)
@@ -107,9 +119,15 @@ def _describe(record: records.Record, enclosed: bool) -> Loop:
         f"{name} changes shape from {initial}; its derived invariant is {invariant}."
         for name, (initial, invariant) in record.derived_shapes.items()
     ]
-    compiled = enclosed or any(entry.kernel.xla for entry in ledger)
+    compiled = enclosed or all(entry.kernel.xla for entry in ledger)
     return Loop(
-        loop.options.name, record.source, steps, record.working_bytes if known else None, runs, compiled, tuple(notes)
+        loop.options.name,
+        record.source,
+        steps,
+        record.working_bytes if known else None,
+        runs,
+        compiled,
+        tuple(notes),
     )
 
 
@@ -119,12 +137,19 @@ def _describe_plain(op: tf.Operation, stored: list[tf.Tensor], enclosed: bool) -
     each = sum(map(costs.size, stored))
     total = each * steps if known and steps is not None else None
     notes = [
-        f"Its gradient stores {'' if known else 'at least '}{format_bytes(each)} a step, {format_bytes(total)} in all.",
+        f"Its gradient stores {'' if known else 'at least '}{format_bytes(each)} a step, "
+        f"{format_bytes(total)} in all.",
         *(
             f"{format_bytes(costs.size(tensor))} a step: {tensor.dtype.name} {tensor.shape} from "
-            + ("a loop variable" if tensor.op.type == "Placeholder" else f"{tensor.op.type} at {stateful.source_line(tensor.op)}")
+            + (
+                "a loop variable"
+                if tensor.op.type == "Placeholder"
+                else f"{tensor.op.type} at {stateful.source_line(tensor.op)}"
+            )
             for tensor in stored[:_LARGEST_SHOWN]
         ),
         f"Use {instead}.",
     ]
-    return Loop(name, stateful.source_line(op), steps, total, 0, enclosed or _tensorflow.is_compiled(op), tuple(notes))
+    return Loop(
+        name, stateful.source_line(op), steps, total, 0, enclosed or _tensorflow.is_compiled(op), tuple(notes)
+    )

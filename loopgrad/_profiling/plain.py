@@ -48,7 +48,11 @@ def steps(op: tf.Operation) -> int | None:
         elif test.type in ("Less", "LessEqual") and (i := position(test.inputs[0], cond)) is not None:
             update = _source(body.outputs[i]).op
             if update.type == "AddV2" and position(update.inputs[0], body) == i:
-                start, stop, stride = _scalar(op.inputs[i]), constant(test.inputs[1], cond), constant(update.inputs[1], body)
+                start, stop, stride = (
+                    _scalar(op.inputs[i]),
+                    constant(test.inputs[1], cond),
+                    constant(update.inputs[1], body),
+                )
                 if start is not None and stop is not None and stride and stride > 0:
                     bounds.append(len(range(start, stop + (test.type == "LessEqual"), stride)))
     return min(bounds, default=None)
@@ -79,7 +83,11 @@ def _read_by_gradient(body: tf.Graph) -> list[tf.Tensor]:
         return []
     needed = reader.ancestors([gradient.op for gradient in gradients], set())
     read = {tensor.name for op in needed if op.type not in _MEASURES for tensor in op.inputs}
-    return [old for old, new in scratch.captures if new.name in read and tf.is_symbolic_tensor(old) and old.graph is body]
+    return [
+        old
+        for old, new in scratch.captures
+        if new.name in read and tf.is_symbolic_tensor(old) and old.graph is body
+    ]
 
 
 def stored(op: tf.Operation) -> list[tf.Tensor]:

@@ -31,12 +31,19 @@ def peak_bytes(program: Program) -> int:
         for position, name in enumerate(node.outputs):
             source = node.inputs[position if node.type == "IdentityN" else 0] if node.inputs else ""
             owners[name] = owners.get(source, "") if shares else name
-    last_use = {owners[name]: i for i, node in enumerate(program.nodes) for name in (*node.outputs, *node.inputs) if name}
+    last_use = {
+        owners[name]: i
+        for i, node in enumerate(program.nodes)
+        for name in (*node.outputs, *node.inputs)
+        if name
+    }
     last_use |= {owners[name]: len(program.nodes) for name in program.outputs if name}
     live: dict[str, int] = {}
     peak = 0
     for i, node in enumerate(program.nodes):
-        made = {name: size(spec) for name, spec in zip(node.outputs, node.specs) if name and owners[name] == name}
+        made = {
+            name: size(spec) for name, spec in zip(node.outputs, node.specs) if name and owners[name] == name
+        }
         # Most elementwise kernels write over an input that nothing else needs.
         dying = [name for name in live if last_use[name] == i and live[name] in made.values()]
         reused = live[dying[0]] if dying and node.type not in PRODUCTS and not node.bodies else 0
@@ -67,7 +74,7 @@ def product_seconds(program: Program) -> float:
 
 
 def kept_products(program: Program) -> list[Node]:
-    """The matrix products worth keeping between a step's second run and its gradient: none unless they dominate."""
+    """The matrix products to keep from a step's second run for its gradient, if they dominate its time."""
     if product_seconds(program) < graph_seconds(program) / 3:
         return []
     return [

@@ -212,11 +212,6 @@ def _named(error: LookupError, path: Sequence[tf.Operation]) -> LookupError:
     return error
 
 
-def is_differentiating() -> bool:
-    """Whether a body is being differentiated now, so that the current graph has been read already."""
-    return _varying.get() is not None
-
-
 def varying_among(inputs: Values) -> frozenset[str] | None:
     """Which inputs of an op within a body need a gradient, if that body is being differentiated now."""
     current = _varying.get()

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Draw = Callable[..., list[tf.Tensor]]
 _PHILOX, _AUTO_SELECT = 1, 3
+_SCRAMBLING_KEY = 0x02461E293EC8F720
 
 
 def fresh_key(op_seed: int | None) -> tf.Tensor:
@@ -42,6 +43,11 @@ def fold(key: tf.Tensor, counter: Any, place: object) -> tf.Tensor:
     """
     digest = hashlib.blake2b(repr(place).encode(), digest_size=8).digest()
     return key + tf.cast(counter, tf.int64) * (int.from_bytes(digest, "little", signed=True) | 1)
+
+
+def seed(key: tf.Tensor, site: int) -> tf.Tensor:
+    """The seed of one op, as the two int32 that XLA wants."""
+    return tf.bitcast(fold(key, site, "site"), tf.int32)
 
 
 def twin(op_type: str, *names: str, dtype: str = "dtype") -> Draw:
@@ -94,7 +100,7 @@ def _bounding_box(node: "Node", seed: tf.Tensor, *inputs: tf.Tensor) -> list[tf.
 
 _poisson = _per_parameter(twin("StatelessRandomPoisson", "shape", "lam"))
 
-# Each takes the node, a seed of two int64 and the op's inputs.
+# Each takes the node, a seed and the op's inputs.
 TWINS: dict[str, Draw] = {
     "RandomUniform": twin("StatelessRandomUniform", "shape"),
     "RandomUniformInt": twin("StatelessRandomUniformInt", "shape", "minval", "maxval", dtype=""),
@@ -137,8 +143,15 @@ def _normal(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DTyp
 
 
 def _key_and_counter(node: "Node", seed: tf.Tensor) -> list[tf.Tensor]:
-    # The two widen a negative int32 differently.
-    return list(tf.raw_ops.StatelessRandomGetKeyCounter(seed=tf.cast(seed, tf.int64)))
+    """TensorFlow's kernels scramble a seed by using it as Philox's counter under a fixed key."""
+    mixed = tf.raw_ops.StatelessRandomUniformFullIntV2(
+        shape=[2],
+        key=tf.constant([_SCRAMBLING_KEY], tf.uint64),
+        counter=tf.bitcast(tf.cast(seed, tf.int64), tf.uint64),
+        alg=_PHILOX,
+        dtype=tf.uint64,
+    )
+    return [mixed[:1], tf.stack([tf.constant(0, tf.uint64), mixed[1]])]
 
 
 def _from_key(make: Callable[..., tf.Tensor]) -> Draw:
@@ -150,10 +163,12 @@ def _from_seed(make: Callable[..., tf.Tensor]) -> Draw:
 
 
 def _integers(node: "Node", seed: tf.Tensor, shape: tf.Tensor, *bounds: tf.Tensor) -> list[tf.Tensor]:
-    return [tf.random.stateless_uniform(shape, seed, *bounds, dtype=node.specs[0].dtype, alg="philox")]
+    key, counter = _key_and_counter(node, seed)
+    options = {"key": key, "counter": counter, "alg": _PHILOX, "minval": bounds[0], "maxval": bounds[1]}
+    return [tf.raw_ops.StatelessRandomUniformIntV2(shape=shape, **options)]
 
 
-_PORTABLE: dict[str, Draw] = {
+_PORTABLE: dict[str, Any] = {
     "RandomUniform": _from_seed(_uniform),
     "RandomStandardNormal": _from_seed(_normal),
     "RandomUniformInt": _integers,
@@ -163,12 +178,12 @@ _PORTABLE: dict[str, Draw] = {
 }
 
 
-def changes_under_xla(node: "Node") -> bool:
-    """Whether compiling would change this op's random numbers."""
+def is_random(node: "Node") -> bool:
+    """Whether XLA's version of this op gives other numbers than TensorFlow's."""
     stateless = re.match("Stateless(Random|Truncated|Parameterized|Multinomial|Shuffle|Sample)", node.type)
     on_generator = node.type.startswith("Stateful") and node.type != "StatefulPartitionedCall"
     integers = node.type in ("StatelessRandomUniformIntV2", "StatelessRandomUniformFullIntV2")
-    return bool(stateless or on_generator or node.type in TWINS) and not integers and not portable(node)
+    return bool(stateless or on_generator or node.type in TWINS) and not integers
 
 
 def portable(node: "Node") -> Draw | None:

@@ -9,8 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad import _tensorflow
 from loopgrad._errors import UnsupportedError
-from loopgrad._tracing import stateful
+from loopgrad._tracing import reader, stateful
 
 # The search starts at the body and goes outwards. These bound its cost on every eager call.
 _MOST_OBJECTS, _MOST_ITEMS = 3000, 64
@@ -31,7 +32,12 @@ def _references(holder: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(holder, functools.partial):
         yield from (("", part) for part in (holder.func, holder.args, holder.keywords))
     elif isinstance(holder, dict):
-        yield from (("", value) for value in itertools.islice(reversed(dict.values(holder)), _MOST_ITEMS))
+        yield from (
+            ("", value)
+            for value in itertools.islice(
+                reversed(list(holder.values()) if type(holder) is not dict else holder.values()), _MOST_ITEMS
+            )
+        )
     elif isinstance(holder, list | tuple | collections.deque):
         yield from (("", value) for value in itertools.islice(reversed(holder), _MOST_ITEMS))
     elif not type(holder).__module__.startswith(("tensorflow.", "keras.src.backend", "_pytest")):
@@ -41,15 +47,29 @@ def _references(holder: Any) -> Iterator[tuple[str, Any]]:
 def refuse(body: Any, graph: tf.Graph) -> None:
     """Raise if something that `body` can reach holds a tensor of its `graph`."""
     queue, seen = collections.deque([("body", body)]), {id(body)}
+    returned = []
     while queue and len(seen) < _MOST_OBJECTS:
         place, holder = queue.popleft()
         for name, value in _references(holder):
             if isinstance(value, _ATOMS) or id(value) in seen:
                 continue
             seen.add(id(value))
-            if tf.is_symbolic_tensor(value) and value.graph is graph:
-                raise _refusal(name or place, holder, value)
+            if tf.is_symbolic_tensor(value) and _is_within(value.graph, graph):
+                if place != "_losses" or value.op not in reader.ancestors(
+                    [t.op for t in graph.outputs], set()
+                ):
+                    raise _refusal(name or place, holder, value)
+                returned.append((holder, value))
             queue.append((name or place, value))
+    # A layer's loss that the body has made part of its result is counted there.
+    for losses, loss in returned:
+        losses[:] = [other for other in losses if other is not loss]
+
+
+def _is_within(inner: tf.Graph, graph: tf.Graph) -> bool:
+    while inner is not graph and _tensorflow.is_function_graph(inner):
+        inner = inner.outer_graph
+    return inner is graph
 
 
 def _refusal(place: str, holder: Any, tensor: tf.Tensor) -> UnsupportedError:

@@ -84,9 +84,9 @@ def in_range(op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Any]) -> l
         op_type, inputs = "GatherV2", [inputs[0], inputs[1], 0]
     for axis, indices, signed in lookups(op_type, attrs, inputs):
         length, known = dimension(inputs[0], axis), tf.get_static_value(indices)
-        if known is not None and isinstance(length, int):
-            if ((known >= -length * signed) & (known < length)).all():
-                continue
+        settled = known is not None and isinstance(length, int)
+        if settled and ((known >= -length * signed) & (known < length)).all():
+            continue
         indices, limit = tf.cast(indices, tf.int64), tf.cast(length, tf.int64)
         conditions.append(tf.reduce_all((indices >= (-limit if signed else 0)) & (indices < limit)))
     return conditions

@@ -24,24 +24,28 @@ class Degree(enum.Flag):
     OTHER = 4
 
 
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 _MEASURES = frozenset({"Shape", "ShapeN", "Size", "Rank", "TensorListLength", "TensorListElementShape"})
 _ZEROS = frozenset({"ZerosLike", "EmptyTensorList", "TensorListReserve", "OptionalNone", "FakeParam"})
 # Each result is a sum of entries of the inexact inputs.
-_ADDITIVE = frozenset(
-    """Add AddV2 AddN Sub Neg Identity IdentityN Snapshot StopGradient PreventGradient EnsureShape Cast
-    CheckNumerics Reshape Squeeze ExpandDims Transpose ConjugateTranspose Conj Real Imag Complex Sum Mean
-    Cumsum Tile BroadcastTo Fill Pad PadV2 MirrorPad MirrorPadGrad Pack Unpack ConcatV2 Split SplitV Slice
-    StridedSlice StridedSliceGrad GatherV2 GatherNd ScatterNd TensorScatterAdd TensorScatterUpdate
-    UnsortedSegmentSum ReverseV2 Roll Select SelectV2 BiasAdd BiasAddGrad AvgPoolGrad MatrixDiagV3
-    MatrixDiagPartV3 MatrixSetDiagV3 MatrixBandPart FFT IFFT FFT2D IFFT2D RFFT IRFFT OptionalFromValue
-    OptionalGetValue XlaOptimizationBarrier""".split()
-)
+_ADDITIVE = _names("""
+    Add AddV2 AddN Sub Neg Identity IdentityN Snapshot StopGradient PreventGradient EnsureShape Cast
+    CheckNumerics Reshape Squeeze ExpandDims Transpose ConjugateTranspose Conj Real Imag Complex Sum
+    Mean Cumsum Tile BroadcastTo Fill Pad PadV2 MirrorPad MirrorPadGrad Pack Unpack ConcatV2 Split
+    SplitV Slice StridedSlice StridedSliceGrad GatherV2 GatherNd ScatterNd TensorScatterAdd
+    TensorScatterUpdate UnsortedSegmentSum ReverseV2 Roll Select SelectV2 BiasAdd BiasAddGrad
+    AvgPoolGrad MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3 MatrixBandPart FFT IFFT FFT2D IFFT2D RFFT
+    IRFFT OptionalFromValue OptionalGetValue XlaOptimizationBarrier
+""")
 # Linear in any one input, while the others are constant.
-_PRODUCTS = frozenset(
-    """Mul MulNoNan MatMul BatchMatMulV2 BatchMatMulV3 Einsum Conv2D Conv2DBackpropInput Conv2DBackpropFilter
-    Conv3DBackpropInputV2 Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropInput
-    DepthwiseConv2dNativeBackpropFilter""".split()
-)
+_PRODUCTS = _names("""
+    Mul MulNoNan MatMul BatchMatMulV2 BatchMatMulV3 Einsum Conv2D Conv2DBackpropInput
+    Conv2DBackpropFilter Conv3DBackpropInputV2 Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropInput
+    DepthwiseConv2dNativeBackpropFilter
+""")
 # Linear in the input at this position alone.
 _LINEAR_IN = {
     **dict.fromkeys(("RealDiv", "Div", "DivNoNan", "Xdivy", "FusedBatchNormGradV3"), 0),

@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._errors import UnsupportedError
 from loopgrad._tensors import CHECK_NAME, Values
-from loopgrad._tracing import draws, indexing, variables
+from loopgrad._tracing import draws, indexing, lowerings, variables
 from loopgrad._tracing.program import RECALL, Node, Program
 from loopgrad._tracing.stateful import BRANCHES, CALLS, LOOPS, Kind
 
@@ -45,6 +45,7 @@ class Frame:
     # Changed in place as ops write: variables, logs of stored results and their cursors.
     state: Values
     key: tf.Tensor | None = None
+    xla: bool = False
     # Draw under XLA the numbers that TensorFlow's own kernels draw.
     portable: bool = False
     # Only the shapes of the results matter, and the loop may have no steps.
@@ -55,6 +56,9 @@ class Frame:
 
     def fork(self, **changes: Any) -> "Frame":
         return dataclasses.replace(self, **{"state": dict(self.state), **changes})
+
+
+Run = Callable[[Frame], Sequence[Any]]
 
 
 def replay(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]:
@@ -70,6 +74,7 @@ def evaluate(
     effects: dict[str, tf.Operation] = {}
     for node in program.nodes:
         inputs = [values[name] for name in node.inputs]
+        results: Sequence[Any]
         guards = [effects[name] for name in node.controls if name in effects]
         with contextlib.ExitStack() as scope:
             if guards:
@@ -116,12 +121,21 @@ def _emit(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if node.kind is Kind.ONCE:
         frame.state[VALID] &= inputs[0]
         return []
-    if node.kind is Kind.DRAW:
-        draw = (frame.portable and draws.portable(node)) or draws.TWINS[node.type]
-        return draw(node, tf.stack([frame.key, tf.constant(node.site, tf.int64)]), *inputs)
     if frame.portable and (same_draw := draws.portable(node)):
-        return same_draw(node, *inputs)
+        return same_draw(
+            node, *([draws.seed(frame.key, node.site)] if node.kind is Kind.DRAW else []), *inputs
+        )
+    if frame.xla and draws.is_random(node):
+        # tape.jacobian and tf.vectorized_map rewrite a compiled function into a plain one. A compiled call
+        # inside it stays as it is, and so keeps XLA's numbers.
+        return _in_function(functools.partial(_simple, node, inputs), frame, compiled=True)
+    return _simple(node, inputs, frame)
 
+
+def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
+    """An op with no effect but on a variable."""
+    if node.kind is Kind.DRAW:
+        return draws.TWINS[node.type](node, draws.seed(frame.key, node.site), *inputs)
     handle = inputs[0] if node.kind in (Kind.READ, Kind.WRITE) else None
     if handle is not None:
         inputs = [frame[_static(handle).slot], *inputs[1:]]
@@ -131,6 +145,12 @@ def _emit(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if frame.blank and inputs:
         for axis, _, _ in indexing.lookups(node.type, node.attrs, inputs):
             inputs[0] = indexing.nonempty(inputs[0], axis)
+    if (
+        frame.xla
+        and node.type in lowerings.FOR_XLA
+        and (lowered := lowerings.FOR_XLA[node.type](node, *inputs))
+    ):
+        return lowered
     if handle is None:
         return _copy(node, inputs, frame).outputs
     if node.kind is Kind.READ:
@@ -183,10 +203,10 @@ def _tensors(results: Sequence[Any]) -> dict[int, tf.Tensor]:
     return {i: result for i, result in enumerate(results) if isinstance(result, tf.Tensor)}
 
 
-def _enclosed(body: Program, arguments: Sequence[Any], frame: Frame, results: list[Any]) -> tuple[Any, ...]:
-    """Run `body` inside a function of its own. Handles cannot leave it, so they go to `results`."""
+def _enclosed(run: Run, frame: Frame, results: list[Any]) -> tuple[Any, ...]:
+    """The inside of a function or a branch. Handles cannot leave it, so they go to `results`."""
     inner = frame.fork()
-    results[:] = replay(body, arguments, inner)
+    results[:] = run(inner)
     # Control flow needs at least one result.
     return _tensors(results), inner.state, tf.constant(0)
 
@@ -197,21 +217,24 @@ def _merged(results: list[Any], returned: tuple[Any, ...], frame: Frame) -> list
     return [tensors.get(i, result) for i, result in enumerate(results)]
 
 
-def _call(node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
-    compiled, opaque = node.flag("_XlaMustCompile"), node.flag("_noinline")
-    if not compiled and not opaque:
-        return replay(node.bodies[0], inputs, frame)
+def _call(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
+    run, compiled = functools.partial(replay, node.bodies[0], inputs), node.flag("_XlaMustCompile")
+    return _in_function(run, frame, compiled) if compiled or node.flag("_noinline") else run(frame)
+
+
+def _in_function(run: Run, frame: Frame, compiled: bool) -> list[Any]:
+    """Run in a function that is compiled, or else one that the optimizer will not inline."""
     inner = frame
     if compiled:
         # It draws XLA's numbers wherever it runs. It cannot take the logs, and has no use for them.
         state = {slot: value for slot, value in frame.state.items() if value.dtype != tf.variant}
-        inner = frame.fork(state=state, portable=False)
+        inner = frame.fork(state=state, xla=True, portable=False)
     results: list[Any] = []
     function = tf.function(
-        lambda: _enclosed(node.bodies[0], inputs, inner, results),
+        lambda: _enclosed(run, inner, results),
         autograph=False,
         jit_compile=compiled or None,
-        experimental_attributes={"_noinline": True} if opaque else None,
+        experimental_attributes=None if compiled else {"_noinline": True},
     )
     return _merged(results, function.get_concrete_function()(), frame)
 
@@ -220,7 +243,7 @@ def _branch(node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
     selector, *arguments = inputs
     results: list[list[Any]] = [[] for _ in node.bodies]
     branches = [
-        functools.partial(_enclosed, body, arguments, frame, found)
+        functools.partial(_enclosed, functools.partial(replay, body, arguments), frame, found)
         for body, found in zip(node.bodies, results)
     ]
     if node.type.endswith("Case"):

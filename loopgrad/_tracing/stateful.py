@@ -93,4 +93,6 @@ def is_user_file(filename: str) -> bool:
 def source_line(op: tf.Operation) -> str:
     """The line of the user's code that made `op`."""
     frames = [frame for frame in op.traceback or () if is_user_file(frame.filename)]
+    # Generated op wrappers have no file, but then neither has a program given on the command line.
+    frames = [frame for frame in frames if frame.filename != "<string>"] or frames
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else f"'{op.name}'"

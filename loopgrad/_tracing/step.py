@@ -108,7 +108,7 @@ class Step:
         key = values.get(KEY)
         if key is not None and INDEX in values:
             key = draws.fold(key, values[INDEX], "step")
-        frame = replay.Frame(values, dict(state), key, mode.compiled, blank)
+        frame = replay.Frame(values, dict(state), key, mode.xla, mode.compiled, blank)
         arguments = [
             replay.Handle(slot) if slot in self.trace.handles else values.get(slot) for slot in self.specs
         ]
@@ -121,7 +121,7 @@ class Step:
         evaluated, state = self.evaluate(values, state, mode, **options)
         return self.results(evaluated), state
 
-    def derive(self, how: Hashable, build: Callable[["View"], Any]) -> tuple["Step", Any]:
+    def derive(self, how: Any, build: Callable[["View"], Any]) -> tuple["Step", Any]:
         """The step that `build` makes of a copy of this one's view, and what `build` returned.
 
         `how` says in full what `build` does, so that an equal body's result can be used again.

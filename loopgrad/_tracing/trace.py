@@ -23,6 +23,13 @@ from loopgrad._tracing.step import Step
 # For each body seen eagerly, the hashes of its data constants; None for one that has changed.
 _constants: Cache[list[str | None]] = Cache(256)
 _LARGEST_SHAPE_CONSTANT = 128
+# TensorFlow's errors about tracing, which would puzzle someone who never asked for any.
+_CAUSES = {
+    "only supports singleton tf.Variables": "The body creates a new variable or layer each time that it is "
+    "called. Create it before the loop, and close over it.",
+    "on an eager-mode TensorArray": "The body is traced, so it cannot close over an eager TensorArray. "
+    "Pass the array in loop_vars, or close over its stack().",
+}
 
 
 @dataclasses.dataclass
@@ -95,7 +102,8 @@ def trace_step(
 ) -> Step:
     """Trace `function`, which calls the user's `body`. With `xla`, it is known that XLA will run it."""
     # TensorFlow's function objects are freed late, so this one must not hold the user's closure.
-    pending, slots = [function], []
+    pending = [function]
+    slots: list[str] = []
 
     def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
         outputs = pending[0](dict(zip(specs, tensors)))
@@ -105,6 +113,11 @@ def trace_step(
     try:
         traced = tf.function(flat, autograph=False, jit_compile=xla or None)
         concrete = traced.get_concrete_function(*specs.values())
+    except (ValueError, NotImplementedError) as error:
+        for symptom, cause in _CAUSES.items():
+            if symptom in str(error):
+                raise UnsupportedError(cause) from error
+        raise
     finally:
         pending.clear()
     graph = concrete.graph

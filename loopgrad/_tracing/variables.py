@@ -80,7 +80,7 @@ def _generator_draw(draw: Rule, takes_algorithm: bool = True) -> Rule:
 
     def write(node: "Node", state: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
         inputs = inputs[1:] if takes_algorithm else inputs
-        seed = tf.stack([state[0], tf.reduce_sum(state[1:])])
+        seed = draws.seed(draws.fold(tf.reduce_sum(state[1:]), state[0], "counter"), 0)
         return [_skip(state, tf.reduce_prod(inputs[0]) + 1), *draw(node, seed, *inputs)]
 
     return write

@@ -1,0 +1,45 @@
+# Each target makes its own environment in .venv, so a fresh clone needs only Python and make.
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST := .venv-oldest/bin
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test test-oldest lint bench notebooks
+
+demo: .venv/.base
+	$(BIN)/python -m loopgrad
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# The conformance suite on the oldest supported TensorFlow.
+test-oldest: .venv-oldest/.ready
+	$(OLDEST)/pytest -q -n auto --maxprocesses 4 --dist worksteal tests/test_conformance.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# JAX, Equinox and PyTorch take part once installed: .venv/bin/pip install -e ".[peers]"
+bench: .venv/.dev
+	$(BIN)/pytest benchmarks/suite.py -v --benchmark-columns=min,median,max
+	$(BIN)/python -m benchmarks.report
+
+# Runs the notebooks at full size, and saves their outputs in them.
+notebooks: .venv/.dev
+	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
+
+.venv/.base: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@
+
+.venv-oldest/.ready: setup.cfg
+	$(PYTHON) -m venv .venv-oldest
+	$(OLDEST)/pip install --quiet -e . "tensorflow==2.18.*" pytest pytest-xdist
+	touch $@

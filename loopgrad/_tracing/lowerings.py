@@ -1,0 +1,88 @@
+"""Ops that are written another way for XLA, because its own translation is wrong or wasteful.
+
+Each takes the node and its inputs, and gives the results, or None to leave the op as it is.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._tracing import indexing
+from loopgrad._tracing.program import Node
+
+Results = list[tf.Tensor] | None
+
+
+def _index(attrs: Mapping[str, Any], rank: int, *vectors: tf.Tensor) -> tuple[list[Any], list[Any]] | None:
+    """A strided slice as two Python indices: its moving entries, then the rest. None if it needs no split."""
+    length = vectors[0].shape[0]
+    if length is None or tf.get_static_value(vectors[0]) is not None:
+        return None
+    moving: list[Any] = [slice(None)] * rank
+    rest: dict[int, Any] = {i: ... if attrs["ellipsis_mask"].i >> i & 1 else None for i in range(length)}
+    for cut in indexing.cuts(attrs, rank, length):
+        parts = [indexing.element(vector, cut.position) for vector in vectors]
+        start, stop, stride = (
+            part if (known := tf.get_static_value(part)) is None else int(known) for part in parts
+        )
+        start, stop = None if cut.from_start and not cut.single else start, None if cut.to_end else stop
+        entry = start if cut.single else slice(start, stop, stride)
+        if not any(map(tf.is_tensor, [start] if cut.single else [start, stop, stride])):
+            rest[cut.position] = entry
+            continue
+        moving[cut.axis], rest[cut.position] = entry, slice(None)
+        if cut.single:
+            del rest[cut.position]
+    return moving, list(rest.values())
+
+
+def _strided_slice(node: Node, whole: tf.Tensor, *vectors: tf.Tensor) -> Results:
+    """Given one index that moves, XLA silently gets the strides and negative bounds of the others wrong."""
+    if whole.shape.rank is None or (index := _index(node.attrs, whole.shape.rank, *vectors)) is None:
+        return None
+    part = whole[tuple(index[0])]
+    return [part[tuple(index[1])] if index[1] else part]
+
+
+def _strided_slice_gradient(node: Node, shape: tf.Tensor, *inputs: tf.Tensor) -> Results:
+    *vectors, cotangent = inputs
+    whole = tf.zeros(shape, cotangent.dtype)
+    part = _strided_slice(node, whole, *vectors)
+    return part and tf.gradients(part, whole, cotangent)
+
+
+def _roll(node: Node, value: tf.Tensor, shifts: tf.Tensor, axes: tf.Tensor) -> Results:
+    """XLA would write two copies of the tensor side by side, and slice those."""
+    shifts, axes = tf.get_static_value(shifts), tf.get_static_value(axes)
+    if shifts is None or axes is None or not value.shape.is_fully_defined() or not value.shape.num_elements():
+        return None
+    for shift, axis in zip(shifts.reshape(-1), axes.reshape(-1)):
+        moved = int(shift) % value.shape[axis]
+        value = tf.concat(tf.split(value, [value.shape[axis] - moved, moved], int(axis))[::-1], int(axis))
+    return [value]
+
+
+def _sparse_cross_entropy(node: Node, logits: tf.Tensor, labels: tf.Tensor) -> Results:
+    """XLA would pick each label's logit by a product with a one-hot matrix, and hold five such matrices."""
+    if logits.dtype not in (tf.float32, tf.float64):
+        return None
+    classes = tf.range(tf.shape(logits, labels.dtype)[1])
+    greatest = tf.reduce_max(logits, 1)
+    exponentials = tf.exp(logits - greatest[:, None])
+    total = tf.reduce_sum(exponentials, 1)
+    valid = (labels >= 0) & (labels < tf.size(classes, labels.dtype))
+    total = tf.where(valid, total, tf.constant(float("nan"), total.dtype))
+    loss = tf.math.log(total) - (tf.gather(logits, labels, batch_dims=1) - greatest)
+    return [
+        loss,
+        exponentials * (1 / total[:, None]) - tf.cast(tf.equal(labels[:, None], classes), logits.dtype),
+    ]
+
+
+FOR_XLA: dict[str, Callable[..., Results]] = {
+    "StridedSlice": _strided_slice,
+    "StridedSliceGrad": _strided_slice_gradient,
+    "Roll": _roll,
+    "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
+}

@@ -1,0 +1,170 @@
+"""memory_limit, automatic chunk sizes, and explain."""
+
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import agrees, normal
+
+import loopgrad
+from loopgrad._planning import units
+from loopgrad._planning.binomial import plain_steps
+
+POINTS = normal(2048, 3)
+
+
+def rows_energy(rows):
+    return tf.reduce_sum(tf.exp(-tf.reduce_sum(tf.square(rows[:, None] - POINTS), -1)), -1)
+
+
+def energy(**options):
+    return lambda: loopgrad.reduce_loop(rows_energy, POINTS, **options)
+
+
+def recurrence(**options):
+    return lambda: loopgrad.scan(lambda h, _: (tf.sin(h), None), tf.ones([250_000]), 400, **options)
+
+
+def only_loop(fn, *args):
+    (loop,) = loopgrad.explain(fn, *args).loops
+    return loop
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("256MB", 256 * 10**6),
+        ("1.5 GiB", 3 * 2**29),
+        ("2g", 2**31),
+        (" 64 kb ", 64_000),
+        ("512Mi", 2**29),
+        ("1,000,000", 10**6),
+        ("1e6 bytes", 10**6),
+        (1e6, 10**6),
+        (np.int64(7), 7),
+    ],
+)
+def test_sizes_as_people_type_them(text, count):
+    assert units.parse(text) == count
+
+
+@pytest.mark.parametrize(
+    "size", ["lots", "", "1,5GB", "-1MB", "12 XB", 0, -5, float("nan"), float("inf"), True, [1]]
+)
+def test_an_unreadable_size_is_refused_before_the_body_runs(size):
+    with pytest.raises(loopgrad.LoopgradError, match=r"memory_limit.*256MB"):
+        loopgrad.reduce_loop(lambda _: pytest.fail("traced"), 3, memory_limit=size)
+
+
+@pytest.mark.parametrize("jit_compile", ["auto", False])
+def test_a_smaller_limit_gives_smaller_chunks_and_fewer_checkpoints(jit_compile):
+    options = {"jit_compile": jit_compile}
+    sums = [only_loop(energy(chunk_size="auto", memory_limit=limit, **options)) for limit in (10**6, 10**7)]
+    assert sums[0].steps > sums[1].steps
+    assert sums[0].predicted_bytes <= 10**6 < sums[1].predicted_bytes <= 10**7
+    scans = [only_loop(recurrence(memory_limit=limit, **options)) for limit in (15 * 10**6, 10**8)]
+    assert scans[0].body_runs > scans[1].body_runs
+    assert scans[0].predicted_bytes <= 15 * 10**6 < scans[1].predicted_bytes <= 10**8
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (energy, {"chunk_size": "auto"}),
+        (energy, {"chunk_size": 64}),
+        (recurrence, {}),
+        (recurrence, {"checkpoints": 9}),
+    ],
+)
+def test_the_error_gives_the_least_limit_that_works(make, options):
+    with pytest.raises(ValueError, match="least limit") as error:
+        make(memory_limit="1kB", **options)()
+    least = int(re.search(r"is (\d+)\.$", str(error.value))[1])
+    assert only_loop(make(memory_limit=least, **options)).predicted_bytes <= least
+
+
+def test_a_limit_changes_no_gradient():
+    def program(lib, x):
+        rows = lib.map_loop(lambda r: tf.sin(r @ tf.transpose(x)), x, chunk_size="auto", memory_limit="9kB")
+        return lib.while_loop(
+            lambda i, h: i < 20, lambda i, h: (i + 1, tf.cos(h) * rows), (0, rows), memory_limit="200kB"
+        )
+
+    agrees(program, normal(40, 3))
+
+
+def test_a_limit_settles_nested_loops():
+    def nested(limit):
+        return lambda: loopgrad.reduce_loop(lambda _: energy(chunk_size="auto")(), 3, memory_limit=limit)
+
+    outer, inner = loopgrad.explain(nested("2MB")).loops
+    assert inner.predicted_bytes <= 10**6 and outer.predicted_bytes <= 2 * 10**6
+    assert loopgrad.explain(nested(None)).loops[1].predicted_bytes > 2 * 10**6
+
+
+def test_a_limit_needs_known_shapes():
+    function = tf.function(lambda x: loopgrad.reduce_loop(tf.sin, x, chunk_size="auto", memory_limit="1MB"))
+    function.get_concrete_function(tf.TensorSpec([None, 4]))
+    with pytest.raises(ValueError, match="unknown shape"):
+        function.get_concrete_function(tf.TensorSpec([8, None]))
+
+
+def test_explain_gives_plans_and_runs_nothing():
+    counter = tf.Variable(0)
+
+    @tf.function
+    def traced_before(x):
+        return loopgrad.scan(lambda h, v: (tf.sin(h) + v, None), 0.0, x, checkpoints=5, name="decoder")
+
+    def fn(x):
+        loopgrad.reduce_loop(lambda v: (tf.print(counter.assign_add(1)), v)[1], x, chunk_size=30)
+        traced_before(x)
+        loopgrad.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, h + x), (0, tf.zeros([100, 1])))
+
+    traced_before(tf.ones([100]))
+    report = loopgrad.explain(fn, tf.ones([100]))
+    printing, decoder, growing = report.loops
+    assert counter.numpy() == 0
+    assert (printing.steps, printing.body_runs, printing.compiled) == (4, 4, False)
+    assert (decoder.name, decoder.body_runs, decoder.compiled) == ("decoder", plain_steps(101, 5), True)
+    assert (growing.steps, growing.body_runs, growing.predicted_bytes) == (None, None, None)
+    assert printing.source == f"{__file__}:{fn.__code__.co_firstlineno + 1}"
+    assert "PrintV2" in str(report) and "loop_vars[1] changes shape" in str(report)
+    assert "<table>" in report._repr_html_()
+
+
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_explain_prices_tensorflows_own_loops(with_gradient):
+    lstm = tf.keras.layers.LSTM(8)
+
+    def fn(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            results = [
+                tf.while_loop(lambda i, h: i < 50, lambda i, h: (i + 2, tf.tanh(h)), (0, x))[1],
+                tf.map_fn(tf.exp, x),
+                tf.scan(lambda h, row: tf.sin(h + row), x, x[0]),
+                lstm(x[None]),
+            ]
+        return tape.gradient(results, x) if with_gradient else results
+
+    report = loopgrad.explain(fn, tf.ones([10, 1000]))
+    assert [(loop.name, loop.steps) for loop in report.loops] == [
+        ("tf.while_loop", 25),
+        ("tf.map_fn", 10),
+        ("tf.scan", 10),
+        ("Keras RNN", 10),
+    ]
+    # tanh, exp and sin each keep one tensor. The indices make up the rest.
+    predicted = [loop.predicted_bytes for loop in report.loops[:3]]
+    np.testing.assert_allclose(predicted, [25 * 40_000, 10 * 4000, 10 * 4000], rtol=0.01)
+    assert all(loop.source.startswith(__file__) for loop in report.loops)
+    for advice in (
+        "loopgrad.while_loop",
+        "loopgrad.map_loop",
+        "loopgrad.scan",
+        "loopgrad.keras.RNN",
+        "from Tanh",
+    ):
+        assert advice in str(report)
