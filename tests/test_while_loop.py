@@ -308,7 +308,7 @@ def two_loops(while_loop, x):
         (written_only, "xla"),
         (written_only, "unknown shapes"),
         (read_only, "eager"),
-        (closed_over, "eager"),
+        (closed_over, "function"),
         (closed_over, "xla"),
         (read_and_written, "function"),
         (read_and_written, "xla"),
@@ -331,12 +331,20 @@ def test_tensor_arrays(program, mode):
     drops_in(with_few_checkpoints, normal(6, 2), mode=mode)
 
 
-@pytest.mark.parametrize(
-    ("program", "mode"), [(written_only, "function"), (read_only, "eager"), (closed_over, "function")]
-)
+@pytest.mark.parametrize(("program", "mode"), [(written_only, "function"), (read_only, "eager")])
 def test_tensor_arrays_in_a_loop_that_alone_is_compiled(program, mode):
     def compiled(while_loop, x):
         options = {} if while_loop is tf.while_loop else {"jit_compile": True}
         return program(lambda *args: while_loop(*args, **options), x)
 
     drops_in(compiled, normal(6, 2), mode=mode)
+
+
+def test_a_closed_over_tensor_array_is_refused_where_it_cannot_be_traced_or_compiled():
+    def compiled(*args):
+        return loopgrad.while_loop(*args, jit_compile=True)
+
+    with pytest.raises(loopgrad.LoopgradError, match=r"eager TensorArray.*in loop_vars"):
+        closed_over(loopgrad.while_loop, normal(6, 2))
+    with pytest.raises(loopgrad.LoopgradError, match=r"XLA takes a TensorArray.*in loop_vars"):
+        tf.function(closed_over)(compiled, normal(6, 2))
