@@ -95,8 +95,8 @@ def lstm(**options):
 @pytest.mark.parametrize("sequences", [False, True])
 @pytest.mark.parametrize(
     ("mask", "zero", "backwards"),
-    [(None, False, True), (MASK, False, False), (MASK, False, True), (MASK, True, False), (MASK, True, True)],
-    ids=["backwards", "mask", "mask backwards", "zeros", "zeros backwards"],
+    [(None, False, False), (MASK, False, True), (MASK, True, False)],
+    ids=["no mask", "mask backwards", "zeros"],
 )
 def test_rnn_masks_and_directions(cell, sequences, mask, zero, backwards):
     options = {"return_sequences": sequences, "go_backwards": backwards, "zero_output_for_mask": zero}

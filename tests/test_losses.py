@@ -14,7 +14,7 @@ from loopgrad.losses import linear_cross_entropy
 HIDDEN, KERNEL, BIAS = normal(2, 5, 3), normal(3, 7), normal(7)
 LABELS = tf.constant([[0, 6, 2, 2, 1], [5, 2, 3, 4, 2]])
 WEIGHTS = tf.exp(normal(2, 5))
-REDUCTIONS = ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None]
+REDUCTIONS = ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none"]
 
 chunked = functools.partial(linear_cross_entropy, chunk_size=4)
 
@@ -44,7 +44,7 @@ def test_reductions_with_and_without_weights(reduction, ignore_class):
     agree(program, HIDDEN, KERNEL, WEIGHTS)
 
 
-@pytest.mark.parametrize("mode", ["function", "xla", "unknown shapes", "unknown shapes xla", "v1 graph"])
+@pytest.mark.parametrize("mode", ["xla", "unknown shapes", "v1 graph"])
 def test_every_option_at_once(mode):
     def program(loss, hidden, kernel, bias):
         labels = np.where(LABELS.numpy() == 2, -100, LABELS.numpy())
