@@ -1,10 +1,10 @@
 """Differentiate TensorFlow loops in a small fraction of the memory."""
 
 from loopgrad import keras, losses
+from loopgrad._checking.check import check_gradients
 from loopgrad._errors import GradientCheckError, LoopgradError
 from loopgrad._loops.dependent import scan, while_loop
 from loopgrad._loops.independent import map_loop, reduce_loop
-from loopgrad._ops.check_gradients import check_gradients
 from loopgrad._ops.defun import defun
 from loopgrad._ops.numpy_op import numpy_op
 from loopgrad._ops.override import override_gradients

@@ -291,7 +291,7 @@ def refuse_export(reasons: Sequence[str]) -> None:
 
 def array_with_flow(array: tf.TensorArray, flow: tf.Tensor, element_shape: tf.TensorShape) -> tf.TensorArray:
     """A graph TensorArray with the settings of `array` (which may be an eager one) over the list `flow`."""
-    new = tf.TensorArray(array.dtype, flow=flow, infer_shape=array._infer_shape)
+    new = tf.TensorArray(array.dtype, flow=flow, infer_shape=infers_shape(array))
     new._implementation._dynamic_size = array.dynamic_size
     new._implementation._element_shape = [element_shape]
     if not array.dynamic_size:
@@ -306,10 +306,20 @@ def eager_array(
 ) -> tf.TensorArray:
     """An eager TensorArray with the settings of `array`. Writing the elements one by one would be slow."""
     new = tf.TensorArray(
-        array.dtype, 0, array.dynamic_size, False, infer_shape=array._infer_shape, element_shape=element_shape
+        array.dtype,
+        0,
+        array.dynamic_size,
+        False,
+        infer_shape=infers_shape(array),
+        element_shape=element_shape,
     )
     new._implementation._tensor_array = elements
     return new
+
+
+def infers_shape(array: tf.TensorArray) -> bool:
+    """Whether all the elements must have one shape."""
+    return array._infer_shape
 
 
 def eager_elements(array: tf.TensorArray) -> list[tf.Tensor | None] | None:

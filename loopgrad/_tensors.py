@@ -1,6 +1,7 @@
 """Small helpers on tensors that the packages share."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -72,11 +73,18 @@ def as_tensor(name: str, value: Any) -> tf.Tensor:
     )
 
 
-def leaves_with_paths(nest: Any, composites: bool = False) -> list[tuple[tuple[Any, ...], Any]]:
-    return list(zip(leaf_paths(nest, expand_composites=composites), tf.nest.flatten(nest, composites)))
+def leaves_with_paths(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    return list(zip(leaf_paths(nest), tf.nest.flatten(nest)))
 
 
-def leaves_with_names(nest: Any, root: str, composites: bool = False) -> list[tuple[str, Any]]:
+def leaves_with_names(nest: Any, root: str) -> list[tuple[str, Any]]:
     """Each leaf with its place as users would write it: `init['h'][0]`."""
-    leaves = leaves_with_paths(nest, composites)
-    return [(root + "".join(f"[{key!r}]" for key in path), leaf) for path, leaf in leaves]
+
+    def name(path: tuple[Any, ...]) -> str:
+        text, node = root, nest
+        for key in path:
+            is_field = isinstance(key, str) and not isinstance(node, Mapping)
+            text, node = (f"{text}.{key}", getattr(node, key, None)) if is_field else (f"{text}[{key!r}]", node and node[key])
+        return text
+
+    return [(name(path), leaf) for path, leaf in leaves_with_paths(nest)]

@@ -182,3 +182,50 @@ def reachable_ops(function):
                     seen.add(name)
                     pending.append(library[name])
     return types
+
+
+def gradient(fn, *args):
+    with tf.GradientTape() as tape:
+        tape.watch([leaf for leaf in tf.nest.flatten(args) if tf.is_tensor(leaf) and leaf.dtype.is_floating])
+        result = fn(*args)
+    return tape.gradient(result, args[0])
+
+
+def graph_gradient(fn, *args):
+    return tf.function(lambda *args: gradient(fn, *args))(*args)
+
+
+def _map_loop(lib, step, xs, **options):
+    return lib.map_loop(step, xs, **options)
+
+
+def _reduce_loop(lib, step, xs, **options):
+    def body(pair):
+        row, x = pair
+        return tf.nest.map_structure(lambda y: tf.tensordot(tf.cast(row, y.dtype), y, 0), step(x))
+
+    return lib.reduce_loop(body, (tf.eye(xs.shape[0]), xs), **options)
+
+
+def _scan(lib, step, xs, **options):
+    def body(last, x):
+        # The carry makes the backward pass advance from checkpoints, and changes no value.
+        return x + 0 * last, step(x + 0 * last)
+
+    return lib.scan(body, xs[0], xs, checkpoints=2, **options)[1]
+
+
+def _while_loop(lib, step, xs, **options):
+    """For a step whose result is like its argument."""
+    length = xs.shape[0]
+
+    def body(i, ys):
+        return i + 1, ys + tf.tensordot(tf.one_hot(i, length, dtype=xs.dtype), step(tf.gather(xs, i)), 0)
+
+    return lib.while_loop(lambda i, _: i < length, body, (0, tf.zeros_like(xs)), checkpoints=2, **options)[1]
+
+
+# Each stacks `step(x)` over the rows of `xs`.
+LOOPS = {"map_loop": _map_loop, "reduce_loop": _reduce_loop, "scan": _scan, "while_loop": _while_loop}
+# Each engine inside and outside XLA.
+LOOPS_AND_MODES = list(zip(LOOPS, ["eager", "xla", "function", "xla"]))

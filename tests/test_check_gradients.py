@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from loopgrad._checking.check import check_gradients
 from loopgrad._errors import GradientCheckError, LoopgradError
-from loopgrad._ops.check_gradients import check_gradients
 
 
 def values(shape=(5,), dtype=tf.float64, seed=0):

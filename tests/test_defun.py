@@ -3,8 +3,18 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import MODES, Plain, agrees, assert_close, normal, reachable_ops, taped
-from test_state import LOOPS
+from harness import (
+    LOOPS,
+    MODES,
+    Plain,
+    agrees,
+    assert_close,
+    gradient,
+    graph_gradient,
+    normal,
+    reachable_ops,
+    taped,
+)
 
 import loopgrad
 
@@ -28,17 +38,6 @@ def _sum_of_exps_backward(inputs, _, upstream):
 sum_of_exps = loopgrad.defun(_sum_of_exps, _sum_of_exps_backward)
 # The gradient is not the true one, which shows whose is used.
 doubled_sine = loopgrad.defun(lambda x: tf.sin(x), lambda inputs, y, dy: 2 * dy * tf.cos(inputs[0]))
-
-
-def gradient(fn, *args):
-    with tf.GradientTape() as tape:
-        tape.watch([leaf for leaf in tf.nest.flatten(args) if tf.is_tensor(leaf) and leaf.dtype.is_floating])
-        result = fn(*args)
-    return tape.gradient(result, args[0])
-
-
-def graph_gradient(fn, *args):
-    return tf.function(lambda *args: gradient(fn, *args))(*args)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -174,8 +173,14 @@ def test_the_gradient_of_what_forward_closes_over_is_never_dropped(mode, kind):
         weight = variable if kind == "variable" else tensor
         return loopgrad.defun(lambda x: x * weight, lambda inputs, y, dy: dy * weight)(x)
 
+    arguments = [normal(2), normal(2, seed=1)]
+    if (mode, kind) == ("tape outside", "tensor"):
+        # A function's gradient is built for all its arguments, before anyone says which are wanted.
+        _, (_, closed_over, _) = MODES[mode](run, arguments, [variable], 1)
+        assert np.isnan(closed_over).all()
+        return
     with pytest.raises(loopgrad.LoopgradError, match=f"closes over .*{kind}.*Pass it as an argument"):
-        MODES[mode](run, [normal(2), normal(2, seed=1)], [variable], 1)
+        MODES[mode](run, arguments, [variable], 1)
 
 
 @pytest.mark.parametrize("mode", ["eager", "function", "tape outside", "in cond", "in loopgrad"])

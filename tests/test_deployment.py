@@ -33,7 +33,8 @@ for function in (model.fixed, model.any_length):
 with tf.GradientTape() as tape:
     tape.watch(x)
     y = model.noisy(x)
-print(json.dumps([results, [y.numpy().tolist(), (x * tape.gradient(y, x)).numpy().tolist()], int(model.calls)]))
+noisy = [y.numpy().tolist(), (x * tape.gradient(y, x)).numpy().tolist()]
+print(json.dumps([results, noisy, int(model.calls)]))
 """
 
 

@@ -7,9 +7,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import MODES, Plain, agrees, assert_close, normal, taped
+from harness import LOOPS, MODES, Plain, agrees, assert_close, normal, taped
 from tensorflow.python.framework import op_def_registry
-from test_state import LOOPS
 
 import loopgrad
 from loopgrad._tracing import stateful

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import MODES, Plain, agrees, assert_close, normal, taped
-from test_defun import gradient, graph_gradient
-from test_state import LOOPS
+from harness import LOOPS, MODES, Plain, agrees, assert_close, gradient, graph_gradient, normal, taped
 
 import loopgrad
 

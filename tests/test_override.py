@@ -9,9 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import Plain, agrees, assert_close, normal, taped
-from test_defun import gradient, graph_gradient
-from test_state import LOOPS
+from harness import LOOPS, Plain, agrees, assert_close, gradient, graph_gradient, normal, taped
 
 import loopgrad
 

@@ -185,7 +185,7 @@ def test_plot():
 
 def test_plot_without_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"loopgrad\[plot\]"):
+    with pytest.raises(ImportError, match=r"pip install matplotlib"):
         example().plot()
 
 

@@ -4,8 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import Plain, assert_close
-from test_state import LOOPS, LOOPS_AND_MODES
+from harness import LOOPS, LOOPS_AND_MODES, Plain, assert_close
 
 import loopgrad
 

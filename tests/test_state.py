@@ -4,45 +4,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import MODES, Plain, assert_close, normal, taped
+from harness import LOOPS, LOOPS_AND_MODES, MODES, Plain, assert_close, normal, taped
 
 import loopgrad
-
-
-def _map_loop(lib, step, xs, **options):
-    return lib.map_loop(step, xs, **options)
-
-
-def _reduce_loop(lib, step, xs, **options):
-    def body(pair):
-        row, x = pair
-        return tf.nest.map_structure(lambda y: tf.tensordot(tf.cast(row, y.dtype), y, 0), step(x))
-
-    return lib.reduce_loop(body, (tf.eye(xs.shape[0]), xs), **options)
-
-
-def _scan(lib, step, xs, **options):
-    def body(last, x):
-        # The carry makes the backward pass advance from checkpoints, and changes no value.
-        return x + 0 * last, step(x + 0 * last)
-
-    return lib.scan(body, xs[0], xs, checkpoints=2, **options)[1]
-
-
-def _while_loop(lib, step, xs, **options):
-    """For a step whose result is like its argument."""
-    length = xs.shape[0]
-
-    def body(i, ys):
-        return i + 1, ys + tf.tensordot(tf.one_hot(i, length, dtype=xs.dtype), step(tf.gather(xs, i)), 0)
-
-    return lib.while_loop(lambda i, _: i < length, body, (0, tf.zeros_like(xs)), checkpoints=2, **options)[1]
-
-
-# Each stacks `step(x)` over the rows of `xs`.
-LOOPS = {"map_loop": _map_loop, "reduce_loop": _reduce_loop, "scan": _scan, "while_loop": _while_loop}
-# Each engine inside and outside XLA.
-LOOPS_AND_MODES = list(zip(LOOPS, ["eager", "xla", "function", "xla"]))
 
 
 def agrees_with_state(program, variables, *args, mode="eager", watched=()):
@@ -139,7 +103,7 @@ def test_writes_in_nested_functions_control_flow_and_loops(mode):
             )[1]
             return y + lib.reduce_loop(lambda _: bump(x), 2)
 
-        return _scan(lib, step, xs)
+        return LOOPS["scan"](lib, step, xs)
 
     agrees_with_state(program, [total], tf.constant([[1, 0.5], [-1, 0.2], [0.3, 2]], tf.float64), mode=mode)
 
@@ -327,7 +291,7 @@ def test_a_custom_gradient_keeps_the_value_that_it_read_before_a_write(mode):
         scale.assign_add(1)
         return y
 
-    agrees_with_state(lambda lib, xs: _scan(lib, step, xs), [scale], normal(3), mode=mode)
+    agrees_with_state(lambda lib, xs: LOOPS["scan"](lib, step, xs), [scale], normal(3), mode=mode)
 
 
 def test_a_layer_that_rewrites_its_trainable_kernel():
@@ -336,7 +300,7 @@ def test_a_layer_that_rewrites_its_trainable_kernel():
     kernel = layer.kernel.value
 
     def program(lib, xs):
-        return _scan(lib, lambda x: layer(x, training=True), xs)
+        return LOOPS["scan"](lib, lambda x: layer(x, training=True), xs)
 
     agrees_with_state(program, [kernel, layer.vector_u.value], normal(3, 1, 2), watched=[kernel])
 

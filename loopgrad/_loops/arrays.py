@@ -24,6 +24,10 @@ class ArrayLeaf:
             )
         self.name, self.array, self.element_shape = name, array, array.element_shape
         self.spec = tf.TensorSpec([], tf.variant)
+        # An eager array does not note the shape of what `unstack` put in it.
+        shapes = {element.shape for element in _tensorflow.eager_elements(array) or () if element is not None}
+        if len(shapes) == 1 and _tensorflow.infers_shape(array):
+            self.element_shape = shapes.pop()
 
     def make_dense(self) -> None:
         if self.array.dynamic_size:

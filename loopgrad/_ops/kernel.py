@@ -92,6 +92,8 @@ def kernel(
       opaque: Whether to keep the graph optimizer from merging it with its surroundings.
     """
     specs = {slot: spec_of(inputs[slot]) for slot in sorted(inputs)}
+    # Once a loop is inlined, the optimizer takes a variable of unknown rank to keep its first one.
+    opaque |= any(spec.shape.rank is None for step in steps for spec in step.output_specs.values())
     enclosed = _tensorflow.in_xla_context()
     if jit_compile is True or enclosed:
         _refuse_uncompilable(steps)

@@ -18,7 +18,7 @@ def new_axes() -> Any:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise MissingExtraError('plot() needs matplotlib. Run: pip install "loopgrad[plot]"') from error
+        raise MissingExtraError("plot() needs matplotlib. Run: pip install matplotlib") from error
     return pyplot.subplots(figsize=(7, 3.8), layout="constrained")[1]
 
 
