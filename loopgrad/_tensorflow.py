@@ -37,11 +37,12 @@ _ATTRIBUTES = {
     "ag_ctx": ("ControlStatusCtx", "Status"),
     "gen_xla_ops": ("xla_optimization_barrier",),
     "imperative_grad": ("imperative_grad",),
-    "context": ("context",),
+    "context": ("context", "anonymous_name"),
     "tensor_util": ("try_evaluate_constant",),
     "hlo_pb2": ("HloProto",),
     "gradients_util": ("PossibleTapeGradientTypes", "_GradientsHelper"),
     "control_flow_ops": ("XLAControlFlowContext",),
+    "pfor": ("_pfor_impl",),
     "nest": ("yield_flat_paths",),
 }
 
@@ -71,6 +72,7 @@ try:
         resource_variable_ops,
         while_v2,
     )
+    from tensorflow.python.ops.parallel_for import control_flow_ops as pfor
     from tensorflow.python.util import nest
 except ImportError as error:
     raise _moved(error) from error
@@ -107,15 +109,33 @@ def is_watched(tensor: tf.Tensor) -> bool:
     return bool(record.should_record_backprop([tensor]))
 
 
+def _caller(function: Any) -> Any:
+    """The frame of `function`, if it has led to this call."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((frame for frame in frames if frame.f_code is function.__code__), None)
+
+
+def is_vectorizing() -> bool:
+    """Whether `tf.vectorized_map` or a Jacobian will rewrite the ops being made."""
+    return _caller(pfor._pfor_impl) is not None
+
+
+def anonymous_variable(value: tf.Tensor) -> tf.Tensor:
+    """The handle of a variable that lasts for one run of the graph. `tf.Variable` would be lifted out."""
+    handle = tf.raw_ops.VarHandleOp(
+        dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name()
+    )
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return handle
+
+
 def is_asked_for(tensor: tf.Tensor) -> bool:
     """Whether `tensor` may be a source of the `tape.gradient` call that is running.
 
     A tape does not tell backward functions, so this looks at the call itself.
     """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code is imperative_grad.imperative_grad.__code__:
-            return any(source is tensor for source in frame.f_locals["sources"])
-    return True
+    frame = _caller(imperative_grad.imperative_grad)
+    return frame is None or any(source is tensor for source in frame.f_locals["sources"])
 
 
 def has_tangent(tensor: tf.Tensor) -> bool:

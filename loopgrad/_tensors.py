@@ -84,7 +84,11 @@ def leaves_with_names(nest: Any, root: str) -> list[tuple[str, Any]]:
         text, node = root, nest
         for key in path:
             is_field = isinstance(key, str) and not isinstance(node, Mapping)
-            text, node = (f"{text}.{key}", getattr(node, key, None)) if is_field else (f"{text}[{key!r}]", node and node[key])
+            text, node = (
+                (f"{text}.{key}", getattr(node, key, None))
+                if is_field
+                else (f"{text}[{key!r}]", node and node[key])
+            )
         return text
 
     return [(name(path), leaf) for path, leaf in leaves_with_paths(nest)]

@@ -339,3 +339,37 @@ def test_an_unwatched_call_has_no_gradient_ops():
     ops = reachable_ops(tf.function(lambda w: both_loops(w, 50)).get_concrete_function(normal(2)))
     assert "Sin" in ops
     assert "Cos" not in ops
+
+
+def test_a_large_carry_is_reversed_in_its_own_checkpoints():
+    """Two gradients from one tape show that working in place leaves the checkpoints whole for the second."""
+    x = normal(128, 128)
+
+    def gradients(lib, x, **options):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            h, _ = lib.scan(lambda h, _: (tf.sin(h) + tf.roll(h, -1, 1) * x / 4, None), x, 30, **options)
+            total = tf.reduce_sum(h[0, :2] ** 2)
+        return tape.gradient(h, x, normal(128, 128, seed=1)), tape.gradient(total, x)
+
+    function = tf.function(lambda x: gradients(loopgrad, x, checkpoints=4))
+    assert_close(function(x), gradients(Plain, x))
+    graph = function.get_concrete_function(x).graph
+    stores = [op.get_attr("shape") for op in graph.get_operations() if op.type == "VarHandleOp"]
+    assert [[size.size for size in shape.dim] for shape in stores] == [[4, 128, 128]] * 2
+
+
+def test_a_large_carry_can_be_vectorized_and_nested():
+    x = normal(2, 128, 128)
+
+    def gradient(lib, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            h, _ = lib.scan(lambda h, _: (tf.sin(h), None), x, 9, checkpoints=2)
+        return tape.gradient(h, x)
+
+    expected = gradient(Plain, x)
+    for mapped in (tf.vectorized_map, loopgrad.map_loop):
+        assert_close(
+            tf.function(lambda x, mapped=mapped: mapped(lambda v: gradient(loopgrad, v), x))(x), expected
+        )

@@ -67,7 +67,7 @@ def backward_runs(schedule, steps):
     machine = Simulator(steps)
     end, store, notes = schedule.forward(machine, 0, steps)
     assert end == machine.runs == steps
-    assert schedule.backward(machine, steps, store, notes, steps) == 0
+    assert schedule.backward(machine, steps, store, notes, steps)[0] == 0
     assert schedule.stored is None or sum(len(places) for _, places in machine.stores) <= schedule.stored
     return machine.runs - steps
 

@@ -34,6 +34,8 @@ class Entry:
     is_backward: bool
     # The checkpoints that it holds if it runs as a graph.
     stored_bytes: int = 0
+    # Whether the checkpoints that it returns are those that it was given.
+    in_place: bool = False
 
     @functools.cached_property
     def results(self) -> dict[str, int]:
@@ -41,8 +43,10 @@ class Entry:
 
     @property
     def saved_bytes(self) -> int:
-        """What it leaves for the backward pass."""
-        return sum(size for slot, size in self.results.items() if slot.startswith(SAVED))
+        """The checkpoints among its results."""
+        return sum(
+            size for slot, size in self.results.items() if slot.startswith(SAVED) and not self.in_place
+        )
 
     def scratch_bytes(self, nested_bytes: int) -> int:
         outputs = self.kernel.function.structured_outputs

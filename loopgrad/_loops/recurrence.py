@@ -43,6 +43,8 @@ class Recurrence:
     growing: Mapping[str, tf.DType] = dataclasses.field(default_factory=dict)
     # Why "auto" must not compile it, if the caller knows of a reason.
     obstacle: str | None = None
+    # Whether a compiled backward pass should work in the forward pass's checkpoints, and not in a copy.
+    in_place: bool = False
 
     @property
     def stops(self) -> bool:
@@ -75,7 +77,14 @@ class Recurrence:
         return slots
 
     def run_kernel(
-        self, key: Any, emit: Any, inputs: Values, steps: list[Step], extra: set[Any], collectors: Any
+        self,
+        key: Any,
+        emit: Any,
+        inputs: Values,
+        steps: list[Step],
+        extra: set[Any],
+        collectors: Any,
+        in_place: bool = False,
     ) -> kernels.Kernel:
         used = {LENGTH, GO, *extra}.union(*(step.inputs for step in steps))
         shape = (self.carries, self.stacked, self.sliced, self.length, self.reverse, self.unstored)
@@ -94,7 +103,9 @@ class Recurrence:
         if isinstance(self.schedule, TwoLevel) and self.schedule.with_products:
             stored += self.schedule.length * self.product_bytes
         programs = [step.program for step in steps]
-        self.options.ledger.append(Entry(kernel, programs, collectors, self.length, len(steps) > 1, stored))
+        self.options.ledger.append(
+            Entry(kernel, programs, collectors, self.length, len(steps) > 1, stored, in_place)
+        )
         return kernel
 
     def kernel(self, inputs: Values, checkpointed: bool = True) -> kernels.Kernel:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from loopgrad import _tensorflow
 from loopgrad._errors import UnsupportedError
 from loopgrad._loops import collectors as collect
 from loopgrad._loops.collectors import Collector, Extent
@@ -14,6 +15,7 @@ from loopgrad._loops.tally import LENGTH, Tally, result_shapes
 from loopgrad._ops import kernel as kernels
 from loopgrad._ops.bind import bind, may_be_differentiated
 from loopgrad._planning import choice
+from loopgrad._planning.binomial import Binomial
 from loopgrad._tensors import Count, Values, after, check
 from loopgrad._tracing import linearity
 from loopgrad._tracing.derivatives import (
@@ -73,8 +75,12 @@ class Reversal:
         everything = inputs | {
             slot: tensor for slot, tensor in kept.items() if slot.startswith((SAVED, NOTE))
         }
-        outputs = self.kernel(everything)(everything)
-        outputs = {gradient_slot(step, slot): gradient for slot, gradient in outputs.items()}
+        donated = self._donated(kept)
+        kernel = self.kernel(everything, bool(donated))
+        outputs = kernel.in_place(everything, donated) if donated and kernel.compiled else kernel(everything)
+        outputs = {
+            gradient_slot(step, slot): gradient for slot, gradient in outputs.items() if slot in inputs
+        }
         bound = bind(inputs, outputs, outputs, self.backward, gradient=step.gradient)
         return {slot: bound[name] for slot in inputs if (name := gradient_slot(step, slot)) in bound}
 
@@ -88,6 +94,18 @@ class Reversal:
         length = {LENGTH: kept[LENGTH]} if LENGTH in kept else {}
         return self.pulled.complete(inputs | given | logs_of(kept) | length)
 
+    def _donated(self, kept: Values) -> tuple[str, ...]:
+        """The checkpoints that a compiled kernel may overwrite, to spare it a copy of them."""
+        saved = tuple(slot for slot in kept if slot.startswith(SAVED))
+        graph = tf.compat.v1.get_default_graph()
+        # It takes a variable, which a function that may be vectorized or replayed cannot hold.
+        local = self.loop.in_place and all(kept[slot].graph is graph for slot in saved)
+        return (
+            saved
+            if local and isinstance(self.loop.schedule, Binomial) and not _tensorflow.is_vectorizing()
+            else ()
+        )
+
     def _affordable(self, length: tf.Tensor) -> tf.Tensor:
         most = choice.most_steps(self.loop.schedule)
         if most is None:
@@ -97,13 +115,13 @@ class Reversal:
         )
         return after([check(length <= most, message, length)], length)
 
-    def kernel(self, inputs: Values) -> kernels.Kernel:
+    def kernel(self, inputs: Values, in_place: bool) -> kernels.Kernel:
         extra = {slot for slot in inputs if slot.startswith((SAVED, NOTE))} | self.loop.unstored
         extra |= {cotangent_slot(self.loop.step, slot) for slot in self.seeds}
         extra |= {collector.like or "" for collector in self.collectors}
         key = ("backward", self.seeds, self.initial)
         return self.loop.run_kernel(
-            key, self._emit, inputs, [self.pulled, self.loop.plain], extra, self.collectors
+            key, self._emit, inputs, [self.pulled, self.loop.plain], extra, self.collectors, in_place
         )
 
     def _emit(self, inputs: Values, mode: Mode) -> Values:
@@ -129,8 +147,11 @@ class Reversal:
         }
         notes = {slot.removeprefix(NOTE): note for slot, note in inputs.items() if slot.startswith(NOTE)}
         adjoint = (tally.start, {name: inputs[name] for name in carried})
-        totals, cotangents = loop.schedule.backward(machine, adjoint, store, notes, length)
+        (totals, cotangents), store = loop.schedule.backward(machine, adjoint, store, notes, length)
         gradients = collect.gradients_from(self.collectors, tally.finish(totals))
+        if mode.compiled and isinstance(loop.schedule, Binomial):
+            # XLA cannot write to an argument. As a result, the store can at least take an argument's place.
+            gradients |= {slot: _stacked(store[slot], inputs[slot]) for slot in store}
         return gradients | {slot: cotangents[name] for name, slot in carried.items() if slot in self.initial}
 
     def backward(self, inputs: Values, _: Values, weights: Values, wanted: frozenset[str]) -> Values:
@@ -178,3 +199,9 @@ class Reversal:
             cotangents = {tangent: inputs[name] for name, tangent in pairs.items()}
             gradients |= tangent_loop.backward(both, outputs, cotangents, wanted_primal)
         return gradients
+
+
+def _stacked(items: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    stacked = tf.raw_ops.TensorListStack(input_handle=items, element_shape=-1, element_dtype=like.dtype)
+    stacked.set_shape(like.shape)
+    return stacked

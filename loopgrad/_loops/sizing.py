@@ -16,12 +16,14 @@ from loopgrad._loops.over import MOST_STEPS, Over
 from loopgrad._loops.records import Record
 from loopgrad._loops.recurrence import Recurrence
 from loopgrad._loops.sweep import Sweep
+from loopgrad._ops.bind import watched
 from loopgrad._planning import budget, choice
 from loopgrad._planning.segments import KeepAll
 from loopgrad._tables import format_bytes
 from loopgrad._tensors import Values, is_inexact
 from loopgrad._tracing import costs
 from loopgrad._tracing.program import spec_key
+from loopgrad._tracing.trace import in_body
 
 # The limit of the loop whose body is being traced.
 _enclosing: contextvars.ContextVar[int | None] = contextvars.ContextVar("enclosing", default=None)
@@ -131,10 +133,25 @@ def _refuse_batch_statistics(sweep: Sweep) -> None:
             )
 
 
+def _is_taped(loop: Recurrence, inputs: Values) -> bool:
+    captures = loop.step.trace.captures
+    return bool(watched(inputs | {slot: captures.read(slot) for slot in captures.externals}))
+
+
 def planned_recurrence(loop: Recurrence, inputs: Values, checkpoints: int | str, xla: bool) -> Recurrence:
     """`loop` with its schedule. `xla` says that it is certain to be compiled."""
     length = choice.Length(None if loop.length == MOST_STEPS else loop.length, loop.stops)
-    preferred = choice.schedule_for(checkpoints, length, loop.carry_bytes, loop.product_bytes)
+    # Only the call of the gradient can tell for sure, so a limit does not count on it.
+    taped_here = (
+        tf.inside_function()
+        and not in_body.get()
+        and _limit(loop.options) is None
+        and _is_taped(loop, inputs)
+    )
+    compiles = loop.options.jit_compile is not False and not costs.slower_under_xla(loop.step.program)
+    in_place = taped_here and compiles and loop.carry_bytes >= choice.LARGE_CARRY
+    loop = dataclasses.replace(loop, in_place=in_place)
+    preferred = choice.schedule_for(checkpoints, length, loop.carry_bytes, loop.product_bytes, in_place)
     if preferred == KeepAll(None):
         if xla or loop.options.memory_limit is not None:
             raise UnsupportedError(

@@ -53,6 +53,27 @@ class Kernel:
     def __call__(self, inputs: Values) -> Values:
         return checked(self.unchecked(inputs))
 
+    def in_place(self, inputs: Values, slots: tuple[str, ...]) -> Values:
+        """Call a compiled kernel whose results in `slots` take the memory of its arguments of those names.
+
+        XLA reuses an argument only if it is a variable, and copies it first if anything else still needs it.
+        """
+        with _tensorflow.stop_recording():
+            handles = {slot: _tensorflow.anonymous_variable(inputs[slot]) for slot in slots}
+
+            def overwriting() -> Values:
+                read = {
+                    s: tf.raw_ops.ReadVariableOp(resource=h, dtype=inputs[s].dtype)
+                    for s, h in handles.items()
+                }
+                outputs = self.unchecked(inputs | read)
+                for slot, handle in handles.items():
+                    tf.raw_ops.AssignVariableOp(resource=handle, value=outputs.pop(slot))
+                return outputs
+
+            overwriting.__name__ = KERNEL_PREFIX + "in_place"
+            return checked(tf.function(overwriting, jit_compile=True, autograph=False)())
+
 
 def checked(outputs: Values) -> Values:
     """Raise at run time, outside the compiled part, if a check inside it failed."""
@@ -158,7 +179,7 @@ def _problem_compiling(function: Any) -> str | None:
             else f"XLA says: {str(error).strip().splitlines()[0][:200]}"
         )
     # XLA pads such tensors to a bound, and not every op honours the padding.
-    return "a shape in the body depends on the data" if b"set-dimension-size" in program else None
+    return "a shape in the body depends on the data" if re.search(rb"[\[,]<=\d", program) else None
 
 
 def _interpreted(program: Program) -> Iterator[Node]:

@@ -73,7 +73,7 @@ class Binomial:
 
     def backward(
         self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
-    ) -> Adjoint:
+    ) -> tuple[Adjoint, Store]:
         def reverse(step: Int, adjoint: Adjoint, store: Store, positions: Int, top: Int) -> State:
             def next_stride(point: Point, top: Int) -> Int:
                 return stride(machine, step + 1 - machine.position(point), self.stored - top)
@@ -95,4 +95,7 @@ class Binomial:
             adjoint = machine.pull(adjoint, machine.advance(point, left))
             return adjoint, store, positions, machine.where(left > 0, top, top - 1)
 
-        return machine.count_down(steps, reverse, adjoint, store, notes["positions"], notes["count"] - 1)[0]
+        adjoint, store, *_ = machine.count_down(
+            steps, reverse, adjoint, store, notes["positions"], notes["count"] - 1
+        )
+        return adjoint, store

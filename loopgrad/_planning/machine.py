@@ -87,5 +87,5 @@ class Schedule(Protocol):
 
     def backward(
         self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
-    ) -> Adjoint:
-        """Differentiate every step, last to first."""
+    ) -> tuple[Adjoint, Store]:
+        """Differentiate every step, last to first. Returns the store too, which it may have overwritten."""

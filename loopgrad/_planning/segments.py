@@ -33,10 +33,10 @@ class KeepAll:
 
     def backward(
         self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
-    ) -> Adjoint:
+    ) -> tuple[Adjoint, Store]:
         return machine.count_down(
             steps, lambda step, adjoint: (machine.pull(adjoint, machine.load(store, step, step)),), adjoint
-        )[0]
+        )[0], store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ class TwoLevel:
 
     def backward(
         self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
-    ) -> Adjoint:
+    ) -> tuple[Adjoint, Store]:
         def reverse(segment: Int, adjoint: Adjoint, inner: Store) -> State:
             start = segment * self.length
             count = machine.minimum(self.length, steps - start)
@@ -82,4 +82,4 @@ class TwoLevel:
             return adjoint, inner
 
         inner = machine.store(self.length, machine.load(store, 0, 0), self.with_products)
-        return machine.count_down((steps + self.length - 1) // self.length, reverse, adjoint, inner)[0]
+        return machine.count_down((steps + self.length - 1) // self.length, reverse, adjoint, inner)[0], store

@@ -44,6 +44,8 @@ def cuts(attrs: Mapping[str, Any], rank: int, length: int) -> list[Cut]:
 
 def element(vector: tf.Tensor, position: int) -> tf.Tensor:
     """One entry of an index vector, straight from the op that packed it if there is one."""
+    if (known := tf.get_static_value(vector)) is not None:
+        return tf.constant(known[position])
     return vector.op.inputs[position] if vector.op.type == "Pack" else vector[position]
 
 

@@ -8,10 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad import _tensorflow
 from loopgrad._tracing import indexing
 from loopgrad._tracing.program import Node
 
 Results = list[tf.Tensor] | None
+_SMALL_PRODUCT = 2**12  # Multiplications.
 
 
 def _index(attrs: Mapping[str, Any], rank: int, *vectors: tf.Tensor) -> tuple[list[Any], list[Any]] | None:
@@ -53,14 +55,35 @@ def _strided_slice_gradient(node: Node, shape: tf.Tensor, *inputs: tf.Tensor) ->
 
 
 def _roll(node: Node, value: tf.Tensor, shifts: tf.Tensor, axes: tf.Tensor) -> Results:
-    """XLA would write two copies of the tensor side by side, and slice those."""
-    shifts, axes = tf.get_static_value(shifts), tf.get_static_value(axes)
-    if shifts is None or axes is None or not value.shape.is_fully_defined() or not value.shape.num_elements():
+    """XLA would write two copies of the tensor side by side. Padded slices fuse into what reads them."""
+    shifts, axes = _tensorflow.static_value(shifts), _tensorflow.static_value(axes)
+    if shifts is None or axes is None or not (value.shape.num_elements() and value.dtype.is_floating):
         return None
-    for shift, axis in zip(shifts.reshape(-1), axes.reshape(-1)):
-        moved = int(shift) % value.shape[axis]
-        value = tf.concat(tf.split(value, [value.shape[axis] - moved, moved], int(axis))[::-1], int(axis))
+    for shift, axis in zip(shifts.reshape(-1), axes.reshape(-1) % value.shape.rank):
+        length = value.shape[axis]
+        moved, others = int(shift) % length, [[0, 0]] * value.shape.rank
+        parts = zip(tf.split(value, [length - moved, moved], int(axis)), ([moved, 0], [0, length - moved]))
+        # Adding -0.0 changes nothing, not even the sign of a zero.
+        head, tail = (
+            tf.pad(part, [*others[:axis], pad, *others[axis + 1 :]], constant_values=-0.0)
+            for part, pad in parts
+        )
+        value = head + tail
     return [value]
+
+
+def _small_product(node: Node, left: tf.Tensor, right: tf.Tensor) -> Results:
+    """A call to the matrix library costs more than a small product, and splits its loop into kernels."""
+    entries = left.shape.num_elements(), node.specs[0].shape[1:].num_elements()
+    if (
+        not all(entries)
+        or entries[0] * entries[1] > _SMALL_PRODUCT
+        or left.dtype not in (tf.float32, tf.float64)
+    ):
+        return None
+    left = tf.transpose(left) if node.flag("transpose_a") else left
+    right = tf.transpose(right) if node.flag("transpose_b") else right
+    return [tf.reduce_sum(left[:, :, None] * right, 1)]
 
 
 def _sparse_cross_entropy(node: Node, logits: tf.Tensor, labels: tf.Tensor) -> Results:
@@ -80,9 +103,14 @@ def _sparse_cross_entropy(node: Node, logits: tf.Tensor, labels: tf.Tensor) -> R
     ]
 
 
-FOR_XLA: dict[str, Callable[..., Results]] = {
+_RULES: dict[str, Callable[..., Results]] = {
     "StridedSlice": _strided_slice,
     "StridedSliceGrad": _strided_slice_gradient,
     "Roll": _roll,
+    "MatMul": _small_product,
     "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
 }
+
+
+def for_xla(node: Node, inputs: list[Any]) -> Results:
+    return _RULES[node.type](node, *inputs) if node.type in _RULES else None

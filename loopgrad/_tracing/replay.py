@@ -145,11 +145,7 @@ def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if frame.blank and inputs:
         for axis, _, _ in indexing.lookups(node.type, node.attrs, inputs):
             inputs[0] = indexing.nonempty(inputs[0], axis)
-    if (
-        frame.xla
-        and node.type in lowerings.FOR_XLA
-        and (lowered := lowerings.FOR_XLA[node.type](node, *inputs))
-    ):
+    if frame.xla and (lowered := lowerings.for_xla(node, inputs)):
         return lowered
     if handle is None:
         return _copy(node, inputs, frame).outputs

@@ -4,6 +4,7 @@ Derivatives are taken in the body's own graph, before anything is made pure. The
 find the tensors that they close over, and a gradient uses the very draws and reads of the forward ops.
 """
 
+import contextvars
 import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -20,6 +21,7 @@ from loopgrad._tracing.captures import Captures
 from loopgrad._tracing.program import Gradient, Program
 from loopgrad._tracing.step import Step
 
+in_body = contextvars.ContextVar("in_body", default=False)
 # For each body seen eagerly, the hashes of its data constants; None for one that has changed.
 _constants: Cache[list[str | None]] = Cache(256)
 _LARGEST_SHAPE_CONSTANT = 128
@@ -110,6 +112,7 @@ def trace_step(
         slots[:] = outputs
         return list(outputs.values())
 
+    token = in_body.set(True)
     try:
         traced = tf.function(flat, autograph=False, jit_compile=xla or None)
         concrete = traced.get_concrete_function(*specs.values())
@@ -119,6 +122,7 @@ def trace_step(
                 raise UnsupportedError(cause) from error
         raise
     finally:
+        in_body.reset(token)
         pending.clear()
     graph = concrete.graph
     concrete.set_external_captures([])
