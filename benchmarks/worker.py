@@ -17,6 +17,10 @@ from benchmarks.records import Record
 from benchmarks.workloads import WORKLOADS, Arrays
 
 
+# After a first call this long, the profiled call is the only other one, and gives the time too.
+SLOW_SECONDS = 10
+
+
 def _timed(call: Callable[[], Any]) -> float:
     start = time.perf_counter()
     call()
@@ -29,9 +33,10 @@ def measure(record: Record, repeats: int) -> tuple[Record, Arrays]:
 
     prepared = CONTENDERS[record.contender].prepare(WORKLOADS[record.workload], record.size)
     first_seconds = _timed(prepared.call)
-    later_seconds = [_timed(prepared.call) for _ in range(repeats)]
+    later_seconds = [_timed(prepared.call) for _ in range(repeats if first_seconds < SLOW_SECONDS else 0)]
     # Memory has a call of its own, because watching it slows the call.
     measured = profile(prepared.call)
+    later_seconds = later_seconds or [measured.seconds]
     results = {name: prepared.to_numpy(result) for name, result in measured.result.items()}
     if prepared.peak_device_bytes:
         device_bytes = prepared.peak_device_bytes()

@@ -43,6 +43,7 @@ _ATTRIBUTES = {
     "gradients_util": ("PossibleTapeGradientTypes", "_GradientsHelper"),
     "control_flow_ops": ("XLAControlFlowContext",),
     "pfor": ("_pfor_impl",),
+    "parser": ("parse_entity",),
     "nest": ("yield_flat_paths",),
 }
 
@@ -59,6 +60,7 @@ try:
     from tensorflow.compiler.xla.service import hlo_pb2
     from tensorflow.python.autograph.core import ag_ctx
     from tensorflow.python.autograph.impl import api as autograph
+    from tensorflow.python.autograph.pyct import parser
     from tensorflow.python.eager import context, forwardprop_util, imperative_grad, record
     from tensorflow.python.framework import ops, random_seed, tensor_util
     from tensorflow.python.framework.func_graph import FuncGraph
@@ -143,8 +145,22 @@ def has_tangent(tensor: tf.Tensor) -> bool:
     return bool(forwardprop_util.pack_tangents([tensor]).tangents)
 
 
+_sources: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def _has_source(fn: Any) -> bool:
+    code = getattr(fn, "__code__", fn)
+    if code not in _sources:
+        _sources[code] = False
+        with contextlib.suppress(Exception):  # AutoGraph, too, takes any failure here to mean no.
+            _sources[code] = bool(parser.parse_entity(fn, future_features=()))
+    return _sources[code]
+
+
 def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Convert `fn` although loopgrad's own code, which calls it, has AutoGraph switched off."""
+    if getattr(fn, "__name__", "") == "<lambda>" and not _has_source(fn):
+        return fn  # As AutoGraph would leave it, but with no warning: two lambdas often share a line.
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
     return autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(fn)
 

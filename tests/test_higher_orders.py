@@ -78,6 +78,18 @@ def test_forward_mode(program, place):
     assert_close(actual, tf.tensordot(jacobian, normal(2, 2, seed=5), 2))
 
 
+def test_forward_over_forward_and_reverse_over_forward():
+    x = tf.Variable(2.0)
+    with (
+        tf.GradientTape() as tape,
+        tf.autodiff.ForwardAccumulator(x, tf.constant(1.0)) as outer,
+        tf.autodiff.ForwardAccumulator(x, tf.constant(1.0)) as inner,
+    ):
+        y = loopgrad.scan(lambda y, _: (y * x, None), 1.0, 4)[0] + loopgrad.reduce_loop(lambda _: x**3, 2)
+    slope = inner.jvp(y)
+    assert [float(d) for d in (slope, outer.jvp(slope), tape.gradient(slope, x))] == [56, 72, 72]
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function])
 @pytest.mark.parametrize("program", [scalar_sum, scan])
 def test_forward_over_reverse(program, wrap):

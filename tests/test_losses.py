@@ -109,11 +109,12 @@ def test_automatic_chunks(options):
 
 @pytest.mark.parametrize("transpose_kernel", [False, True])
 def test_the_gradient_comes_from_one_pass_over_small_logits(transpose_kernel):
-    labels = tf.range(40) % 11
-    kernel = normal(11, 3) if transpose_kernel else normal(3, 11)
+    # Wide enough that the products stay products.
+    labels, hidden = tf.range(40) % 11, normal(40, 100)
+    kernel = normal(11, 100) if transpose_kernel else normal(100, 11)
     step = taped(lambda *args: chunked(*args, labels, transpose_kernel=transpose_kernel))
-    function = tf.function(step).get_concrete_function(normal(40, 3), kernel)
-    text = tf.function(function, jit_compile=True).experimental_get_compiler_ir(normal(40, 3), kernel)("hlo")
+    function = tf.function(step).get_concrete_function(hidden, kernel)
+    text = tf.function(function, jit_compile=True).experimental_get_compiler_ir(hidden, kernel)("hlo")
     assert "f64[4,11]" in text
     assert "[40,11]" not in text
     # The logits, and their gradient's products with the rows and with the kernel.

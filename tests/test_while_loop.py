@@ -348,3 +348,8 @@ def test_a_closed_over_tensor_array_is_refused_where_it_cannot_be_traced_or_comp
         closed_over(loopgrad.while_loop, normal(6, 2))
     with pytest.raises(loopgrad.LoopgradError, match=r"XLA takes a TensorArray.*in loop_vars"):
         tf.function(closed_over)(compiled, normal(6, 2))
+
+
+def test_two_lambdas_on_one_line_give_no_warning(caplog):
+    assert loopgrad.while_loop(lambda x: x >= 1, lambda x: [x / 2], [10.0])[0] == 0.625
+    assert "AutoGraph" not in caplog.text
