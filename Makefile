@@ -41,5 +41,5 @@ notebooks: .venv/.dev
 
 .venv-oldest/.ready: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
-	$(OLDEST)/pip install --quiet -e . "tensorflow==2.18.*" pytest pytest-xdist
+	$(OLDEST)/pip install --quiet "tensorflow==2.18.*" psutil pytest pytest-xdist
 	touch $@
