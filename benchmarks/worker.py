@@ -16,7 +16,6 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.records import Record
 from benchmarks.workloads import WORKLOADS, Arrays
 
-
 # After a first call this long, the profiled call is the only other one, and gives the time too.
 SLOW_SECONDS = 10
 
