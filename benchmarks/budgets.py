@@ -37,9 +37,12 @@ def report(workload: str, method: str, **options: Any) -> None:
 
 
 if __name__ == "__main__":
-    for workload in sys.argv[1:] or LIMITS_MB:
-        report(workload, "while")
+    workloads = sys.argv[1:] or list(LIMITS_MB)
+    for workload in workloads:
         report(workload, "loopgrad")
         chunked = {"chunk_size": "auto"} if workload in ("energy", "xent", "likelihood") else {}
         for limit in LIMITS_MB[workload]:
             report(workload, "loopgrad", memory_limit=int(limit * 1e6), **chunked)
+    # Last, because after a very large peak `profile` falls back to a coarser method.
+    for workload in workloads:
+        report(workload, "while")

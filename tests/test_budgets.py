@@ -168,3 +168,12 @@ def test_explain_prices_tensorflows_own_loops(with_gradient):
         "from Tanh",
     ):
         assert advice in str(report)
+
+
+def test_explain_knows_no_steps_for_a_plain_loop_whose_count_is_an_argument():
+    def fn(x, first, count):
+        return tf.while_loop(lambda i, h: i < count, lambda i, h: (i + 1, tf.tanh(h)), (0, x * first))
+
+    loop = only_loop(fn, tf.ones([100]), tf.ones([]), tf.TensorSpec([], tf.int32))
+    assert (loop.steps, loop.predicted_bytes) == (None, None)
+    assert "400 B a step" in loop.notes[0]

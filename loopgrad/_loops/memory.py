@@ -64,7 +64,10 @@ class Entry:
 def working_bytes(ledger: Sequence[Entry], nested_bytes: int = 0) -> int:
     # A forward kernel needs less than the backward one, so it is not compiled just to be measured.
     largest = [entry for entry in ledger if entry.is_backward] or ledger
-    return sum(entry.saved_bytes for entry in ledger) + max(e.scratch_bytes(nested_bytes) for e in largest)
+    scratch = {id(entry.kernel): entry.scratch_bytes(nested_bytes) for entry in largest}.values()
+    # A sweep's kernels of different orders need only its inputs, so a graph runs them side by side.
+    together = max if any(entry.stored_bytes for entry in ledger) else sum
+    return sum(entry.saved_bytes for entry in ledger) + together(scratch)
 
 
 def rehearse(

@@ -38,7 +38,7 @@ def steps(op: tf.Operation) -> int | None:
 
     def constant(tensor: tf.Tensor, graph: tf.Graph) -> int | None:
         if (i := position(tensor, graph)) is not None:
-            return constant(op.inputs[i], op.graph) if position(body.outputs[i], body) == i else None
+            return _scalar(op.inputs[i]) if position(body.outputs[i], body) == i else None
         return _scalar(tensor)
 
     bounds, tests = [], [_source(cond.outputs[0]).op]
