@@ -79,13 +79,12 @@ def test_forward_mode(program, place):
 
 
 def test_forward_over_forward_and_reverse_over_forward():
-    x = tf.Variable(2.0)
-    with (
-        tf.GradientTape() as tape,
-        tf.autodiff.ForwardAccumulator(x, tf.constant(1.0)) as outer,
-        tf.autodiff.ForwardAccumulator(x, tf.constant(1.0)) as inner,
-    ):
-        y = loopgrad.scan(lambda y, _: (y * x, None), 1.0, 4)[0] + loopgrad.reduce_loop(lambda _: x**3, 2)
+    x, one = tf.constant(2.0), tf.constant(1.0)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        with tf.autodiff.ForwardAccumulator(x, one) as outer, tf.autodiff.ForwardAccumulator(x, one) as inner:
+            y = loopgrad.scan(lambda y, _: (y * x, None), 1.0, 4)[0]
+            y += loopgrad.reduce_loop(lambda _: x**3, 2)
     slope = inner.jvp(y)
     assert [float(d) for d in (slope, outer.jvp(slope), tape.gradient(slope, x))] == [56, 72, 72]
 
