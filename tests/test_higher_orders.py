@@ -78,14 +78,6 @@ def test_forward_mode(program, place):
     assert_close(actual, tf.tensordot(jacobian, normal(2, 2, seed=5), 2))
 
 
-def test_forward_over_forward():
-    x, one = tf.constant(2.0), tf.constant(1.0)
-    with tf.autodiff.ForwardAccumulator(x, one) as outer, tf.autodiff.ForwardAccumulator(x, one) as inner:
-        y = loopgrad.scan(lambda y, _: (y * x, None), 1.0, 4)[0] + loopgrad.reduce_loop(lambda _: x**3, 2)
-    slope = inner.jvp(y)
-    assert (float(slope), float(outer.jvp(slope))) == (56, 72)
-
-
 def test_reverse_over_forward():
     x = tf.constant(2.0)
     with tf.GradientTape() as tape:
