@@ -99,11 +99,19 @@ WORKLOADS = {
 @dataclass(frozen=True)
 class Measurement:
     peak_bytes: int
+    # The peak less the step's results.
+    working_bytes: int
     seconds: float
     arrays: list[np.ndarray]
 
+    @property
+    def figures(self) -> tuple[float, ...]:
+        return self.peak_bytes, self.working_bytes, self.seconds
+
 
 def measure(name: str, ours: bool, xla: bool, sizes: dict[str, int], repeats: int) -> Measurement:
+    import tensorflow as tf
+
     import loopgrad
 
     call, arrays = WORKLOADS[name].prepare(ours, xla, **sizes)
@@ -116,7 +124,8 @@ def measure(name: str, ours: bool, xla: bool, sizes: dict[str, int], repeats: in
     # Memory has a call of its own, because watching it slows the call.
     profile = loopgrad.profile(call)
     peak = sum(profile.peak_device_bytes.values()) or profile.peak_host_bytes
-    return Measurement(peak, statistics.median(seconds), arrays(profile.result))
+    results = sum(np.asarray(leaf).nbytes for leaf in tf.nest.flatten(profile.result))
+    return Measurement(peak, peak - results, statistics.median(seconds), arrays(profile.result))
 
 
 def in_fresh_process(*args: Any) -> Measurement | None:
@@ -134,7 +143,8 @@ def report(name: str, smoke: bool, repeats: int) -> bool:
     sizes = workload.smoke if smoke else workload.full
     print(f"\n{name}: " + ", ".join(f"{size} {value:,}" for size, value in sizes.items()))
     print(f"Ratios are to loopgrad. The difference is the largest in the {workload.compared}.")
-    print(f"{'':24}{'peak MB':>10}{'seconds':>10}{'memory':>10}{'time':>10}{'difference':>12}", flush=True)
+    titles = "peak MB", "working MB", "seconds", "peak", "working", "time", "difference"
+    print(f"{'':24}" + "".join(title.rjust(12) for title in titles), flush=True)
     contenders = {
         "loopgrad": (True, False),
         workload.baseline: (False, False),
@@ -143,19 +153,14 @@ def report(name: str, smoke: bool, repeats: int) -> bool:
     found: dict[str, Measurement | None] = {}
     for label, (ours, xla) in contenders.items():
         result = found[label] = in_fresh_process(name, ours, xla, sizes, repeats)
-        row = (
-            f"{result.peak_bytes / 1e6:10.1f}{result.seconds:10.3f}"
-            if result
-            else "died, perhaps out of memory"
-        )
+        cells = ["died, perhaps out of memory"]
+        if result:
+            cells = [*(f"{count / 1e6:.1f}" for count in result.figures[:2]), f"{result.seconds:.3f}"]
         if result and (reference := found["loopgrad"]) and not ours:
-            memory, seconds = (
-                result.peak_bytes / max(reference.peak_bytes, 1),
-                result.seconds / reference.seconds,
-            )
             difference = np.max([np.abs(a - b).max() for a, b in zip(result.arrays, reference.arrays)])
-            row += f"{memory:9.1f}x{seconds:9.2f}x{difference:12.1e}"
-        print(f"{label:24}{row}", flush=True)
+            cells += [f"{a / b:.2f}x" if b > 0 else "" for a, b in zip(result.figures, reference.figures)]
+            cells += [f"{difference:.1e}"]
+        print(f"{label:24}" + "".join(cell.rjust(12) for cell in cells), flush=True)
     return all(found.values())
 
 

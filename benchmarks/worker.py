@@ -46,7 +46,7 @@ def measure(record: Record, repeats: int) -> tuple[Record, Arrays]:
         gpu=prepared.gpu,
         first_seconds=first_seconds,
         later_seconds=later_seconds,
-        peak_host_bytes=int(measured.peak_host_bytes),
+        peak_host_bytes=int(max(measured.peak_host_bytes, prepared.least_host_bytes())),
         peak_device_bytes=int(device_bytes),
         result_bytes=sum(result.nbytes for result in results.values()),
     ), results

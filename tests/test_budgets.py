@@ -15,7 +15,8 @@ POINTS = normal(2048, 3)
 
 
 def rows_energy(rows):
-    return tf.reduce_sum(tf.exp(-tf.reduce_sum(tf.square(rows[:, None] - POINTS), -1)), -1)
+    # A product is never split into tiles, so the memory grows with the chunk.
+    return tf.reduce_sum(tf.exp(-tf.square(tf.matmul(rows, POINTS, transpose_b=True))), -1)
 
 
 def energy(**options):

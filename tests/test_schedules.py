@@ -41,7 +41,7 @@ class Simulator:
         self.runs += count
         return point + count
 
-    def store(self, size, point, with_products=False):
+    def store(self, size, point):
         self.stores.append((size, {}))
         return self.stores[-1]
 
@@ -50,8 +50,13 @@ class Simulator:
         store[1][int(place)] = point
         return store
 
-    def save_and_step(self, store, place, point):
-        return self.save(store, place, point), self.advance(point, 1)
+    def segment_store(self, size, point, with_products):
+        return self.store(size, point)
+
+    def advance_saving(self, store, point, count):
+        for place in range(count):
+            store, point = self.save(store, place, point), self.advance(point, 1)
+        return store
 
     def load(self, store, place, position):
         assert store[1][int(place)] == position

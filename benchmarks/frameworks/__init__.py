@@ -24,6 +24,9 @@ class Prepared:
     to_numpy: Callable[[Any], np.ndarray] = np.asarray
     # The peak of one call, where TensorFlow's allocator cannot see it.
     peak_device_bytes: Callable[[], int] | None = None
+    # What the framework says that a call holds on the host. Resident memory misses pages that a thread of
+    # its own kept from the call before.
+    least_host_bytes: Callable[[], int] = int
 
 
 def named(value: Any, gradient: dict[str, Any], product: dict[str, Any] | None = None) -> dict[str, Any]:

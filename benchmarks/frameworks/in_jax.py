@@ -144,13 +144,13 @@ def prepare(workload: str, problem: Problem, method: Callable[..., Any], **optio
         with precision():
             return jax.block_until_ready(function(*arguments))
 
-    def peak_device_bytes() -> int:
-        # JAX's peak counter cannot be reset, and would include what autotuning took.
+    def buffer_bytes() -> int:
         with precision():
             buffers = function.lower(*arguments).compile().memory_analysis()
         return buffers.temp_size_in_bytes + buffers.output_size_in_bytes
 
     device = jax.devices()[0]
     if device.platform == "cpu":
-        return Prepared(call, None)
-    return Prepared(call, device.device_kind, peak_device_bytes=peak_device_bytes)
+        return Prepared(call, None, least_host_bytes=buffer_bytes)
+    # JAX's peak counter cannot be reset, and would include what autotuning took.
+    return Prepared(call, device.device_kind, peak_device_bytes=buffer_bytes)

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._lowering import products
 from loopgrad._tensors import Count, Values, dimension, prepend, shape_of
 from loopgrad._tracing import costs
 from loopgrad._tracing.derivatives import Given, Part, cotangent_slot
-from loopgrad._tracing.step import Step
+from loopgrad._tracing.step import INDEX, Step
 from loopgrad._tracing.trace import View
 
 # Sums longer than this are added up in blocks, and the blocks in double precision. Large sums wait
@@ -33,6 +34,9 @@ class Extent:
     length: Count
     steps: Count
     chunk: int | None = None
+    xla: bool = False
+    # The number of steps after which `Columns` is told to unload, if it is.
+    block: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +99,8 @@ class Sum(Collector):
 
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         block, term = state[self.slot], outputs[self.slot]
+        if extent.xla and (total := products.added_in_panels(block, term)) is not None:
+            return state | {self.slot: total}
         term = tf.cast(term, block.dtype)
         # Unlike +, add_n refuses results whose shape changes. A sum of unknown rank starts as a scalar.
         plain = block.shape.rank is None or (term.shape.is_fully_defined() and term.dtype != tf.variant)
@@ -159,6 +165,59 @@ class Scatter(Collector):
 
 
 @dataclasses.dataclass(frozen=True)
+class Columns(Scatter):
+    """The gradient of a tensor of which each step reads its own entry of a later axis, as in `x[:, i]`.
+
+    Its result has the input's order of axes. In blocks, it gathers a block's columns as rows, and then
+    writes them where they belong. That treats the result as rows that are one block wide.
+    """
+
+    @property
+    def block(self) -> str:
+        return f"{self.slot} block"
+
+    def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
+        if extent.block is None:
+            return super().start(shape, dtype, extent)
+        others = [shape[axis] for axis in self.order(len(shape))[1:]]
+        return {self.slot: tf.zeros(shape, dtype), self.block: tf.zeros([extent.block, *others], dtype)}
+
+    def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
+        if extent.block is None:
+            return super().add(state, outputs, index, extent)
+        rows = tf.tensor_scatter_nd_update(state[self.block], [[index % extent.block]], outputs[self.slot])
+        return state | {self.block: rows}
+
+    def unload(self, state: Values, number: tf.Tensor) -> Values:
+        """Write the block of this number into the result."""
+        total, rows, axis = state[self.slot], state[self.block], self.axes[0]
+        before, blocks = total.shape[:axis].num_elements(), total.shape[axis] // rows.shape[0]
+        pieces = tf.tensor_scatter_nd_update(
+            tf.reshape(total, [before * blocks, -1]),
+            tf.range(before)[:, None] * blocks + number,
+            tf.reshape(super().restored(rows), [before, -1]),
+        )
+        return state | {self.slot: tf.reshape(pieces, total.shape)}
+
+    def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
+        total = state[self.slot]
+        return {self.slot: total if extent.block else super().restored(tf.cast(total, dtype))}
+
+    def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
+        return costs.size(result)
+
+    def rearranged_bytes(self, result: tf.Tensor) -> int:
+        return 0
+
+    def restored(self, total: tf.Tensor) -> tf.Tensor:
+        return total
+
+    def cotangent(self, step: Step, view: View) -> tf.Tensor:
+        whole = view.add_input(cotangent_slot(step, self.slot), step.specs[self.like or ""])
+        return tf.gather(whole, view.inputs[INDEX], axis=self.axes[0])[None]
+
+
+@dataclasses.dataclass(frozen=True)
 class Stack(Collector):
     """Results in order along axis 0. Its cotangent is sliced in turn."""
 
@@ -202,7 +261,8 @@ def for_gradients(parts: tuple[Part, ...], sliced: frozenset[str]) -> tuple[Coll
 
     def collector(part: Part) -> Collector:
         if part.axes is not None:
-            return Scatter(part.slot, part.source, part.axes, part.disjoint)
+            kind = Columns if part.disjoint and len(part.axes) == 1 and part.axes != (0,) else Scatter
+            return kind(part.slot, part.source, part.axes, part.disjoint)
         return (Stack if part.source in sliced else Sum)(part.slot, part.source)
 
     return tuple(map(collector, parts))

@@ -37,8 +37,10 @@ class GraphMachine:
         self.recurrence, self.step, self.inputs, self.length = loop, step, inputs, length
         self.tally, self.mode = tally, mode
         # The dtypes and shapes of what a checkpoint holds.
-        self.specs: dict[str, tf.TensorSpec] = {}
+        self.specs = loop.checkpoint_specs()
         self.growing = False
+        # The shape of each of a store's lists, were it stacked.
+        self._shapes: dict[str, tf.TensorShape] = {}
 
     def loop(self, condition: Callable[..., Any], body: Callable[..., Any], state: tuple[Any, ...]) -> Any:
         return self.tally.loop(condition, body, state)
@@ -70,10 +72,17 @@ class GraphMachine:
     def advance(self, point: Point, count: Count) -> Point:
         if isinstance(count, int) and count == 1:
             return self._step(point)[0]
-        stop = point[POSITION] + tf.minimum(count, self.length - point[POSITION])
-        return self.loop(
-            functools.partial(self._before, stop), lambda point: self._step(point)[:1], (point,)
-        )[0]
+        return self._steps(count, lambda point: self._step(point)[:1], point)[0]
+
+    def _steps(self, count: Count, step: Callable[..., Any], point: Point, *rest: Any) -> tuple[Any, ...]:
+        """`point, *rest = step(point, *rest)`, `count` times or until the loop ends."""
+        stop, state = point[POSITION] + tf.minimum(count, self.length - point[POSITION]), (point, *rest)
+        if self.mode.xla and self.recurrence.shifts:
+            # XLA copies a carry that moves to another's place. After two steps, each is back in its own.
+            state = self.loop(
+                lambda point, *_: self._before(stop - 1, point), lambda *s: step(*step(*s)), state
+            )
+        return self.loop(lambda point, *_: self._before(stop, point), step, state)
 
     def _index(self, point: Point) -> tf.Tensor:
         return self.length - 1 - point[POSITION] if self.recurrence.reverse else point[POSITION]
@@ -104,10 +113,21 @@ class GraphMachine:
         """The part of a point that the backward pass needs."""
         return {slot: point[slot] for slot in self.specs if slot in point}
 
-    def store(self, size: int | None, point: Point, with_products: bool = False) -> Values:
-        return {
-            SAVED + slot: self._list(size, shape_of(t), t.dtype) for slot, t in self.checkpoint(point).items()
-        }
+    def store(self, size: int | None, point: Point) -> Values:
+        entries = {SAVED + slot: tensor for slot, tensor in self.checkpoint(point).items()}
+        self._shapes |= {name: tf.TensorShape([size]).concatenate(t.shape) for name, t in entries.items()}
+        return {name: self._list(size, shape_of(t), t.dtype) for name, t in entries.items()}
+
+    def stacked(self, store: Values) -> Values:
+        """The store as dense tensors."""
+        stacked = {}
+        for name, items in store.items():
+            dtype = self.specs[name.removeprefix(SAVED)].dtype
+            stacked[name] = tf.raw_ops.TensorListStack(
+                input_handle=items, element_shape=-1, element_dtype=dtype
+            )
+            stacked[name].set_shape(self._shapes[name])
+        return stacked
 
     def _list(self, size: int | None, shape: Any, dtype: tf.DType) -> tf.Tensor:
         # Outside XLA a list holds references, of any shapes. A very long one grows as it is filled.
@@ -140,21 +160,6 @@ class GraphMachine:
 
 
 class ForwardMachine(GraphMachine):
-    def store(self, size: int | None, point: Point, with_products: bool = False) -> Values:
-        self.shapes = {SAVED + slot: [size, t.shape] for slot, t in self.checkpoint(point).items()}
-        return super().store(size, point)
-
-    def stacked(self, store: Values) -> Values:
-        """The store as dense tensors."""
-        stacked = {}
-        for name, items in store.items():
-            dtype, (size, shape) = self.specs[name.removeprefix(SAVED)].dtype, self.shapes[name]
-            stacked[name] = tf.raw_ops.TensorListStack(
-                input_handle=items, element_shape=-1, element_dtype=dtype
-            )
-            stacked[name].set_shape(tf.TensorShape([size]).concatenate(shape))
-        return stacked
-
     def checkpoint(self, point: Point) -> Values:
         sizes = {s: tf.raw_ops.TensorListLength(input_handle=point[s]) for s in self.recurrence.growing}
         return super().checkpoint(point | sizes)
@@ -167,7 +172,20 @@ class BackwardMachine(GraphMachine):
     initial array stands in for it, or, if it grows, an empty one of the length that a point holds.
     """
 
-    pulled: Step
+    def __init__(
+        self, loop: "Recurrence", pulled: Step, inputs: Values, length: Count, tally: Tally, mode: Mode
+    ) -> None:
+        super().__init__(loop, loop.plain, inputs, length, tally, mode)
+        self.pulled = pulled
+
+    def saved(self) -> Values:
+        """The forward pass's store."""
+        found = {name: tensor for name, tensor in self.inputs.items() if name.startswith(SAVED)}
+        self._shapes |= {name: tensor.shape for name, tensor in found.items()}
+        return {
+            name: t if t.dtype == tf.variant else tf.raw_ops.TensorListFromTensor(tensor=t, element_shape=-1)
+            for name, t in found.items()
+        }
 
     def _arguments(self, step: Step, point: Point) -> tuple[Values, Values]:
         values, state = super()._arguments(step, point)
@@ -183,8 +201,9 @@ class BackwardMachine(GraphMachine):
         sizes = {s: tf.raw_ops.TensorListLength(input_handle=after[s]) for s in self.recurrence.growing}
         return after | sizes, evaluated
 
-    def store(self, size: int | None, point: Point, with_products: bool = False) -> Values:
-        store = super().store(size, point)
+    def segment_store(self, size: int, point: Point, with_products: bool) -> Values:
+        unread = self.recurrence.unread(self.pulled)
+        store = self.store(size, {slot: tensor for slot, tensor in point.items() if slot not in unread})
         for key, name in self._products.items() if with_products else ():
             spec = self.specs[key] = self.step.program.value_specs[name]
             store[SAVED + key] = self._list(size, spec.shape.as_list(), spec.dtype)
@@ -197,11 +216,15 @@ class BackwardMachine(GraphMachine):
         names = (node.outputs[0] for node in costs.kept_products(program))
         return {_PRODUCT + program.hashes[name]: name for name in names if program.hashes[name] in again}
 
-    def save_and_step(self, store: Values, place: tf.Tensor, point: Point) -> tuple[Values, Point]:
-        after, evaluated = self._step(point)
-        return self.save(
-            store, place, point | {key: evaluated[name] for key, name in self._products.items()}
-        ), after
+    def advance_saving(self, store: Values, point: Point, count: Count) -> Values:
+        start = point[POSITION]
+
+        def step(point: Point, store: Values) -> tuple[Point, Values]:
+            after, evaluated = self._step(point)
+            products = {key: evaluated[name] for key, name in self._products.items()}
+            return after, self.save(store, point[POSITION] - start, point | products)
+
+        return self._steps(count, step, point, store)[1]
 
     def count_down(
         self, count: Count, body: Callable[..., Any], adjoint: Any, *state: Any
@@ -222,5 +245,7 @@ class BackwardMachine(GraphMachine):
         for slot in self.recurrence.carries:
             if (name := cotangent_slot(self.step, slot)) in cotangents:
                 gradient = outputs.get(gradient_slot(self.step, slot))
-                earlier[name] = tf.zeros_like(values[slot]) if gradient is None else gradient
+                earlier[name] = (
+                    tf.zeros_like(values.get(slot, cotangents[name])) if gradient is None else gradient
+                )
         return self.tally.add(totals, outputs, self._index(point)), earlier

@@ -19,10 +19,10 @@ from loopgrad._planning.machine import Schedule
 from loopgrad._planning.segments import TwoLevel
 from loopgrad._tensors import Count, Values
 from loopgrad._tracing import costs, replay
-from loopgrad._tracing.derivatives import (
-    reached,
-)
+from loopgrad._tracing.derivatives import reached
 from loopgrad._tracing.step import Mode, Step, close_state, logs_of, open_state
+
+_COSTLY_COPY = 2**15  # Bytes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,8 +100,9 @@ class Recurrence:
         )
         # Besides the checkpoints there are the carry being advanced and its cotangent.
         stored = ((self.schedule.stored or 0) + 2) * self.carry_bytes
-        if isinstance(self.schedule, TwoLevel) and self.schedule.with_products:
-            stored += self.schedule.length * self.product_bytes
+        if isinstance(self.schedule, TwoLevel):
+            unread = sum(costs.size(self.step.specs[slot]) for slot in self.unread(steps[0]))
+            stored += self.schedule.length * (self.product_bytes * self.schedule.with_products - unread)
         programs = [step.program for step in steps]
         self.options.ledger.append(
             Entry(kernel, programs, collectors, self.length, len(steps) > 1, stored, in_place)
@@ -132,6 +133,25 @@ class Recurrence:
     def product_bytes(self) -> int:
         return sum(costs.size(node.specs[0]) for node in costs.kept_products(self.plain.program))
 
+    def unread(self, pulled: Step) -> set[str]:
+        """The stored carries that the step's gradient does not look at, such as those that are only added."""
+        specs = self.checkpoint_specs()
+        fixed = (
+            s
+            for s in self.carries
+            if s in specs and s not in self.growing and specs[s].shape.is_fully_defined()
+        )
+        return set(fixed) - pulled.inputs
+
+    @functools.cached_property
+    def shifts(self) -> bool:
+        """Whether the step keeps each large carry for one more step under another name, as leapfrog does."""
+        program, specs = self.step.program, self.step.specs
+        sources = {slot: program.origins.get(name) for slot, name in zip(self.step.outputs, program.outputs)}
+        large = {slot for slot in self.carries if costs.size(specs[slot]) >= _COSTLY_COPY}
+        kept = {program.labels[source] for slot in large if (source := sources[slot]) is not None}
+        return bool(kept) and not self.stops and kept == {slot for slot in large if sources[slot] is None}
+
     def checkpoint_specs(self) -> dict[str, tf.TensorSpec]:
         stored = [slot for slot in self.carries if slot not in self.unstored]
         counters = [*self.growing, *map(replay.cursor_slot, self.step.logs)]
@@ -146,7 +166,6 @@ class Recurrence:
         invariants = {slot: self.step.specs[slot].shape for slot in (*self.carries, *self.step.writes)}
         tally = Tally(collectors, self.step, shapes, inputs, Extent(length, length), invariants)
         machine = ForwardMachine(self, self.step, inputs, length, tally, mode)
-        machine.specs = self.checkpoint_specs()
 
         point = state | {slot: inputs[slot] for slot in (*self.carries, GO) if slot in inputs}
         point |= {POSITION: tf.constant(0), TOTALS: tally.start}

@@ -129,29 +129,21 @@ class Reversal:
         length: Count = inputs[LENGTH] if loop.stops or loop.length is None else loop.length
         carried = {cotangent_slot(step, slot): slot for slot in loop.carries if slot in self.seeds}
         stacked = {cotangent_slot(step, slot) for slot in loop.stacked}
-        specs = loop.checkpoint_specs()
-        invariants = {slot: spec.shape for slot, spec in specs.items()}
+        invariants = {slot: spec.shape for slot, spec in loop.checkpoint_specs().items()}
         invariants |= {name: step.specs[slot].shape for name, slot in carried.items()}
         shapes = result_shapes(self.pulled, self.collectors, inputs, loop.sliced, None, {}, mode)
-        tally = Tally(self.collectors, self.pulled, shapes, inputs, Extent(length, length), invariants)
+        tally = Tally(
+            self.collectors, self.pulled, shapes, inputs, Extent(length, length, xla=mode.xla), invariants
+        )
         with_cotangents = dataclasses.replace(loop, sliced=loop.sliced | stacked)
-        machine = BackwardMachine(with_cotangents, loop.plain, inputs, length, tally, mode)
-        machine.specs, machine.pulled = specs, self.pulled
-
-        store = {
-            slot: tensor
-            if tensor.dtype == tf.variant
-            else tf.raw_ops.TensorListFromTensor(tensor=tensor, element_shape=-1)
-            for slot, tensor in inputs.items()
-            if slot.startswith(SAVED)
-        }
+        machine = BackwardMachine(with_cotangents, self.pulled, inputs, length, tally, mode)
         notes = {slot.removeprefix(NOTE): note for slot, note in inputs.items() if slot.startswith(NOTE)}
         adjoint = (tally.start, {name: inputs[name] for name in carried})
-        (totals, cotangents), store = loop.schedule.backward(machine, adjoint, store, notes, length)
+        (totals, cotangents), store = loop.schedule.backward(machine, adjoint, machine.saved(), notes, length)
         gradients = collect.gradients_from(self.collectors, tally.finish(totals))
         if mode.compiled and isinstance(loop.schedule, Binomial):
             # XLA cannot write to an argument. As a result, the store can at least take an argument's place.
-            gradients |= {slot: _stacked(store[slot], inputs[slot]) for slot in store}
+            gradients |= machine.stacked(store)
         return gradients | {slot: cotangents[name] for name, slot in carried.items() if slot in self.initial}
 
     def backward(self, inputs: Values, _: Values, weights: Values, wanted: frozenset[str]) -> Values:
@@ -199,9 +191,3 @@ class Reversal:
             cotangents = {tangent: inputs[name] for name, tangent in pairs.items()}
             gradients |= tangent_loop.backward(both, outputs, cotangents, wanted_primal)
         return gradients
-
-
-def _stacked(items: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    stacked = tf.raw_ops.TensorListStack(input_handle=items, element_shape=-1, element_dtype=like.dtype)
-    stacked.set_shape(like.shape)
-    return stacked

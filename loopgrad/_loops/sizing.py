@@ -29,6 +29,8 @@ from loopgrad._tracing.trace import in_body
 _enclosing: contextvars.ContextVar[int | None] = contextvars.ContextVar("enclosing", default=None)
 # Trying plans is costly, and an eager training step would try the same ones every time.
 _decisions: Cache[Any] = Cache(256)
+# From this size on, sparing a copy of the checkpoints is worth a second compiled function.
+_LARGE_CARRY = 2**17
 
 
 @contextlib.contextmanager
@@ -102,8 +104,9 @@ def planned_sweep(trace: Callable[[Any], Sweep], over: Over, chunk_size: Any, op
     def decide() -> tuple[int, int]:
         if trial.unknown_shape is not None:
             return budget.TRIAL_CHUNK, 0
-        on_gpu = bool(tf.config.get_visible_devices("GPU"))
-        size = budget.fastest_chunk(lambda size: _step_bytes(record(size)), over.static_length, on_gpu)
+        size = budget.fastest_chunk(
+            lambda size: _step_bytes(record(size)), over.static_length, costs.on_gpu()
+        )
         if not limited:
             return size, 0
         return budget.chunk_within(_limit(options) or 0, lambda size: record(size).working_bytes, size)
@@ -148,10 +151,8 @@ def planned_recurrence(loop: Recurrence, inputs: Values, checkpoints: int | str,
         and _limit(loop.options) is None
         and _is_taped(loop, inputs)
     )
-    compiles = loop.options.jit_compile is not False and not costs.slower_under_xla(loop.step.program)
-    in_place = taped_here and compiles and loop.carry_bytes >= choice.LARGE_CARRY
-    loop = dataclasses.replace(loop, in_place=in_place)
-    preferred = choice.schedule_for(checkpoints, length, loop.carry_bytes, loop.product_bytes, in_place)
+    loop = dataclasses.replace(loop, in_place=taped_here and loop.carry_bytes >= _LARGE_CARRY)
+    preferred = choice.schedule_for(checkpoints, length, loop.carry_bytes, loop.product_bytes)
     if preferred == KeepAll(None):
         if xla or loop.options.memory_limit is not None:
             raise UnsupportedError(

@@ -12,13 +12,15 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow
 from loopgrad._loops import collectors as collect
-from loopgrad._loops.collectors import Collector, Extent, Stack
+from loopgrad._loops.collectors import Collector, Columns, Extent, Stack
+from loopgrad._loops.columns import Blocks
 from loopgrad._loops.memory import Entry
 from loopgrad._loops.options import Options
 from loopgrad._loops.tally import LENGTH, Tally, Totals, result_shapes, slices
 from loopgrad._ops import kernel as kernels
 from loopgrad._ops.bind import bind
 from loopgrad._tensors import Count, Values, is_differentiable
+from loopgrad._tracing import costs
 from loopgrad._tracing.derivatives import Part, cotangent_slot, pull_back
 from loopgrad._tracing.step import Mode, Step, close_state, logs_of, open_state
 
@@ -139,7 +141,8 @@ class Sweep:
         stride = self.chunk or 1
         chunks, rest = length // stride, length % stride
         first, count, last = 0, chunks, _at_most_one(rest)
-        extent = Extent(length, chunks + last, self.chunk)
+        blocks = self._blocks(inputs, mode)
+        extent = Extent(length, chunks + last, self.chunk, mode.xla, blocks.width if blocks else None)
         if _REPLICA in inputs:
             first, count, last = _share(inputs[_REPLICA], self.strategy.num_replicas_in_sync, chunks, last)
         # Under XLA, a chunk that never runs must still have a shape.
@@ -151,22 +154,52 @@ class Sweep:
         invariants = {slot: step.specs[slot].shape for step in self.steps for slot in step.writes}
         tally = Tally(self.collectors, self.steps[-1], shapes, inputs, extent, invariants)
 
-        def run(step: Step, offset: Any, size: Count | None, i: Any, totals: Totals, state: Values) -> Any:
+        def run(
+            step: Step,
+            offset: Any,
+            size: Count | None,
+            columns: Values,
+            i: Any,
+            totals: Totals,
+            state: Values,
+        ) -> Any:
             index = (offset + i) * stride
-            outputs, state = step.run(slices(inputs, self.sliced & step.inputs, index, size), state, mode)
+            values = slices(inputs, self.sliced & step.inputs, index, size)
+            outputs, state = step.run(values, state, mode, given={key: c[i] for key, c in columns.items()})
             return tally.add(totals, outputs, index), state
 
+        def run_block(blocks: Blocks, number: tf.Tensor, totals: Totals, state: Values) -> Any:
+            start = number * blocks.width
+            step = functools.partial(run, self.whole, start, None, blocks.load(inputs, start))
+            totals, state = tally.repeat(blocks.width, step, totals, state)
+            unloaded = {
+                c.slot: c.unload(totals[c.slot], number) for c in self.collectors if isinstance(c, Columns)
+            }
+            return number + 1, totals | unloaded, state
+
         totals = tally.start
-        if self.length != 0:
+        if blocks:
+            _, totals, state = tally.loop(
+                lambda number, *_: number < length // blocks.width,
+                functools.partial(run_block, blocks),
+                (0, totals, state),
+            )
+        elif self.length != 0:
             totals, state = tally.repeat(
-                count, functools.partial(run, self.whole, first, self.chunk), totals, state
+                count, functools.partial(run, self.whole, first, self.chunk, {}), totals, state
             )
         if self.short is not None:
             totals, state = tally.repeat(
-                last, functools.partial(run, self.short, chunks, short_size), totals, state
+                last, functools.partial(run, self.short, chunks, short_size, {}), totals, state
             )
         results = tally.finish(totals)
         return (results | close_state(state)) if self._has_forward else results
+
+    def _blocks(self, inputs: Values, mode: Mode) -> Blocks | None:
+        if not (mode.xla and self.length) or self.chunk or self.strategy or costs.on_gpu():
+            return None
+        fixed = {slot: tensor for slot, tensor in inputs.items() if slot not in self.sliced}
+        return Blocks.of(self.whole, self.collectors, fixed, self.length)
 
     @property
     def _has_forward(self) -> bool:

@@ -24,7 +24,7 @@ def slices(inputs: Values, sliced: Collection[str], index: tf.Tensor, size: Coun
         if not tensor.shape.is_fully_defined():
             # XLA would reject a slice longer than the tensor, even in a loop that never runs.
             return tf.gather(tensor, index + tf.range(size))
-        return tf.slice(tensor, [index] + [0] * (tensor.shape.rank - 1), [size, *tensor.shape[1:]])
+        return indexing.run_along(tensor, 0, index, size)
 
     values = inputs | {slot: cut(inputs[slot]) for slot in sliced if slot in inputs} | {INDEX: index}
     return values if size is None else values | {SIZE: tf.convert_to_tensor(size)}

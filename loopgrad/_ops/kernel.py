@@ -12,6 +12,7 @@ import tensorflow as tf
 from loopgrad import _tensorflow
 from loopgrad._cache import Cache
 from loopgrad._errors import UnsupportedError
+from loopgrad._lowering import convolutions
 from loopgrad._tensors import Values, after, check, spec_of
 from loopgrad._tracing import costs, draws, replay
 from loopgrad._tracing.program import Node, Program, spec_key
@@ -224,4 +225,5 @@ def _against_compiling(
     seconds = math.inf if runs is None else runs * max(costs.graph_seconds(step.program) for step in steps)
     if tf.executing_eagerly() and seconds < _SECONDS_WORTH_COMPILING:
         return "the loop is too short to repay compiling"
-    return costs.slower_under_xla(steps[0].program)
+    slow = None if costs.on_gpu() else convolutions.slow_one(steps[0].program)
+    return slow and f"XLA is slower at this {slow} on a CPU"

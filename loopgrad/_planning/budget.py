@@ -15,11 +15,11 @@ _CPU_BYTES, _GPU_BYTES = 2**24, 2**29
 
 
 def fastest_chunk(step_bytes: Callable[[int], int], length: int | None, on_gpu: bool) -> int:
-    """The largest chunk that stays in cache, or that outweighs what each step costs whatever its size."""
+    """The largest chunk that stays in cache, or that nearly matches what each step holds whatever its size."""
     most = min(length or _LARGEST_CHUNK, _LARGEST_CHUNK)
     sizes = [2**power for power in range(most.bit_length()) if 2**power < most] + [most]
     fixed = step_bytes(1)
-    room = fixed + max(_GPU_BYTES if on_gpu else _CPU_BYTES, fixed)
+    room = fixed + max(_GPU_BYTES if on_gpu else _CPU_BYTES, fixed * 3 // 4)
     size = sizes[bisect.bisect_right(sizes, room, lo=1, key=step_bytes) - 1]
     # A size that divides the length spares tracing and compiling a short chunk.
     return next((near for near in range(size, size * 3 // 4, -1) if length and length % near == 0), size)

@@ -16,8 +16,6 @@ from loopgrad._planning.segments import KeepAll, TwoLevel
 DEFAULT_CHECKPOINTS = 64
 # Recomputation is refused as ruinous when it passes both of these.
 _RUINOUS_RUNS, _RUINOUS_REPEATS = 10**8, 100
-# From this size on, a schedule's bookkeeping is nothing beside a step.
-LARGE_CARRY = 2**17
 _LONGEST = 2**31
 
 
@@ -48,13 +46,10 @@ def two_level(steps: int, carry_bytes: int = 1, product_bytes: int = 0) -> TwoLe
     return TwoLevel(-(-steps // length), length, product_bytes > 0)
 
 
-def schedule_for(
-    checkpoints: int | str, length: Length, carry_bytes: int, product_bytes: int, in_place: bool
-) -> Schedule:
+def schedule_for(checkpoints: int | str, length: Length, carry_bytes: int, product_bytes: int) -> Schedule:
     """The schedule to use where memory sets no limit.
 
     `product_bytes` is the size of a step's matrix products if they dominate its time, and else 0.
-    `in_place` says that the carry is large, and that the backward pass can reuse the checkpoints' memory.
     """
     if checkpoints == "all":
         return KeepAll(None if length.most is None else max(length.most, 1))
@@ -64,9 +59,6 @@ def schedule_for(
         return capped(length, min(DEFAULT_CHECKPOINTS, 2 * math.isqrt(length.most or _LONGEST) + 2))
     if length.exact <= 4:
         return KeepAll(max(length.exact, 1))
-    if in_place:
-        # The fewest that take no step more than twice: the work of two levels in 0.7 of their memory.
-        return capped(length, math.isqrt(2 * length.exact))
     return two_level(length.exact, max(carry_bytes, 1), product_bytes)
 
 

@@ -49,7 +49,7 @@ class Machine(Protocol):
     def advance(self, point: Point, count: Int) -> Point:
         """Take `count` steps, or fewer if the loop ends."""
 
-    def store(self, size: int | None, point: Point, with_products: bool = False) -> Store:
+    def store(self, size: int | None, point: Point) -> Store:
         """Room for `size` points like this one, or for any number."""
 
     def save(self, store: Store, place: Int, point: Point) -> Store: ...
@@ -63,8 +63,11 @@ class Reverser(Machine, Protocol):
     def count_down(self, count: Int, body: Callable[..., State], adjoint: Adjoint, *state: Any) -> State:
         """`adjoint, *state = body(i, adjoint, *state)` for i from `count - 1` to 0."""
 
-    def save_and_step(self, store: Store, place: Int, point: Point) -> tuple[Store, Point]:
-        """Save `point` and take one step. A store made `with_products` keeps its matrix products too."""
+    def segment_store(self, size: int, point: Point, with_products: bool) -> Store:
+        """Room for what `pull` needs of `size` points, and perhaps for their steps' matrix products."""
+
+    def advance_saving(self, store: Store, point: Point, count: Int) -> Store:
+        """Take `count` steps, and save the point before each in a segment's store, from place 0 on."""
 
     def pull(self, adjoint: Adjoint, point: Point) -> Adjoint:
         """Differentiate the step that starts at `point`."""

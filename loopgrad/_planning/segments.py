@@ -41,7 +41,7 @@ class KeepAll:
 
 @dataclasses.dataclass(frozen=True)
 class TwoLevel:
-    """A checkpoint before each segment, and all the carries of the segment being reversed.
+    """A checkpoint before each segment, and the carries of the segment being reversed.
 
     `with_products` keeps that segment's matrix products too, so that differentiating a step does not
     compute them a third time (Gruslys et al., "Memory-efficient backpropagation through time", 2016).
@@ -71,15 +71,11 @@ class TwoLevel:
         def reverse(segment: Int, adjoint: Adjoint, inner: Store) -> State:
             start = segment * self.length
             count = machine.minimum(self.length, steps - start)
-            inner, _ = machine.loop(
-                lambda inner, point: machine.position(point) - start < count,
-                lambda inner, point: machine.save_and_step(inner, machine.position(point) - start, point),
-                (inner, machine.load(store, segment, start)),
-            )
+            inner = machine.advance_saving(inner, machine.load(store, segment, start), count)
             (adjoint,) = machine.count_down(
                 count, lambda i, adjoint: (machine.pull(adjoint, machine.load(inner, i, start + i)),), adjoint
             )
             return adjoint, inner
 
-        inner = machine.store(self.length, machine.load(store, 0, 0), self.with_products)
+        inner = machine.segment_store(self.length, machine.load(store, 0, 0), self.with_products)
         return machine.count_down((steps + self.length - 1) // self.length, reverse, adjoint, inner)[0], store

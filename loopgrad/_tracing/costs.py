@@ -1,6 +1,7 @@
 """Rough prices of a program, from its ops and shapes."""
 
 import math
+import os
 
 import tensorflow as tf
 
@@ -15,6 +16,17 @@ ALIASES = frozenset(
 # Orders of magnitude for one CPU core. Only decisions with a wide margin rest on them.
 _SECONDS_PER_OP, _SECONDS_PER_BYTE, _SECONDS_PER_FLOP = 2e-6, 2e-10, 2e-11
 _ASSUMED_TURNS = 100
+_CACHE_BYTES = 2**19
+
+
+def on_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def cached_bytes() -> int:
+    """How large a tensor stays in the CPU cores' own caches, when they share the work on it."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return _CACHE_BYTES * (tf.config.threading.get_intra_op_parallelism_threads() or usable or 1)
 
 
 def size(spec: tf.TensorSpec) -> int:
@@ -92,14 +104,3 @@ def graph_seconds(program: Program) -> float:
         if node.type not in ("Const", "Identity"):
             seconds += _SECONDS_PER_OP + _SECONDS_PER_BYTE * sum(map(size, node.specs)) + inner
     return seconds
-
-
-def slower_under_xla(program: Program) -> str | None:
-    """Why compiling would cost time, if it would."""
-    if tf.config.get_visible_devices("GPU"):
-        return None
-    # XLA's CPU backend rewrites convolution gradients into fast kernels only outside loops.
-    convolutions = (
-        node.type for node in program.walk() if "Conv" in node.type and "Convert" not in node.type
-    )
-    return next((f"XLA is slower at {name} on a CPU" for name in convolutions), None)

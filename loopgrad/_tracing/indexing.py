@@ -94,6 +94,13 @@ def in_range(op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Any]) -> l
     return conditions
 
 
+def run_along(tensor: tf.Tensor, axis: int, start: Count, length: Count) -> tf.Tensor:
+    """`length` entries of one axis from `start` on."""
+    axes = range(tensor.shape.rank)
+    sizes = [length if i == axis else dimension(tensor, i) for i in axes]
+    return tf.slice(tensor, [start if i == axis else 0 for i in axes], sizes)
+
+
 def nonempty(tensor: tf.Tensor, axis: int) -> tf.Tensor:
     """`tensor`, with one entry of zeros along `axis` if it has none."""
     length: Count = dimension(tensor, axis)

@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from loopgrad._errors import UnsupportedError
@@ -187,6 +188,18 @@ class Program:
                 live.update(node.inputs)
                 kept.append(node)
         return dataclasses.replace(self, nodes=tuple(reversed(kept)), outputs=outputs)
+
+    def constant(self, name: str) -> np.ndarray | None:
+        """The value of a constant or of a range of constants, which is the same for every call."""
+        node = self.producers.get(name)
+        if node is None or node.type not in ("Const", "Identity", "Range"):
+            return None
+        if node.type == "Const":
+            return tf.make_ndarray(node.attrs["value"].tensor)
+        values: list[Any] = [self.constant(operand) for operand in node.inputs]
+        if any(value is None for value in values):
+            return None
+        return np.arange(*values, dtype=values[0].dtype) if node.type == "Range" else values[0]
 
     def has(self, gradient: Gradient) -> bool:
         return any(node.gradient is gradient for node in self.walk())

@@ -9,8 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._errors import UnsupportedError
+from loopgrad._lowering import extremes, ops, regions
+from loopgrad._lowering.tiles import Tiled
 from loopgrad._tensors import CHECK_NAME, Values
-from loopgrad._tracing import draws, indexing, lowerings, variables
+from loopgrad._tracing import draws, indexing, variables
 from loopgrad._tracing.program import RECALL, Node, Program
 from loopgrad._tracing.stateful import BRANCHES, CALLS, LOOPS, Kind
 
@@ -72,7 +74,7 @@ def evaluate(
     """Every value of the program, by name. Those in `given`, by content hash, are not computed."""
     values: dict[str, Any] = {"": None, **dict(zip(program.inputs, arguments))}
     effects: dict[str, tf.Operation] = {}
-    for node in program.nodes:
+    for node in regions.in_tiles(extremes.pinned(program)) if frame.xla else program.nodes:
         inputs = [values[name] for name in node.inputs]
         results: Sequence[Any]
         guards = [effects[name] for name in node.controls if name in effects]
@@ -110,6 +112,9 @@ def _shaped(value: Any, spec: tf.TensorSpec) -> Any:
 def _emit(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if node.type in ("Identity", "IdentityN", "NoOp"):
         return inputs
+    if isinstance(node, Tiled):
+        inner = frame.fork(state={})
+        return node.emit(inputs, lambda body, arguments: replay(body, arguments, inner))
     if node.type in CALLS:
         return _call(node, inputs, frame)
     if node.type in BRANCHES:
@@ -145,7 +150,7 @@ def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if frame.blank and inputs:
         for axis, _, _ in indexing.lookups(node.type, node.attrs, inputs):
             inputs[0] = indexing.nonempty(inputs[0], axis)
-    if frame.xla and (lowered := lowerings.for_xla(node, inputs)):
+    if frame.xla and (lowered := ops.for_xla(node, inputs)):
         return lowered
     if handle is None:
         return _copy(node, inputs, frame).outputs

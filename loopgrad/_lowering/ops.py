@@ -1,4 +1,4 @@
-"""Ops that are written another way for XLA, because its own translation is wrong or wasteful.
+"""Single ops that are written another way for XLA, because its own translation is wrong or wasteful.
 
 Each takes the node and its inputs, and gives the results, or None to leave the op as it is.
 """
@@ -9,7 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad import _tensorflow
-from loopgrad._tracing import indexing
+from loopgrad._lowering import convolutions, kinds, lanes
+from loopgrad._tracing import costs, indexing
 from loopgrad._tracing.program import Node
 
 Results = list[tf.Tensor] | None
@@ -91,22 +92,33 @@ def _sparse_cross_entropy(node: Node, logits: tf.Tensor, labels: tf.Tensor) -> R
     if logits.dtype not in (tf.float32, tf.float64):
         return None
     classes = tf.range(tf.shape(logits, labels.dtype)[1])
-    greatest = tf.reduce_max(logits, 1)
+    picked = tf.gather(logits, labels, batch_dims=1)
+    # This changes no value. It has the logit picked first, so that the exponentials can overwrite the logits.
+    greatest = tf.maximum(tf.reduce_max(logits, 1), picked)
     exponentials = tf.exp(logits - greatest[:, None])
     total = tf.reduce_sum(exponentials, 1)
     valid = (labels >= 0) & (labels < tf.size(classes, labels.dtype))
     total = tf.where(valid, total, tf.constant(float("nan"), total.dtype))
-    loss = tf.math.log(total) - (tf.gather(logits, labels, batch_dims=1) - greatest)
+    loss = tf.math.log(total) - (picked - greatest)
     return [
         loss,
         exponentials * (1 / total[:, None]) - tf.cast(tf.equal(labels[:, None], classes), logits.dtype),
     ]
 
 
+def _sum(node: Node, tensor: tf.Tensor, axes: tf.Tensor) -> Results:
+    total = None if costs.on_gpu() else lanes.summed(tensor, axes, node.flag("keep_dims"))
+    return None if total is None else [total]
+
+
 _RULES: dict[str, Callable[..., Results]] = {
     "StridedSlice": _strided_slice,
     "StridedSliceGrad": _strided_slice_gradient,
     "Roll": _roll,
+    "Sum": _sum,
+    kinds.PIN: lambda _, tensor: _tensorflow.behind_barrier([tensor]),
+    "Conv2DBackpropInput": convolutions.image_gradient,
+    "Conv2DBackpropFilter": convolutions.kernel_gradient,
     "MatMul": _small_product,
     "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
 }

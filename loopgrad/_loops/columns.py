@@ -1,0 +1,99 @@
+"""Lets a compiled sweep over columns (`x[:, i]`) read and write memory a block of columns at a time.
+
+A column has one entry in each of many cache lines. A transposed block of them stays in cache, and uses the
+lines whole. Transposing the whole tensor would take as much memory again.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._loops.collectors import Collector, Columns
+from loopgrad._lowering.tiles import dividing
+from loopgrad._tensors import Values
+from loopgrad._tracing import costs, indexing
+from loopgrad._tracing.program import Node, Program
+from loopgrad._tracing.step import INDEX, Step
+
+_WIDEST, _NARROWEST, _FEWEST_BLOCKS = 128, 8, 8
+_CACHE_LINE = 64  # Bytes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    width: int
+    # The input and the axis of each column that the step reads, by the hash of its value.
+    reads: Mapping[str, tuple[str, int]]
+
+    @classmethod
+    def of(cls, step: Step, collectors: Sequence[Collector], fixed: Values, length: int) -> "Blocks | None":
+        """The plan for a step that gets these tensors whole, if it has large ones to take columns of."""
+
+        def fits(slot: str, axis: int) -> bool:
+            tensor = fixed.get(slot)
+            if tensor is None or slot in step.writes or not tensor.shape.is_fully_defined():
+                return False
+            return tensor.shape[axis] >= length and costs.size(tensor) >= costs.cached_bytes()
+
+        def is_scattered(slot: str, axis: int) -> bool:
+            return fixed[slot].shape[axis + 1 :].num_elements() * fixed[slot].dtype.size < _CACHE_LINE
+
+        found = {
+            step.program.hashes[n.outputs[0]]: c
+            for n in step.program.nodes
+            if (c := _column(n, step.program))
+        }
+        reads = {key: column for key, column in found.items() if fits(*column) and is_scattered(*column)}
+        writes = [(c.like or "", c.axes[0]) for c in collectors if isinstance(c, Columns)]
+        if not (reads or writes) or not all(fits(*column) for column in writes):
+            return None
+        common = math.gcd(length, *(fixed[slot].shape[axis] for slot, axis in writes))
+        most = min(_WIDEST, length // _FEWEST_BLOCKS)
+        width = dividing(common, most) or dividing(common, most // 2) or 0
+        return cls(width, reads) if width >= _NARROWEST else None
+
+    def load(self, inputs: Values, start: tf.Tensor) -> Values:
+        """For each read, the columns from `start` on as rows."""
+
+        def block(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+            others = [other for other in range(tensor.shape.rank) if other != axis]
+            return tf.transpose(indexing.run_along(tensor, axis, start, self.width), [axis, *others])
+
+        return {key: block(inputs[slot], axis) for key, (slot, axis) in self.reads.items()}
+
+
+def _column(node: Node, program: Program) -> tuple[str, int] | None:
+    """The input and the later axis of which `node` takes the entry at the step's index, and nothing less."""
+
+    def slot_of(name: str) -> str | None:
+        maker = program.producers.get(name)
+        name = maker.inputs[0] if maker is not None and maker.type == "ReadVariableOp" else name
+        return program.labels[program.origins[name]] if name in program.origins else None
+
+    if node.type not in ("StridedSlice", "GatherV2") or (slot := slot_of(node.inputs[0])) is None:
+        return None
+    shape = program.value_specs[node.inputs[0]].shape
+    if not shape.is_fully_defined():
+        return None
+    axis: Any
+    if node.type == "GatherV2":
+        index, axis = node.inputs[1], program.constant(node.inputs[2])
+    else:
+        begin, strides = program.producers.get(node.inputs[1]), program.constant(node.inputs[3])
+        if begin is None or begin.type != "Pack" or strides is None or (strides != 1).any():
+            return None
+        cuts = [
+            c
+            for c in indexing.cuts(node.attrs, shape.rank, len(strides))
+            if c.single or not (c.from_start and c.to_end)
+        ]
+        if len(cuts) != 1 or not cuts[0].single:
+            return None
+        index, axis = begin.inputs[cuts[0].position], cuts[0].axis
+    if axis is None or slot_of(index) != INDEX:
+        return None
+    axis = int(axis) % shape.rank
+    return (slot, axis) if axis and node.specs[0].shape == shape[:axis] + shape[axis + 1 :] else None

@@ -1,0 +1,116 @@
+"""The gradients of a 2-D convolution, as convolutions.
+
+XLA's CPU backend has a fast kernel for one order of axes. It rearranges a gradient's operands into that
+order only outside loops, and inside them falls back on code that is ten times slower.
+"""
+
+import tensorflow as tf
+
+from loopgrad._tracing import costs
+from loopgrad._tracing.program import Node, Program
+
+
+def slow_one(program: Program) -> str | None:
+    """The type of a convolution in the program whose gradient XLA would still run slowly, if there is one."""
+    for node in program.nodes:
+        if node.type.startswith("Conv2D"):
+            image = node.specs[0] if node.type.endswith("Input") else program.value_specs[node.inputs[0]]
+            kernel = node.specs[0] if node.type.endswith("Filter") else program.value_specs[node.inputs[1]]
+            if not _is_plain(node, image.shape, kernel.shape):
+                return node.type
+        elif "Conv" in node.type and "Convert" not in node.type:
+            return node.type
+        elif found := next(filter(None, map(slow_one, node.bodies)), None):
+            return found
+    return None
+
+
+def _is_plain(node: Node, image: tf.TensorShape, kernel: tf.TensorShape) -> bool:
+    known = image.num_elements() and kernel.num_elements()
+    return bool(known) and node.attrs["data_format"].s == b"NHWC" and image[3] == kernel[2]
+
+
+class _Geometry:
+    """Each list has the height's value and the width's."""
+
+    def __init__(
+        self, node: Node, image: tf.TensorShape, kernel: tf.TensorShape, result: tf.TensorShape
+    ) -> None:
+        def pair(name: str) -> list[int]:
+            return list(node.attrs[name].list.i[1:3])
+
+        self.strides, self.dilations = pair("strides"), pair("dilations")
+        # How far the kernel reaches beyond its first entry, and how far it moves.
+        self.reach = [(size - 1) * dilation for size, dilation in zip(kernel[:2], self.dilations)]
+        self.travel = [(size - 1) * stride for size, stride in zip(result[1:3], self.strides)]
+        # The padding in all. It is negative where the kernel never gets to the last entries.
+        totals = [
+            travel + reach + 1 - size for travel, reach, size in zip(self.travel, self.reach, image[1:3])
+        ]
+        padding = node.attrs["padding"].s
+        if padding == b"EXPLICIT":
+            self.before = list(node.attrs["explicit_paddings"].list.i[2:6:2])
+        else:
+            self.before = [max(total, 0) // 2 if padding == b"SAME" else 0 for total in totals]
+        self.after = [total - before for total, before in zip(totals, self.before)]
+
+
+def _geometry(node: Node, *shapes: tf.TensorShape) -> _Geometry | None:
+    image, kernel, result = shapes
+    rewritten = _is_plain(node, image, kernel) and result.num_elements() and not costs.on_gpu()
+    return _Geometry(node, *shapes) if rewritten else None
+
+
+def _convolved(
+    image: tf.Tensor, kernel: tf.Tensor, before: list[int], after: list[int], **steps: list[int]
+) -> tf.Tensor:
+    """A convolution whose padding may be negative."""
+    rows, columns = (
+        slice(max(-b, 0), size + min(a, 0)) for b, a, size in zip(before, after, image.shape[1:3])
+    )
+    pads = [0, 0, *(max(pad, 0) for pair in zip(before, after) for pad in pair), 0, 0]
+    strides, dilations = ([1, *steps.get(name, [1, 1]), 1] for name in ("strides", "dilations"))
+    return tf.raw_ops.Conv2D(
+        input=image[:, rows, columns],
+        filter=kernel,
+        strides=strides,
+        padding="EXPLICIT",
+        explicit_paddings=pads,
+        dilations=dilations,
+    )
+
+
+def image_gradient(
+    node: Node, _: tf.Tensor, kernel: tf.Tensor, cotangent: tf.Tensor
+) -> list[tf.Tensor] | None:
+    if (geometry := _geometry(node, node.specs[0].shape, kernel.shape, cotangent.shape)) is None:
+        return None
+    if geometry.strides != [1, 1]:  # Zeros go where the kernel did not stop.
+        (batch, height, width, channels), (down, across) = cotangent.shape, geometry.strides
+        gaps = [[0, 0], [0, 0], [0, down - 1], [0, 0], [0, across - 1], [0, 0]]
+        spread = tf.pad(cotangent[:, :, None, :, None], gaps)
+        spread = tf.reshape(spread, [batch, height * down, width * across, channels])
+        cotangent = spread[:, : geometry.travel[0] + 1, : geometry.travel[1] + 1]
+    before, after = (
+        [reach - pad for reach, pad in zip(geometry.reach, pads)]
+        for pads in (geometry.before, geometry.after)
+    )
+    flipped = tf.transpose(kernel[::-1, ::-1], [0, 1, 3, 2])
+    return [_convolved(cotangent, flipped, before, after, dilations=geometry.dilations)]
+
+
+def kernel_gradient(
+    node: Node, image: tf.Tensor, _: tf.Tensor, cotangent: tf.Tensor
+) -> list[tf.Tensor] | None:
+    """The batch and the channels change places, and so do the strides and the dilations."""
+    if (geometry := _geometry(node, image.shape, node.specs[0].shape, cotangent.shape)) is None:
+        return None
+    found = _convolved(
+        tf.transpose(image, [3, 1, 2, 0]),
+        tf.transpose(cotangent, [1, 2, 0, 3]),
+        geometry.before,
+        geometry.after,
+        strides=geometry.dilations,
+        dilations=geometry.strides,
+    )
+    return [tf.transpose(found, [1, 2, 0, 3])]

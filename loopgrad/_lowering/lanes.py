@@ -1,0 +1,74 @@
+"""Sums of a large tensor with a short last axis, such as all the differences of points in space.
+
+XLA's CPU code is vectorized along the last axis, so it crawls over one of length 3. Computing the tensor
+as one lane for each entry of that axis makes the next axis the innermost.
+"""
+
+import functools
+import operator
+
+import tensorflow as tf
+
+from loopgrad._lowering import kinds
+
+_MOST_LANES = 4
+_FEWEST_ENTRIES = 2**14
+# A tensor is cut into lanes only if it is this many times smaller than the one that is summed.
+_SMALLER = 2
+_DEEPEST = 64
+
+
+class _CannotSplitError(Exception):
+    pass
+
+
+def summed(tensor: tf.Tensor, axes: tf.Tensor, keep_dims: bool) -> tf.Tensor | None:
+    """The sum, if `tensor` comes from far smaller ones by broadcasting and elementwise ops."""
+    shape, known = tensor.shape, tf.get_static_value(axes)
+    if (
+        known is None
+        or (shape.num_elements() or 0) < _FEWEST_ENTRIES
+        or not 1 < shape[-1] <= _MOST_LANES
+        or tensor.dtype not in (tf.float32, tf.float64)
+    ):
+        return None
+    try:
+        lanes = _split(tensor, shape, {}, 0)
+    except _CannotSplitError:
+        return None
+    last, reduced = shape.rank - 1, {int(axis) % shape.rank for axis in known.reshape(-1)}
+    sums = functools.partial(tf.reduce_sum, axis=sorted(reduced - {last}), keepdims=keep_dims)
+    if last not in reduced:
+        return tf.stack([sums(lane) for lane in lanes], -1)
+    total = sums(functools.reduce(operator.add, lanes))
+    return total[..., None] if keep_dims else total
+
+
+def _split(
+    tensor: tf.Tensor, whole: tf.TensorShape, found: dict[str, list[tf.Tensor]], depth: int
+) -> list[tf.Tensor]:
+    """The lanes of a tensor that broadcasts to `whole`."""
+    if tensor.name in found:
+        return found[tensor.name]
+    op, shape, count = tensor.op, tensor.shape, whole[-1]
+    if not shape.is_fully_defined() or depth > _DEEPEST:
+        raise _CannotSplitError
+    if shape.rank == 0 or shape[-1] == 1:
+        lanes = [tf.reshape(tensor, shape[:-1]) if shape.rank else tensor] * count
+    elif shape.num_elements() * _SMALLER <= whole.num_elements():
+        lanes = tf.unstack(tensor, axis=-1)
+    elif op.type in kinds.ELEMENTWISE:
+        operands = [_split(operand, whole, found, depth + 1) for operand in op.inputs]
+        attrs = {name: attr for name, attr in op.node_def.attr.items() if not name.startswith("_")}
+        graph = tf.compat.v1.get_default_graph()
+        lanes = [graph.create_op(op.type, list(lane), attrs=attrs).outputs[0] for lane in zip(*operands)]
+    elif (
+        op.inputs
+        and op.inputs[0].shape.rank is not None
+        and kinds.is_broadcast(op.type, op.inputs[0].shape, shape)
+    ):
+        lanes = [tf.broadcast_to(lane, shape[:-1]) for lane in _split(op.inputs[0], whole, found, depth + 1)]
+    else:
+        raise _CannotSplitError
+    found[tensor.name] = lanes
+    return lanes

@@ -1,0 +1,70 @@
+"""Adds a large matrix product to a sum one panel at a time, so that the product never exists whole.
+
+The gradient of a large weight matrix is such a product at every step. A GPU's library adds it in place.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._lowering.tiles import dividing
+from loopgrad._tracing import costs, indexing
+
+# A narrower panel spends its time packing the other factor.
+_NARROWEST = 32
+
+
+def added_in_panels(total: tf.Tensor, term: tf.Tensor) -> tf.Tensor | None:
+    """`total + term`, if `term` has just been written as a large product, or as a sum that holds one."""
+    shape = total.shape
+    if shape.rank != 2 or not shape.is_fully_defined() or shape != term.shape or costs.on_gpu():
+        return None
+    if costs.size(total) < 4 * costs.cached_bytes():
+        return None
+    op = term.op
+    while op.type in ("Identity", "Cast", "Reshape") and op.inputs[0].shape == shape:
+        # Only a cast that loses nothing may be done later.
+        if op.inputs[0].dtype.size > op.outputs[0].dtype.size or not op.inputs[0].dtype.is_floating:
+            return None
+        op = op.inputs[0].op
+    if op.type == "AddN":
+        for part in op.inputs:
+            panels = added_in_panels(total, part)
+            total = total + tf.cast(part, total.dtype) if panels is None else panels
+        return total
+    return _add_product(total, op) if op.type == "MatMul" else None
+
+
+def _add_product(total: tf.Tensor, product: tf.Operation) -> tf.Tensor:
+    (height, width), factors = total.shape, list(product.inputs)
+    flips = [product.get_attr("transpose_a"), product.get_attr("transpose_b")]
+
+    def panel(side: int, start: Any, size: int) -> tf.Tensor:
+        """Some rows (side 0) or columns (side 1) of the product."""
+        part = indexing.run_along(factors[side], side ^ flips[side], start, size)
+        return tf.cast(tf.matmul(*([factors[0], part] if side else [part, factors[1]]), *flips), total.dtype)
+
+    def repeat(count: int, add: Any, total: tf.Tensor) -> tf.Tensor:
+        return tf.while_loop(
+            lambda i, _: i < count, lambda i, t: (i + 1, add(i, t)), (0, total), parallel_iterations=1
+        )[1]
+
+    entries = costs.cached_bytes() // total.dtype.size
+    # Scatters update whole rows, so panels of columns need each row to fold into equal pieces.
+    if width > height and (columns := dividing(width, max(entries // height, _NARROWEST))):
+        count = width // columns
+
+        def add_columns(i: tf.Tensor, pieces: tf.Tensor) -> tf.Tensor:
+            places = tf.range(height)[:, None] * count + i
+            return tf.tensor_scatter_nd_add(pieces, places, panel(1, i * columns, columns))
+
+        return tf.reshape(repeat(count, add_columns, tf.reshape(total, [-1, columns])), total.shape)
+
+    rows = max(entries // width, _NARROWEST)
+
+    def add_rows(i: Any, total: tf.Tensor, size: int = rows) -> tf.Tensor:
+        return tf.tensor_scatter_nd_add(total, tf.range(size)[:, None] + i * rows, panel(0, i * rows, size))
+
+    count, rest = divmod(height, rows)
+    total = repeat(count, add_rows, total) if count else total
+    return add_rows(count, total, rest) if rest else total
