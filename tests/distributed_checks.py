@@ -88,6 +88,66 @@ def inside_fit(strategy):
     assert losses[-1] < losses[0] / 3, losses
 
 
+def ready_made_parts(strategy):
+    """Two replicas with half a batch each train as stock Keras does with the whole of it."""
+    keras = tf.keras
+
+    class Model(keras.Model):
+        def __init__(self, ours):
+            super().__init__()
+            rnn, block = loopgrad.keras.RNN if ours else keras.layers.RNN, keras.layers.Dense(4, "tanh")
+            self.ours, self.embedding = ours, keras.layers.Embedding(9, 4)
+            self.rnn = rnn(keras.layers.LSTMCell(4), return_sequences=True)
+            self.block = loopgrad.keras.Recompute(block) if ours else block
+
+        def call(self, tokens):
+            return self.block(self.rnn(self.embedding(tokens)))
+
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            table = self.embedding.embeddings
+            if self.ours:
+                return loopgrad.losses.linear_cross_entropy(
+                    y_pred, table, y, transpose_kernel=True, chunk_size=5
+                )
+            return keras.losses.SparseCategoricalCrossentropy(True)(
+                y, tf.matmul(y_pred, table, transpose_b=True)
+            )
+
+    def built(ours):
+        model = Model(ours)
+        model(tokens[:, :-1])
+        model.compile(keras.optimizers.SGD(1.0))
+        return model
+
+    tokens = np.random.default_rng(0).integers(9, size=(8, 7))
+    stock = built(False)
+    with strategy.scope():
+        shared = built(True)
+    shared.set_weights(start := stock.get_weights())
+    for model in (stock, shared):
+        model.fit(tokens[:, :-1], tokens[:, 1:], batch_size=4, epochs=2, shuffle=False, verbose=0)
+    assert_close(shared.get_weights(), stock.get_weights(), 1e-5)
+    assert all(np.abs(new - old).max() > 1e-5 for new, old in zip(stock.get_weights(), start))
+
+
+def noisy_layers(strategy):
+    keras = tf.keras
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        norm = keras.layers.BatchNormalization(momentum=0.9)
+        block = keras.Sequential([norm, keras.layers.Dropout(0.1)])
+        cell = keras.layers.GRUCell(8, dropout=0.1, recurrent_dropout=0.1)
+        layers = [loopgrad.keras.Recompute(block), loopgrad.keras.RNN(cell), keras.layers.Dense(2)]
+        model = keras.Sequential([keras.Input([5, 2]), *layers])
+        model.compile(keras.optimizers.Adam(0.05), "mse")
+    # Each sequence has the mean 1, so every batch has it.
+    x = normal(32, 5, 2, dtype=np.float32).numpy()
+    x += 1 - x.mean(1, keepdims=True)
+    losses = model.fit(x, x[:, -1], batch_size=16, epochs=10, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] / 3, losses
+    np.testing.assert_allclose(norm.moving_mean.numpy(), 1 - 0.9**20, rtol=1e-4)
+
+
 def lose_a_worker(strategy):
     if strategy.cluster_resolver.task_id == 1:
         os._exit(0)
@@ -104,7 +164,7 @@ if __name__ == "__main__":
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
         mirrored = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-        for check in (shared_range, inside_run, inside_fit):
+        for check in (shared_range, inside_run, inside_fit, ready_made_parts, noisy_layers):
             check(mirrored)
     else:
         options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=60)

@@ -78,6 +78,20 @@ def test_forward_mode(program, place):
     assert_close(actual, tf.tensordot(jacobian, normal(2, 2, seed=5), 2))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function])
+@pytest.mark.parametrize("program", [scalar_sum, scan])
+def test_forward_over_forward(program, wrap):
+    def curvature(lib, w):
+        with tf.autodiff.ForwardAccumulator(w, normal(2, 2, seed=5)) as outer:
+            with tf.autodiff.ForwardAccumulator(w, normal(2, 2, seed=6)) as inner:
+                # The gradient of a power has a comparison, which nested accumulators cannot follow.
+                y = lib.reduce_loop(lambda _: w**3, 2) * tf.reduce_sum(flat(program, lib)(w))
+            slope = inner.jvp(y)
+        return outer.jvp(slope)
+
+    assert_close(wrap(lambda w: curvature(loopgrad, w))(ARGUMENTS[1]), curvature(Plain, ARGUMENTS[1]))
+
+
 def test_reverse_over_forward():
     x = tf.constant(2.0)
     with tf.GradientTape() as tape:

@@ -393,3 +393,14 @@ def test_the_graph_does_not_grow_with_the_length():
         return len(reachable_ops(tf.function(taped(total)).get_concrete_function(normal(2))))
 
     assert size(1_000) == size(1_000_000) <= 2 * size(10)
+
+
+def test_a_sum_of_unknown_rank_refuses_results_whose_shape_changes():
+    def total(lengths):
+        return loopgrad.reduce_loop(
+            lambda n: tf.numpy_function(np.ones, [n], tf.float64), tf.constant(lengths)
+        )
+
+    np.testing.assert_array_equal(total([2] * 200), [200, 200])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="same size and shape"):
+        total([1, 3, 3])

@@ -91,7 +91,12 @@ class Sum(Collector):
     def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
         block = tf.zeros([] if shape is None else shape, at_least_single(dtype))
         total = {self.total: tf.cast(block, _WIDER[block.dtype])} if _drifts(block, extent) else {}
-        return {self.slot: block, **total}
+        return {self.slot: block, **total} | ({self.begun: tf.constant(False)} if shape is None else {})
+
+    @property
+    def begun(self) -> str:
+        """Whether a sum of unknown shape has had a term. It starts as a scalar."""
+        return f"{self.slot} begun"
 
     @property
     def total(self) -> str:
@@ -102,15 +107,20 @@ class Sum(Collector):
         if extent.xla and (total := products.added_in_panels(block, term)) is not None:
             return state | {self.slot: total}
         term = tf.cast(term, block.dtype)
-        # Unlike +, add_n refuses results whose shape changes. A sum of unknown rank starts as a scalar.
-        plain = block.shape.rank is None or (term.shape.is_fully_defined() and term.dtype != tf.variant)
-        return state | {self.slot: block + term if plain else tf.add_n([block, term])}
+        if self.begun in state:
+            block = tf.cond(state[self.begun], lambda: block, lambda: tf.zeros_like(term))
+            state = state | {self.begun: tf.constant(True)}
+        # Unlike +, add_n refuses results whose shape changes.
+        is_fixed = (
+            block.shape.is_fully_defined() and term.shape.is_fully_defined() and term.dtype != tf.variant
+        )
+        return state | {self.slot: block + term if is_fixed else tf.add_n([block, term])}
 
     def flush(self, state: Values) -> Values:
         if self.total not in state:
             return state
         block, total = state[self.slot], state[self.total]
-        return {self.slot: tf.zeros_like(block), self.total: total + tf.cast(block, total.dtype)}
+        return state | {self.slot: tf.zeros_like(block), self.total: total + tf.cast(block, total.dtype)}
 
     def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
         return {self.slot: tf.cast(self.flush(state).get(self.total, state[self.slot]), dtype)}

@@ -8,6 +8,7 @@ import contextvars
 import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
@@ -86,9 +87,20 @@ class Trace:
         """A copy of `parent` after `build` has changed it. The new ops' effects belong to it."""
         view = View(dict(parent.inputs), dict(parent.outputs), list(parent.actors), set(parent.loud))
         known = len(self.graph.get_operations())
-        with self.graph.as_default(), tf.name_scope(f"derivative{known}/"):
-            notes = build(view)
-            view.outputs = {slot: tf.identity(tensor) for slot, tensor in view.outputs.items()}
+
+        def run() -> Any:
+            with self.graph.as_default(), tf.name_scope(f"derivative{known}/"):
+                notes = build(view)
+                view.outputs = {slot: tf.identity(tensor) for slot, tensor in view.outputs.items()}
+            return notes
+
+        if any(map(_tensorflow.has_tangent, view.inputs.values())):
+            # Forward accumulators would follow the new ops, and nested ones crash on some. They belong to
+            # their thread. Stopping them here would stop a custom gradient's own tape too.
+            with ThreadPoolExecutor(1) as pool:
+                notes = pool.submit(contextvars.copy_context().run, run).result()
+        else:
+            notes = run()
         added = [op for op in self.graph.get_operations()[known:] if reader.may_act(op)]
         view.actors += added
         view.loud |= set(added)
