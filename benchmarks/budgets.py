@@ -11,12 +11,12 @@ from benchmarks.frameworks import in_tensorflow
 from benchmarks.workloads import WORKLOADS
 
 LIMITS_MB = {
-    "energy": (2, 6, 20),
-    "xent": (25, 40, 100),
+    "energy": (0.5, 2, 20),
+    "xent": (10, 25, 100),
     "lstm": (5, 10, 30),
     "wave": (12, 25, 60),
     "tiny": (0.02, 0.2, 20),
-    "columns": (40, 80, 160),
+    "columns": (10, 40, 160),
     "conv": (8, 12, 30),
     "likelihood": (5, 20, 80),
 }

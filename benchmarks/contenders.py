@@ -15,9 +15,9 @@ DEFAULT = "loopgrad"
 # The options of "loopgrad-small": least memory while still faster than the baseline.
 SMALL: dict[str, dict[str, Any]] = {
     "energy": {"chunk_size": 16},
-    "xent": {"chunk_size": 192},
+    "xent": {"chunk_size": 128},
     "lstm": {"checkpoints": 24},
-    "wave": {"checkpoints": 16},
+    "wave": {"checkpoints": 8},
     "tiny": {"checkpoints": 64},
     "conv": {"checkpoints": 8},
     "likelihood": {"chunk_size": 4096},

@@ -39,7 +39,9 @@ def lstm(ours: bool, xla: bool, steps: int, batch: int, features: int, units: in
     return lambda: float(step((x, y))["loss"]), lambda _: model.get_weights()
 
 
-def cross_entropy(ours: bool, xla: bool, tokens: int, width: int, vocabulary: int) -> Prepared:
+def cross_entropy(
+    ours: bool, xla: bool, tokens: int, width: int, vocabulary: int, **options: Any
+) -> Prepared:
     import keras
     import tensorflow as tf
 
@@ -56,7 +58,7 @@ def cross_entropy(ours: bool, xla: bool, tokens: int, width: int, vocabulary: in
         with tf.GradientTape() as tape:
             tape.watch(hidden)
             if ours:
-                loss = loopgrad.losses.linear_cross_entropy(hidden, kernel, labels)
+                loss = loopgrad.losses.linear_cross_entropy(hidden, kernel, labels, **options)
             else:
                 loss = dense(labels, hidden @ kernel)
         return [loss, *tape.gradient(loss, [hidden, kernel])]
@@ -76,6 +78,8 @@ class Workload:
     compared: str
     full: dict[str, int]
     smoke: dict[str, int]
+    # Options for a second entry of loopgrad, which gives time for memory.
+    small: dict[str, int] | None = None
 
 
 WORKLOADS = {
@@ -92,6 +96,7 @@ WORKLOADS = {
         "loss and gradients",
         {"tokens": 8192, "width": 256, "vocabulary": 65536},
         {"tokens": 64, "width": 8, "vocabulary": 100},
+        {"chunk_size": 48},
     ),
 }
 
@@ -146,17 +151,19 @@ def report(name: str, smoke: bool, repeats: int) -> bool:
     titles = "peak MB", "working MB", "seconds", "peak", "working", "time", "difference"
     print(f"{'':24}" + "".join(title.rjust(12) for title in titles), flush=True)
     contenders = {
-        "loopgrad": (True, False),
-        workload.baseline: (False, False),
-        f"{workload.baseline}, XLA": (False, True),
+        "loopgrad": (True, False, sizes),
+        workload.baseline: (False, False, sizes),
+        f"{workload.baseline}, XLA": (False, True, sizes),
     }
+    for option, value in (workload.small or {}).items():
+        contenders[f"loopgrad, {option}={value}"] = (True, False, sizes | {option: value})
     found: dict[str, Measurement | None] = {}
-    for label, (ours, xla) in contenders.items():
-        result = found[label] = in_fresh_process(name, ours, xla, sizes, repeats)
+    for label, arguments in contenders.items():
+        result = found[label] = in_fresh_process(name, *arguments, repeats)
         cells = ["died, perhaps out of memory"]
         if result:
             cells = [*(f"{count / 1e6:.1f}" for count in result.figures[:2]), f"{result.seconds:.3f}"]
-        if result and (reference := found["loopgrad"]) and not ours:
+        if result and (reference := found["loopgrad"]) and result is not reference:
             difference = np.max([np.abs(a - b).max() for a, b in zip(result.arrays, reference.arrays)])
             cells += [f"{a / b:.2f}x" if b > 0 else "" for a, b in zip(result.figures, reference.figures)]
             cells += [f"{difference:.1e}"]

@@ -377,3 +377,9 @@ def test_another_backend_is_refused(hidden, reason):
 def test_recompute_refuses_a_function():
     with pytest.raises(TypeError, match=r"use loopgrad\.recompute"):
         Recompute(tf.tanh)
+
+
+def test_a_moved_private_name_of_keras_is_reported(monkeypatch):
+    monkeypatch.delattr(keras.layers.RNN, "_maybe_config_dropout_masks")
+    with pytest.raises(loopgrad.LoopgradError, match=r"moved \(RNN._maybe_config_dropout_masks\)"):
+        loopgrad.keras.RNN(keras.layers.GRUCell(2))

@@ -302,3 +302,14 @@ def test_a_pinned_tensor_can_be_vectorized():
         tf.vectorized_map(lambda xs: slopes(loopgrad, xs), batch),
         tf.stack([slopes(Plain, xs) for xs in batch]),
     )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "compiled"), [([3, 3, 4, 4], True), ([3, 3, 2, 4], False), ([1, 1, 4, 8192], False)]
+)
+def test_which_convolutions_are_compiled(kernel, compiled):
+    def total(images, kernel):
+        return loopgrad.reduce_loop(lambda x: tf.nn.conv2d(x, kernel, 1, "SAME"), images)
+
+    (loop,) = loopgrad.explain(total, tf.TensorSpec([5, 1, 6, 6, 4]), tf.TensorSpec(kernel)).loops
+    assert loop.compiled == compiled

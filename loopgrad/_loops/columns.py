@@ -11,7 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._loops.collectors import Collector, Columns
+from loopgrad._loops.collectors import Collector
+from loopgrad._loops.gradients import Columns
 from loopgrad._lowering.tiles import dividing
 from loopgrad._tensors import Values
 from loopgrad._tracing import costs, indexing

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow
 from loopgrad._errors import UnsupportedError
-from loopgrad._loops import collectors as collect
 from loopgrad._loops.collectors import Collector, Extent
+from loopgrad._loops.gradients import for_gradients, gradients_from
 from loopgrad._loops.machine import GO, NOTE, BackwardMachine
 from loopgrad._loops.memory import SAVED
 from loopgrad._loops.tally import LENGTH, Tally, result_shapes
@@ -57,9 +57,7 @@ class Reversal:
             if connected <= seeds:
                 break
             seeds |= connected
-        gradients = collect.for_gradients(
-            tuple(p for p in parts if p.source not in loop.carries), loop.sliced
-        )
+        gradients = for_gradients(tuple(p for p in parts if p.source not in loop.carries), loop.sliced)
         # A carry that the step overwrites has a gradient only if there may be no step at all.
         initial = wanted & (connected if loop.length and not loop.stops else seeds.intersection(loop.carries))
         return cls(loop, pulled, seeds, gradients, initial)
@@ -140,7 +138,7 @@ class Reversal:
         notes = {slot.removeprefix(NOTE): note for slot, note in inputs.items() if slot.startswith(NOTE)}
         adjoint = (tally.start, {name: inputs[name] for name in carried})
         (totals, cotangents), store = loop.schedule.backward(machine, adjoint, machine.saved(), notes, length)
-        gradients = collect.gradients_from(self.collectors, tally.finish(totals))
+        gradients = gradients_from(self.collectors, tally.finish(totals))
         if mode.compiled and isinstance(loop.schedule, Binomial):
             # XLA cannot write to an argument. As a result, the store can at least take an argument's place.
             gradients |= machine.stacked(store)

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradError
-from loopgrad._loops import collectors as collect
 from loopgrad._loops.collectors import Sum
+from loopgrad._loops.gradients import gradients_from
 from loopgrad._loops.sweep import Sweep
 from loopgrad._ops import kernel as kernels
 from loopgrad._ops.bind import walking_graph, watched
@@ -137,4 +137,4 @@ class _Shortcut:
         # These are the results that the backward sweep would give, so they have its derivatives.
         pulled = self.sweep.pulled(frozenset([slot]), wanted)
         bound = pulled.bind(pulled.complete(self.sweep.pulled_inputs(inputs, kept, cotangents)), scaled)
-        return collect.gradients_from(pulled.collectors, bound)
+        return gradients_from(pulled.collectors, bound)

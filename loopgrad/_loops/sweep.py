@@ -11,9 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad import _tensorflow
-from loopgrad._loops import collectors as collect
-from loopgrad._loops.collectors import Collector, Columns, Extent, Stack
+from loopgrad._loops.collectors import Collector, Extent, Stack
 from loopgrad._loops.columns import Blocks
+from loopgrad._loops.gradients import Columns, for_gradients, gradients_from
 from loopgrad._loops.memory import Entry
 from loopgrad._loops.options import Options
 from loopgrad._loops.tally import LENGTH, Tally, Totals, result_shapes, slices
@@ -67,7 +67,7 @@ class Sweep:
         pulled = self.pulled(frozenset(cotangents), wanted)
         if not pulled.collectors:
             return {}
-        return collect.gradients_from(pulled.collectors, pulled(self.pulled_inputs(inputs, kept, cotangents)))
+        return gradients_from(pulled.collectors, pulled(self.pulled_inputs(inputs, kept, cotangents)))
 
     def pulled_inputs(self, inputs: Values, kept: Values, cotangents: Values) -> Values:
         given = {cotangent_slot(self.whole, slot): cotangent for slot, cotangent in cotangents.items()}
@@ -87,7 +87,7 @@ class Sweep:
         if derived[0][1] != derived[-1][1]:
             # The body treats the short chunk differently. Whole gradients are the form that both have.
             derived = derive(zeros={part.source for _, parts in derived for part in parts})
-        gradients = collect.for_gradients(tuple(dict.fromkeys(derived[0][1] + derived[-1][1])), self.sliced)
+        gradients = for_gradients(tuple(dict.fromkeys(derived[0][1] + derived[-1][1])), self.sliced)
         stacked = {cotangent_slot(self.whole, seed.slot) for seed in seeds if isinstance(seed, Stack)}
         return dataclasses.replace(
             self,

@@ -9,14 +9,20 @@ import tensorflow as tf
 from loopgrad._tracing import costs
 from loopgrad._tracing.program import Node, Program
 
+# With more pairs of channels than this the products dominate, and TensorFlow's own kernel is faster at them.
+_MOST_PAIRS = 128 * 128
+
 
 def slow_one(program: Program) -> str | None:
-    """The type of a convolution in the program whose gradient XLA would still run slowly, if there is one."""
+    """The type of a convolution in the program that XLA would still run slowly, if there is one."""
     for node in program.nodes:
         if node.type.startswith("Conv2D"):
             image = node.specs[0] if node.type.endswith("Input") else program.value_specs[node.inputs[0]]
             kernel = node.specs[0] if node.type.endswith("Filter") else program.value_specs[node.inputs[1]]
-            if not _is_plain(node, image.shape, kernel.shape):
+            if (
+                not _is_plain(node, image.shape, kernel.shape)
+                or kernel.shape[2:].num_elements() > _MOST_PAIRS
+            ):
                 return node.type
         elif "Conv" in node.type and "Convert" not in node.type:
             return node.type

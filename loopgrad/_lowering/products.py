@@ -24,7 +24,8 @@ def added_in_panels(total: tf.Tensor, term: tf.Tensor) -> tf.Tensor | None:
     op = term.op
     while op.type in ("Identity", "Cast", "Reshape") and op.inputs[0].shape == shape:
         # Only a cast that loses nothing may be done later.
-        if op.inputs[0].dtype.size > op.outputs[0].dtype.size or not op.inputs[0].dtype.is_floating:
+        before, after = op.inputs[0].dtype, op.outputs[0].dtype
+        if before != after and not (before.is_floating and after.is_floating and before.size < after.size):
             return None
         op = op.inputs[0].op
     if op.type == "AddN":

@@ -15,7 +15,7 @@ _CPU_BYTES, _GPU_BYTES = 2**24, 2**29
 
 
 def fastest_chunk(step_bytes: Callable[[int], int], length: int | None, on_gpu: bool) -> int:
-    """The largest chunk that stays in cache, or that nearly matches what each step holds whatever its size."""
+    """The largest chunk that stays in cache, or that nearly matches what a step holds at any size."""
     most = min(length or _LARGEST_CHUNK, _LARGEST_CHUNK)
     sizes = [2**power for power in range(most.bit_length()) if 2**power < most] + [most]
     fixed = step_bytes(1)

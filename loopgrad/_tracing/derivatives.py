@@ -3,7 +3,6 @@
 import contextvars
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
-from typing import Protocol
 
 import tensorflow as tf
 
@@ -39,18 +38,9 @@ def tangent_slot(step: Step, slot: str) -> str:
     return f"t{step.order}:{slot}"
 
 
-class Seed(Protocol):
-    """Says how the cotangent of an output comes about. Hashable."""
-
-    @property
-    def slot(self) -> str: ...
-
-    def cotangent(self, step: Step, view: View) -> tf.Tensor: ...
-
-
 @dataclasses.dataclass(frozen=True)
 class Given:
-    """The cotangent is an input."""
+    """An output whose cotangent is an input. A subclass may compute it from other inputs."""
 
     slot: str
 
@@ -72,7 +62,7 @@ class Part:
 
 def pull_back(
     step: Step,
-    seeds: Sequence[Seed],
+    seeds: Sequence[Given],
     wanted: Collection[str],
     *,
     patched: Collection[str] = (),
