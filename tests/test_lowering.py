@@ -245,6 +245,7 @@ def test_a_column_out_of_range_still_raises():
         {"strides": [3, 4], "padding": "VALID"},
         {"strides": 1, "padding": "SAME", "dilations": [2, 3]},
         {"strides": [1, 2], "padding": [[0, 0], [4, 0], [1, 2], [0, 0]]},
+        {"strides": [2, 5], "padding": [[0, 0], [5, 7], [3, 0], [0, 0]]},
     ],
 )
 def test_the_gradients_of_convolutions(options):
@@ -305,11 +306,19 @@ def test_a_pinned_tensor_can_be_vectorized():
 
 
 @pytest.mark.parametrize(
-    ("kernel", "compiled"), [([3, 3, 4, 4], True), ([3, 3, 2, 4], False), ([1, 1, 4, 8192], False)]
+    ("shape", "dtype", "compiled"),
+    [
+        ([3, 3, 4, 4], tf.float32, True),
+        ([3, 3, 4, 4], tf.float64, False),
+        ([3, 3, 2, 4], tf.float32, False),
+        ([1, 1, 4, 8192], tf.float32, False),
+    ],
 )
-def test_which_convolutions_are_compiled(kernel, compiled):
+def test_which_convolutions_are_compiled(shape, dtype, compiled):
     def total(images, kernel):
         return loopgrad.reduce_loop(lambda x: tf.nn.conv2d(x, kernel, 1, "SAME"), images)
 
-    (loop,) = loopgrad.explain(total, tf.TensorSpec([5, 1, 6, 6, 4]), tf.TensorSpec(kernel)).loops
+    (loop,) = loopgrad.explain(
+        total, tf.TensorSpec([5, 1, 6, 6, 4], dtype), tf.TensorSpec(shape, dtype)
+    ).loops
     assert loop.compiled == compiled

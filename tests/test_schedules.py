@@ -24,7 +24,8 @@ class Simulator:
             state = body(*state)
         return state
 
-    def count_down(self, count, body, *state):
+    def count_down(self, count, body, *state, most=None):
+        assert most is None or count <= most
         for i in reversed(range(count)):
             state = body(i, *state)
         return state

@@ -72,11 +72,12 @@ class GraphMachine:
     def advance(self, point: Point, count: Count) -> Point:
         if isinstance(count, int) and count == 1:
             return self._step(point)[0]
-        return self._steps(count, lambda point: self._step(point)[:1], point)[0]
+        stop = point[POSITION] + tf.minimum(count, self.length - point[POSITION])
+        return self._steps(stop, lambda point: self._step(point)[:1], point)[0]
 
-    def _steps(self, count: Count, step: Callable[..., Any], point: Point, *rest: Any) -> tuple[Any, ...]:
-        """`point, *rest = step(point, *rest)`, `count` times or until the loop ends."""
-        stop, state = point[POSITION] + tf.minimum(count, self.length - point[POSITION]), (point, *rest)
+    def _steps(self, stop: tf.Tensor, step: Callable[..., Any], point: Point, *rest: Any) -> tuple[Any, ...]:
+        """`point, *rest = step(point, *rest)`, up to the position `stop` or the loop's end."""
+        state = (point, *rest)
         if self.mode.xla and self.recurrence.shifts:
             # XLA copies a carry that moves to another's place. After two steps, each is back in its own.
             state = self.loop(
@@ -224,16 +225,16 @@ class BackwardMachine(GraphMachine):
             products = {key: evaluated[name] for key, name in self._products.items()}
             return after, self.save(store, point[POSITION] - start, point | products)
 
-        return self._steps(count, step, point, store)[1]
+        return self._steps(start + count, step, point, store)[1]
 
     def count_down(
-        self, count: Count, body: Callable[..., Any], adjoint: Any, *state: Any
+        self, count: Count, body: Callable[..., Any], adjoint: Any, *state: Any, most: int | None = None
     ) -> tuple[Any, ...]:
         def turn(i: tf.Tensor, totals: Any, cotangents: Values, *state: Any) -> tuple[Any, ...]:
             adjoint, *rest = body(count - 1 - i, (totals, cotangents), *state)
             return *adjoint, *rest
 
-        totals, cotangents, *rest = self.tally.repeat(count, turn, *adjoint, *state)
+        totals, cotangents, *rest = self.tally.repeat(count, turn, *adjoint, *state, most=most)
         return (totals, cotangents), *rest
 
     def pull(self, adjoint: tuple[Any, Values], point: Point) -> tuple[Any, Values]:

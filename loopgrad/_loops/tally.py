@@ -122,7 +122,7 @@ class Tally:
         shapes = [self.invariants.get(path[-1], tensor.shape) for path, tensor in leaves_with_paths(state)]
 
         def step(*state: Any) -> Any:
-            result = tuple(body(*state))
+            result = tf.nest.map_structure(tf.convert_to_tensor, tuple(body(*state)))
             for tensor, shape in zip(tf.nest.flatten(result), shapes):
                 if tensor.dtype != tf.variant:
                     tensor.set_shape(shape)
@@ -134,8 +134,10 @@ class Tally:
             )
         )
 
-    def repeat(self, count: Count, body: Callable[..., Any], totals: Totals, *state: Any) -> tuple[Any, ...]:
-        """`totals, *state = body(i, totals, *state)` for i up to `count`."""
+    def repeat(
+        self, count: Count, body: Callable[..., Any], totals: Totals, *state: Any, most: int | None = None
+    ) -> tuple[Any, ...]:
+        """`totals, *state = body(i, totals, *state)` for i up to `count`, which `most` may bound."""
         if isinstance(count, int) and count <= 1:
             return tuple(body(tf.constant(0), totals, *state)) if count else (totals, *state)
 
@@ -144,10 +146,14 @@ class Tally:
                 lambda i, *_: i < stop, lambda i, *rest: (i + 1, *body(i, *rest)), (start, *state)
             )
 
-        def block(start: Any, *state: Any) -> tuple[Any, ...]:
-            stop, totals, *rest = run(start, start + tf.minimum(BLOCK, count - start), *state)
+        def block(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
+            stop, totals, *rest = run(start, stop, *state)
             return stop, {c.slot: c.flush(totals[c.slot]) for c in self.collectors}, *rest
 
-        if not self.blocked:
-            return run(0, count, totals, *state)[1:]
-        return self.loop(lambda start, *_: start < count, block, (0, totals, *state))[1:]
+        if not self.blocked or (count if isinstance(count, int) else most or BLOCK + 1) <= BLOCK:
+            return block(0, count, totals, *state)[1:]
+        return self.loop(
+            lambda start, *_: start < count,
+            lambda start, *state: block(start, start + tf.minimum(BLOCK, count - start), *state),
+            (0, totals, *state),
+        )[1:]

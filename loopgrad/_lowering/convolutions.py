@@ -19,10 +19,9 @@ def slow_one(program: Program) -> str | None:
         if node.type.startswith("Conv2D"):
             image = node.specs[0] if node.type.endswith("Input") else program.value_specs[node.inputs[0]]
             kernel = node.specs[0] if node.type.endswith("Filter") else program.value_specs[node.inputs[1]]
-            if (
-                not _is_plain(node, image.shape, kernel.shape)
-                or kernel.shape[2:].num_elements() > _MOST_PAIRS
-            ):
+            # The fast kernel has no double precision.
+            is_fast = _is_plain(node, image.shape, kernel.shape) and image.dtype != tf.float64
+            if not is_fast or kernel.shape[2:].num_elements() > _MOST_PAIRS:
                 return node.type
         elif "Conv" in node.type and "Convert" not in node.type:
             return node.type
@@ -32,8 +31,11 @@ def slow_one(program: Program) -> str | None:
 
 
 def _is_plain(node: Node, image: tf.TensorShape, kernel: tf.TensorShape) -> bool:
+    """Whether it is ungrouped, with channels last, and not both strided and dilated."""
     known = image.num_elements() and kernel.num_elements()
-    return bool(known) and node.attrs["data_format"].s == b"NHWC" and image[3] == kernel[2]
+    steps = zip(node.attrs["strides"].list.i, node.attrs["dilations"].list.i)
+    channels_last = node.attrs["data_format"].s == b"NHWC"
+    return bool(known) and channels_last and image[3] == kernel[2] and all(1 in pair for pair in steps)
 
 
 class _Geometry:
@@ -89,20 +91,25 @@ def _convolved(
 def image_gradient(
     node: Node, _: tf.Tensor, kernel: tf.Tensor, cotangent: tf.Tensor
 ) -> list[tf.Tensor] | None:
-    if (geometry := _geometry(node, node.specs[0].shape, kernel.shape, cotangent.shape)) is None:
+    """The pixels within one stride each see their own taps of the kernel, and come out as channels."""
+    shape = node.specs[0].shape
+    if (geometry := _geometry(node, shape, kernel.shape, cotangent.shape)) is None:
         return None
-    if geometry.strides != [1, 1]:  # Zeros go where the kernel did not stop.
-        (batch, height, width, channels), (down, across) = cotangent.shape, geometry.strides
-        gaps = [[0, 0], [0, 0], [0, down - 1], [0, 0], [0, across - 1], [0, 0]]
-        spread = tf.pad(cotangent[:, :, None, :, None], gaps)
-        spread = tf.reshape(spread, [batch, height * down, width * across, channels])
-        cotangent = spread[:, : geometry.travel[0] + 1, : geometry.travel[1] + 1]
-    before, after = (
-        [reach - pad for reach, pad in zip(geometry.reach, pads)]
-        for pads in (geometry.before, geometry.after)
-    )
-    flipped = tf.transpose(kernel[::-1, ::-1], [0, 1, 3, 2])
-    return [_convolved(cotangent, flipped, before, after, dilations=geometry.dilations)]
+    taps, counts, before, after, crop = [], [], [], [], [slice(None)]
+    for axis, (stride, padding) in enumerate(zip(geometry.strides, geometry.before)):
+        skipped, offset = divmod(padding, stride)
+        taps.append(-(-kernel.shape[axis] // stride))
+        counts.append(-(-(offset + shape[axis + 1]) // stride))
+        before.append((taps[-1] - 1) * geometry.dilations[axis] - skipped)
+        after.append(counts[-1] + skipped - cotangent.shape[axis + 1])
+        crop.append(slice(offset, offset + shape[axis + 1]))
+    (down, across), (height, width, ins, outs) = geometry.strides, kernel.shape
+    kernel = tf.pad(kernel, [[0, taps[0] * down - height], [0, taps[1] * across - width], [0, 0], [0, 0]])
+    kernel = tf.reshape(kernel, [taps[0], down, taps[1], across, ins, outs])[::-1, :, ::-1]
+    kernel = tf.reshape(tf.transpose(kernel, [0, 2, 5, 1, 3, 4]), [*taps, outs, -1])
+    found = _convolved(cotangent, kernel, before, after, dilations=geometry.dilations)
+    found = tf.transpose(tf.reshape(found, [-1, *counts, down, across, ins]), [0, 1, 3, 2, 4, 5])
+    return [tf.reshape(found, [-1, counts[0] * down, counts[1] * across, ins])[tuple(crop)]]
 
 
 def kernel_gradient(

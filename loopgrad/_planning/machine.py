@@ -60,8 +60,10 @@ class Machine(Protocol):
 class Reverser(Machine, Protocol):
     """A machine for the backward pass."""
 
-    def count_down(self, count: Int, body: Callable[..., State], adjoint: Adjoint, *state: Any) -> State:
-        """`adjoint, *state = body(i, adjoint, *state)` for i from `count - 1` to 0."""
+    def count_down(
+        self, count: Int, body: Callable[..., State], adjoint: Adjoint, *state: Any, most: int | None = None
+    ) -> State:
+        """`adjoint, *state = body(i, adjoint, *state)` for i from `count - 1` to 0; count <= `most`."""
 
     def segment_store(self, size: int, point: Point, with_products: bool) -> Store:
         """Room for what `pull` needs of `size` points, and perhaps for their steps' matrix products."""

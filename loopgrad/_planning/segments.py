@@ -6,13 +6,12 @@ from loopgrad._planning.machine import Adjoint, Int, Machine, Point, Reverser, S
 
 
 def _checkpoint_every(machine: Machine, point: Point, length: int, size: int | None) -> tuple[Point, Store]:
-    def segment(point: Point, store: Store) -> State:
-        store = machine.save(store, machine.position(point) // length, point)
-        return machine.advance(point, length), store
+    def segment(place: Int, point: Point, store: Store) -> State:
+        store = machine.save(store, place, point)
+        return place + 1, machine.advance(point, length), store
 
-    point, store = machine.loop(
-        lambda point, _: machine.unfinished(point), segment, (point, machine.store(size, point))
-    )
+    state = (0, point, machine.store(size, point))
+    _, point, store = machine.loop(lambda _, point, __: machine.unfinished(point), segment, state)
     return point, store
 
 
@@ -68,14 +67,20 @@ class TwoLevel:
     def backward(
         self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
     ) -> tuple[Adjoint, Store]:
-        def reverse(segment: Int, adjoint: Adjoint, inner: Store) -> State:
-            start = segment * self.length
-            count = machine.minimum(self.length, steps - start)
-            inner = machine.advance_saving(inner, machine.load(store, segment, start), count)
-            (adjoint,) = machine.count_down(
-                count, lambda i, adjoint: (machine.pull(adjoint, machine.load(inner, i, start + i)),), adjoint
-            )
-            return adjoint, inner
+        def reverse(segment: Int, count: Int, adjoint: Adjoint, inner: Store) -> State:
+            def pull(i: Int, adjoint: Adjoint) -> State:
+                return (machine.pull(adjoint, machine.load(inner, i, start + i)),)
 
+            start = segment * self.length
+            inner = machine.advance_saving(inner, machine.load(store, segment, start), count)
+            return (
+                segment - 1,
+                self.length,
+                *machine.count_down(count, pull, adjoint, most=self.length),
+                inner,
+            )
+
+        last = (steps - 1) // self.length
         inner = machine.segment_store(self.length, machine.load(store, 0, 0), self.with_products)
-        return machine.count_down((steps + self.length - 1) // self.length, reverse, adjoint, inner)[0], store
+        state = (last, steps - last * self.length, adjoint, inner)
+        return machine.loop(lambda segment, *_: segment >= 0, reverse, state)[2], store
