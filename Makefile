@@ -12,9 +12,10 @@ demo: .venv/.base
 test: .venv/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-# The conformance suite on the oldest supported TensorFlow.
+# The conformance suite, and the values of the rewrites for XLA, on the oldest supported TensorFlow.
 test-oldest: .venv-oldest/.ready
-	$(OLDEST)/pytest -q -n auto --maxprocesses 4 --dist worksteal tests/test_conformance.py
+	$(OLDEST)/pytest -q -n auto --maxprocesses 4 --dist worksteal tests/test_conformance.py \
+		tests/test_lowering.py::test_random_bodies
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -42,7 +42,6 @@ _ATTRIBUTES = {
     "hlo_pb2": ("HloProto",),
     "gradients_util": ("PossibleTapeGradientTypes", "_GradientsHelper"),
     "control_flow_ops": ("XLAControlFlowContext",),
-    "converters": ("RegisterPFor", "_pfor_converter_registry"),
     "pfor": ("_pfor_impl",),
     "parser": ("parse_entity",),
     "nest": ("yield_flat_paths",),
@@ -76,7 +75,6 @@ try:
         while_v2,
     )
     from tensorflow.python.ops.parallel_for import control_flow_ops as pfor
-    from tensorflow.python.ops.parallel_for import pfor as converters
     from tensorflow.python.util import nest
 except ImportError as error:
     raise _moved(error) from error
@@ -102,17 +100,10 @@ tape_is_active = record.could_possibly_record
 variable_accessed = resource_variable_ops.variable_accessed
 # The seed attribute of a random op that was given a seed of its own and no global one.
 DEFAULT_GRAPH_SEED = random_seed.DEFAULT_GRAPH_SEED
+# Keeps XLA from merging a recomputation with the computation that it repeats.
+optimization_barrier = gen_xla_ops.xla_optimization_barrier
 # tf.nest has no paths, and error messages need them.
 leaf_paths = nest.yield_flat_paths
-
-
-def behind_barrier(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Keeps XLA from merging or fusing what computes `tensors` with what uses them. No public op does."""
-    # Only XLA has the op, and TensorFlow may reuse or vectorize the enclosing trace outside XLA.
-    if "XlaOptimizationBarrier" not in converters._pfor_converter_registry:
-        converters.RegisterPFor("XlaOptimizationBarrier")(lambda call: list(call.inputs))
-    barrier = tf.function(gen_xla_ops.xla_optimization_barrier, jit_compile=True, autograph=False)
-    return list(barrier(tensors)) if tensors else []
 
 
 def is_watched(tensor: tf.Tensor) -> bool:

@@ -285,10 +285,7 @@ def test_a_maximum_finds_its_winner_however_xla_rounds(place):
         }
         return lib.map_loop(bodies[place], xs, jit_compile=True)
 
-    args = normal(2, 6, 3), normal(5, 3)
-    agrees(program, *args, mode="function")
-    function = tf.function(taped(lambda *args: program(loopgrad, *args)), jit_compile=True)
-    assert "opt-barrier" in function.experimental_get_compiler_ir(*args)("hlo")
+    agrees(program, normal(2, 6, 3), normal(5, 3), mode="function")
 
 
 def test_a_pinned_tensor_can_be_vectorized():

@@ -1,10 +1,12 @@
-"""Makes XLA compute once a tensor that is compared with its own maximum or minimum.
+"""Makes XLA's CPU code compute once a tensor that is compared with its own maximum or minimum.
 
 The gradient of `reduce_max(x)` goes to where `x` equals the result. XLA may compute `x` again for that
 comparison and round it differently. Then no entry wins, and the gradient is NaN.
 """
 
 import dataclasses
+
+import tensorflow as tf
 
 from loopgrad._lowering.kinds import PIN
 from loopgrad._tracing import costs
@@ -29,7 +31,7 @@ def pinned(program: Program) -> Program:
     """The program with each such tensor behind a `PIN` node. The comparison may be in another function."""
     handed = (node.inputs for node in program.nodes if node.type in ("Equal", "Identity") or node.bodies)
     names = _reduced(program) & set(program.outputs).union(*handed) - {""}
-    if not names:
+    if not names or costs.on_gpu():
         return program
     nodes = []
     for node in program.nodes:
@@ -43,3 +45,16 @@ def pinned(program: Program) -> Program:
         for name, spec in loose.items():
             nodes.append(Node(f"{name} pin", PIN, Kind.PURE, {}, (f"{name} loose",), (name,), (spec,)))
     return dataclasses.replace(program, nodes=tuple(nodes))
+
+
+def pin(_: Node, tensor: tf.Tensor) -> list[tf.Tensor]:
+    """Hand `tensor` through a loop that takes no step, which XLA cannot tell and does not fuse across.
+
+    An optimization barrier would not do: older releases remove it before they fuse.
+    """
+
+    def never(tensor: tf.Tensor) -> tf.Tensor:
+        first = tf.reduce_sum(tf.reshape(tensor, [-1])[:1])
+        return (first < 0) & (first > 0)
+
+    return list(tf.while_loop(never, lambda tensor: [-tensor], [tensor], parallel_iterations=1))

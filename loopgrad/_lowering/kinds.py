@@ -1,6 +1,6 @@
 """The ops whose treatment of axes is simple enough to split them along one."""
 
-# The type of a node that hands its input on through an optimization barrier.
+# The type of a node that hands its input on, and keeps XLA from computing it twice.
 PIN = "Pin"
 # Each entry of the result depends on that entry of the broadcast inputs alone.
 ELEMENTWISE = frozenset(

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad import _tensorflow
-from loopgrad._lowering import convolutions, kinds, lanes
+from loopgrad._lowering import convolutions, extremes, kinds, lanes
 from loopgrad._tracing import costs, indexing
 from loopgrad._tracing.program import Node
 
@@ -116,7 +116,7 @@ _RULES: dict[str, Callable[..., Results]] = {
     "StridedSliceGrad": _strided_slice_gradient,
     "Roll": _roll,
     "Sum": _sum,
-    kinds.PIN: lambda _, tensor: _tensorflow.behind_barrier([tensor]),
+    kinds.PIN: extremes.pin,
     "Conv2DBackpropInput": convolutions.image_gradient,
     "Conv2DBackpropFilter": convolutions.kernel_gradient,
     "MatMul": _small_product,

@@ -1,5 +1,7 @@
 """A step run once, as an op that keeps only its inputs. Its gradient is such an op too."""
 
+import tensorflow as tf
+
 from loopgrad import _tensorflow
 from loopgrad._ops import kernel as kernels
 from loopgrad._ops.bind import bind
@@ -13,13 +15,18 @@ def compute(step: Step, inputs: Values, name: str, repeats: bool = False) -> Val
 
     def emit(inputs: Values, mode: Mode) -> Values:
         if repeats and mode.xla:
-            slots = [slot for slot, tensor in inputs.items() if is_inexact(tensor.dtype)]
-            inputs = inputs | dict(zip(slots, _tensorflow.behind_barrier([inputs[s] for s in slots])))
+            inputs = inputs | _behind_barrier({s: t for s, t in inputs.items() if is_inexact(t.dtype)})
         outputs, state = step.run(inputs, open_state([step], inputs, mode, checked=False), mode)
         return outputs if step.order else outputs | close_state(state)
 
     used = {slot: tensor for slot, tensor in inputs.items() if slot in step.inputs}
     return kernels.kernel(("apply", repeats), emit, used, [step], name=name, opaque=repeats)(used)
+
+
+def _behind_barrier(values: Values) -> Values:
+    # Compiled by itself, since TensorFlow may reuse the enclosing trace outside XLA.
+    barrier = tf.function(_tensorflow.optimization_barrier, jit_compile=True, autograph=False)
+    return dict(zip(values, barrier(list(values.values())))) if values else {}
 
 
 def apply(step: Step, inputs: Values, name: str) -> Values:
