@@ -24,11 +24,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.fixture(scope="session")
-def runner(pytestconfig: pytest.Config) -> Iterator[Runner]:
-    """One runner for the whole suite. Its records are saved at the end, of an interrupted run too."""
-    runner = Runner()
-    yield runner
-    records = list(runner.records.values())
+def shared_runner() -> Runner:
+    return Runner()
+
+
+@pytest.fixture
+def runner(shared_runner: Runner, pytestconfig: pytest.Config) -> Iterator[Runner]:
+    """The suite's one runner. Its records are saved after each case, so that a killed run keeps them."""
+    yield shared_runner
+    records = list(shared_runner.records.values())
     if any(record.size == "smoke" for record in records):
         name = "smoke.json"
     else:
