@@ -12,11 +12,11 @@ from benchmarks.workloads import Workload
 BASELINE = "while"
 DEFAULT = "loopgrad"
 
-# The options of "loopgrad-small": least memory while still faster than the baseline.
+# The options of "loopgrad-small", which give time for memory.
 SMALL: dict[str, dict[str, Any]] = {
-    "energy": {"chunk_size": 16},
+    "energy": {"chunk_size": 8},
     "xent": {"chunk_size": 128},
-    "lstm": {"checkpoints": 24},
+    "lstm": {"checkpoints": 48},
     "wave": {"checkpoints": 8},
     "tiny": {"checkpoints": 64},
     "conv": {"checkpoints": 8},

@@ -319,3 +319,44 @@ def test_which_convolutions_are_compiled(shape, dtype, compiled):
         total, tf.TensorSpec([5, 1, 6, 6, 4], dtype), tf.TensorSpec(shape, dtype)
     ).loops
     assert loop.compiled == compiled
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "other_ops", "compiled"),
+    [(16, 1, 0, True), (256, 1, 0, False), (256, 1, 3, False), (64, 32, 0, False), (64, 32, 8, True)],
+)
+def test_a_large_image_is_compiled_only_if_other_ops_repay_it(side, channels, other_ops, compiled):
+    def final(image, kernel):
+        def step(image, _):
+            image = tf.nn.conv2d(image, kernel, 1, "SAME")
+            for _ in range(other_ops):
+                image = tf.sin(image)
+            return image, None
+
+        return loopgrad.scan(step, image, 100)[0]
+
+    (loop,) = loopgrad.explain(
+        final, tf.TensorSpec([1, side, side, channels]), tf.TensorSpec([3, 3, channels, channels])
+    ).loops
+    assert loop.compiled == compiled
+
+
+@pytest.mark.parametrize("checkpoints", ["auto", "all", 3])
+def test_a_compiled_loop_whose_gradient_is_a_graph(checkpoints):
+    image, kernel = tf.random.normal([2, 64, 64, 32], seed=0), tf.random.normal([3, 3, 32, 32], seed=1) / 20
+
+    def slope(kernel, **options):
+        def step(image, _):
+            return image + 0.1 * tf.tanh(tf.nn.conv2d(image, kernel, 1, "SAME")), None
+
+        with tf.GradientTape() as tape:
+            tape.watch(kernel)
+            final = loopgrad.scan(step, image, 9, checkpoints=checkpoints, **options)[0]
+        return tape.gradient(final, kernel, image)
+
+    function = tf.function(slope).get_concrete_function(kernel)
+    assert [
+        op.node_def.attr["_XlaMustCompile"].b for op in function.graph.get_operations() if "Call" in op.type
+    ] == [True, False]
+    expected = slope(kernel, jit_compile=False)
+    assert tf.norm(function(kernel) - expected) < 1e-5 * tf.norm(expected)

@@ -4,6 +4,9 @@ XLA's CPU backend has a fast kernel for one order of axes. It rearranges a gradi
 order only outside loops, and inside them falls back on code that is ten times slower.
 """
 
+import math
+from collections.abc import Iterator
+
 import tensorflow as tf
 
 from loopgrad._tracing import costs
@@ -11,23 +14,38 @@ from loopgrad._tracing.program import Node, Program
 
 # With more pairs of channels than this the products dominate, and TensorFlow's own kernel is faster at them.
 _MOST_PAIRS = 128 * 128
+# For each result pixel and tap of the kernel, XLA is this much slower, however few the channels. A graph
+# takes longer to start each convolution.
+_SECONDS_PER_TAP, _SECONDS_TO_START = 8e-9, 6e-5
 
 
 def slow_one(program: Program) -> str | None:
-    """The type of a convolution in the program that XLA would still run slowly, if there is one."""
+    """The type of a convolution in the program that makes XLA slower than a graph, if there is one."""
+    losses = [(_seconds_lost(node, owner), node.type) for node, owner in _owned_nodes(program)]
+    return max(losses)[1] if sum(seconds for seconds, _ in losses) > 0 else None
+
+
+def _owned_nodes(program: Program) -> Iterator[tuple[Node, Program]]:
     for node in program.nodes:
-        if node.type.startswith("Conv2D"):
-            image = node.specs[0] if node.type.endswith("Input") else program.value_specs[node.inputs[0]]
-            kernel = node.specs[0] if node.type.endswith("Filter") else program.value_specs[node.inputs[1]]
-            # The fast kernel has no double precision.
-            is_fast = _is_plain(node, image.shape, kernel.shape) and image.dtype != tf.float64
-            if not is_fast or kernel.shape[2:].num_elements() > _MOST_PAIRS:
-                return node.type
-        elif "Conv" in node.type and "Convert" not in node.type:
-            return node.type
-        elif found := next(filter(None, map(slow_one, node.bodies)), None):
-            return found
-    return None
+        yield node, program
+        for body in node.bodies:
+            yield from _owned_nodes(body)
+
+
+def _seconds_lost(node: Node, program: Program) -> float:
+    """About how much longer the op takes under XLA. It is negative for all but convolutions."""
+    if not node.type.startswith("Conv2D"):
+        return math.inf if "Conv" in node.type and "Convert" not in node.type else -costs.op_seconds(node)
+    given = [program.value_specs[name] for name in node.inputs]
+    image = node.specs[0] if node.type.endswith("Input") else given[0]
+    kernel = node.specs[0] if node.type.endswith("Filter") else given[1]
+    result = node.specs[0] if node.type == "Conv2D" else given[2]
+    # The fast kernel has no double precision.
+    is_fast = _is_plain(node, image.shape, kernel.shape) and image.dtype != tf.float64
+    if not is_fast or kernel.shape[2:].num_elements() > _MOST_PAIRS:
+        return math.inf
+    taps = (result.shape[:3].num_elements() or 0) * kernel.shape[:2].num_elements()
+    return _SECONDS_PER_TAP * taps - _SECONDS_TO_START - costs.op_seconds(node)
 
 
 def _is_plain(node: Node, image: tf.TensorShape, kernel: tf.TensorShape) -> bool:

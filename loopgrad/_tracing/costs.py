@@ -101,6 +101,12 @@ def graph_seconds(program: Program) -> float:
         inner = sum(graph_seconds(body) for body in node.bodies) * (
             _ASSUMED_TURNS if node.type in LOOPS else 1
         )
-        if node.type not in ("Const", "Identity"):
-            seconds += _SECONDS_PER_OP + _SECONDS_PER_BYTE * sum(map(size, node.specs)) + inner
+        seconds += op_seconds(node) + inner
     return seconds
+
+
+def op_seconds(node: Node) -> float:
+    """What a graph spends on starting an op and writing its results. XLA spares most of it."""
+    if node.type in ("Const", "Identity"):
+        return 0
+    return _SECONDS_PER_OP + _SECONDS_PER_BYTE * sum(map(size, node.specs))
