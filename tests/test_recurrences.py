@@ -178,6 +178,17 @@ def test_segments_that_keep_their_matrix_products():
     agrees(program, normal(23, 256), normal(256, 256), mode="function")
 
 
+def test_a_product_with_a_short_inner_axis_is_made_again():
+    def program(lib, x, w):
+        return lib.scan(lambda h, item: (tf.tanh(item @ w[:8] + h @ w / 16), None), w[:64], x)[0]
+
+    args = normal(48, 64, 8), normal(256, 256)
+    agrees(program, *args, mode="function")
+    # A segment holds carries and as many products. With both products it would be 4 steps long.
+    (loop,) = loopgrad.explain(lambda *args: program(loopgrad, *args), *args).loops
+    assert "10 segments of 5, products kept" in loop.notes[0]
+
+
 def test_shape_ops_and_a_nested_function_under_xla_with_an_unknown_batch():
     @tf.function
     def mix(h, w):

@@ -89,8 +89,13 @@ def kept_products(program: Program) -> list[Node]:
     """The matrix products to keep from a step's second run for its gradient, if they dominate its time."""
     if product_seconds(program) < graph_seconds(program) / 3:
         return []
+    # One with a short inner axis is made again faster than it is written and read.
     return [
-        node for node in program.nodes if node.type in PRODUCTS and node.specs[0].shape.is_fully_defined()
+        node
+        for node in program.nodes
+        if node.type in PRODUCTS
+        and node.specs[0].shape.is_fully_defined()
+        and _SECONDS_PER_FLOP * flops(node, program) > 2 * _SECONDS_PER_BYTE * size(node.specs[0])
     ]
 
 
