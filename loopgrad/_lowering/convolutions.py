@@ -5,7 +5,6 @@ order only outside loops, and inside them falls back on code that is ten times s
 """
 
 import math
-from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -21,15 +20,8 @@ _SECONDS_PER_TAP, _SECONDS_TO_START = 8e-9, 6e-5
 
 def slow_one(program: Program) -> str | None:
     """The type of a convolution in the program that makes XLA slower than a graph, if there is one."""
-    losses = [(_seconds_lost(node, owner), node.type) for node, owner in _owned_nodes(program)]
+    losses = [(_seconds_lost(node, owner), node.type) for node, owner in program.walk_with_owners()]
     return max(losses)[1] if sum(seconds for seconds, _ in losses) > 0 else None
-
-
-def _owned_nodes(program: Program) -> Iterator[tuple[Node, Program]]:
-    for node in program.nodes:
-        yield node, program
-        for body in node.bodies:
-            yield from _owned_nodes(body)
 
 
 def _seconds_lost(node: Node, program: Program) -> float:

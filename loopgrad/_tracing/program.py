@@ -93,10 +93,14 @@ class Program:
 
     def walk(self) -> Iterator[Node]:
         """Every node, nested ones included."""
+        return (node for node, _ in self.walk_with_owners())
+
+    def walk_with_owners(self) -> Iterator[tuple[Node, "Program"]]:
+        """Every node with the program that holds it, in which its inputs' names have their meaning."""
         for node in self.nodes:
-            yield node
+            yield node, self
             for body in node.bodies:
-                yield from body.walk()
+                yield from body.walk_with_owners()
 
     @functools.cached_property
     def used(self) -> frozenset[str]:
