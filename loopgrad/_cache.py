@@ -1,32 +1,65 @@
 """A bounded cache for what is costly to build: gradient programs and compiled functions."""
 
 import collections
+import contextlib
+import contextvars
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, TypeVar
+
+from loopgrad import _tensorflow, _thresholds
 
 T = TypeVar("T")
 
+_verifying = contextvars.ContextVar("verifying", default=False)
+
+
+class StaleEntryError(AssertionError):
+    """A key leaves out something that its entry depends on."""
+
+
+@contextlib.contextmanager
+def verifying() -> Iterator[None]:
+    """For tests: every hit builds its entry again, and raises `StaleEntryError` if the two differ."""
+    token = _verifying.set(True)
+    try:
+        yield
+    finally:
+        _verifying.reset(token)
+
 
 class Cache(Generic[T]):
-    """Keeps the most recently used entries. Two threads may build one entry; both get the first."""
+    """Keeps the most recently used entries. Two threads may build one entry; both get the first.
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    The process's settings are part of every key.
+
+    Args:
+      size: The most entries to keep.
+      content: What must be equal in two entries that were built for one key.
+    """
+
+    def __init__(self, size: int, content: Callable[[T], object]) -> None:
+        self._size, self._content = size, content
         self._entries: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
         self._lock = threading.Lock()
         self.builds = 0
 
-    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+    def get(self, key: Hashable, build: Callable[[], T], keep: Callable[[T], bool] = lambda _: True) -> T:
+        """The entry for `key`. One that has to be built is stored if `keep` says so."""
+        key = key, _thresholds.current(), _tensorflow.switches()
         with self._lock:
-            if key in self._entries:
+            if (value := self._entries.get(key)) is not None:
                 self._entries.move_to_end(key)
-                return self._entries[key]
         # Outside the lock: building traces, and tracing may come back here for a nested loop.
+        if value is not None:
+            if _verifying.get() and (old := self._content(value)) != (new := self._content(build())):
+                raise StaleEntryError(f"The entry for {key} is {old}, but would now be {new}.")
+            return value
         value = build()
         with self._lock:
             self.builds += 1
-            value = self._entries.setdefault(key, value)
+            if keep(value):
+                value = self._entries.setdefault(key, value)
             while len(self._entries) > self._size:
                 self._entries.popitem(last=False)
         return value

@@ -25,7 +25,8 @@ _ATTRIBUTES = {
         "should_record_backprop",
         "could_possibly_record",
     ),
-    "ops": ("_gradient_registry",),
+    "ops": ("_gradient_registry", "get_dtype_conversion_mode"),
+    "config": ("is_op_determinism_enabled",),
     "while_v2": ("_get_graph", "_WhileBodyGradFuncGraph"),
     "cond_v2": ("get_func_graphs",),
     "forwardprop_util": ("pack_tangents", "push_forwardprop_state"),
@@ -62,7 +63,7 @@ try:
     from tensorflow.python.autograph.impl import api as autograph
     from tensorflow.python.autograph.pyct import parser
     from tensorflow.python.eager import context, forwardprop_util, imperative_grad, record
-    from tensorflow.python.framework import ops, random_seed, tensor_util
+    from tensorflow.python.framework import config, ops, random_seed, tensor_util
     from tensorflow.python.framework.func_graph import FuncGraph
     from tensorflow.python.framework.ops import Graph, Operation  # noqa: F401
     from tensorflow.python.ops import (
@@ -169,6 +170,15 @@ def static_value(tensor: tf.Tensor) -> Any:
     """As `tf.get_static_value`, which does not see through `tf.shape(x)[0]` and arithmetic on it."""
     known = tf.get_static_value(tensor)
     return tensor_util.try_evaluate_constant(tensor) if known is None else known
+
+
+def switches() -> tuple[Any, ...]:
+    """TensorFlow's global settings that change which ops a function or a gradient is traced to."""
+    return (
+        config.is_op_determinism_enabled(),
+        ops.get_dtype_conversion_mode(),
+        tuple(context.context().op_callbacks),
+    )
 
 
 def in_xla_context() -> bool:

@@ -4,6 +4,26 @@ import numpy as np
 import tensorflow as tf
 
 import loopgrad
+from loopgrad._thresholds import Thresholds
+
+# Sends tensors of a few entries, and loops of a few steps, down the paths that large ones take.
+AS_IF_LARGE = Thresholds(
+    seconds_worth_compiling=0,
+    patched_entries=0,
+    cached_bytes=8,
+    lane_entries=0,
+    narrowest_panel=1,
+    fewest_column_blocks=2,
+    narrowest_column_block=2,
+    small_product=0,
+    sum_block=2,
+    large_sum_block=2,
+    paired_carry_bytes=0,
+    in_place_carry_bytes=0,
+    longest_reserved_list=0,
+    kept_products_share=0,
+    kept_product_ratio=0,
+)
 
 REDUCERS = {
     "sum": tf.reduce_sum,

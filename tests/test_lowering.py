@@ -8,18 +8,16 @@ import tensorflow as tf
 from harness import Plain, agrees, assert_close, normal, taped
 
 import loopgrad
-from loopgrad._lowering import lanes
-from loopgrad._ops.kernel import kernels
+from loopgrad import _thresholds
 from loopgrad._tracing import costs
 
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
     """Makes a float64 tensor of 100 entries large."""
-    monkeypatch.setattr(costs, "cached_bytes", lambda: 400)
     monkeypatch.setattr(costs, "on_gpu", lambda: False)
-    monkeypatch.setattr(lanes, "_FEWEST_ENTRIES", 16)
-    monkeypatch.setattr(kernels, "_entries", type(kernels._entries)())
+    with _thresholds.replaced(_thresholds.Thresholds(cached_bytes=400, lane_entries=16)):
+        yield
 
 
 def compiled_shapes(program, *args, order=1):

@@ -5,14 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad import _thresholds
 from loopgrad._lowering import products
 from loopgrad._tensors import Count, Values, dimension, prepend, shape_of
 from loopgrad._tracing import costs
 from loopgrad._tracing.derivatives import Given
 
-# Sums longer than this are added up in blocks, and the blocks in double precision. Large sums wait
-# longer, since that takes twice their memory again. 1,024 float32 terms are off by 1e-5 at worst.
-BLOCK, _LARGE_BLOCK, _LARGE_BYTES = 128, 1024, 2**20
+_LARGE_BYTES = 2**20
 WIDER = {
     tf.float16: tf.float32,
     tf.bfloat16: tf.float32,
@@ -81,7 +80,9 @@ def drifts(total: tf.Tensor, extent: Extent) -> bool:
         return False
     entries = total.shape.num_elements()
     large = entries is not None and entries * total.dtype.size > _LARGE_BYTES
-    return not isinstance(extent.steps, int) or extent.steps > (_LARGE_BLOCK if large else BLOCK)
+    thresholds = _thresholds.current()
+    block = thresholds.large_sum_block if large else thresholds.sum_block
+    return not isinstance(extent.steps, int) or extent.steps > block
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad import _thresholds
 from loopgrad._loops.collectors import Collector
 from loopgrad._loops.gradients import Columns
 from loopgrad._lowering.tiles import dividing
@@ -19,7 +20,7 @@ from loopgrad._tracing import costs, indexing
 from loopgrad._tracing.program import Node, Program
 from loopgrad._tracing.step import INDEX, Step
 
-_WIDEST, _NARROWEST, _FEWEST_BLOCKS = 128, 8, 8
+_WIDEST = 128
 _CACHE_LINE = 64  # Bytes.
 
 
@@ -52,9 +53,10 @@ class Blocks:
         if not (reads or writes) or not all(fits(*column) for column in writes):
             return None
         common = math.gcd(length, *(fixed[slot].shape[axis] for slot, axis in writes))
-        most = min(_WIDEST, length // _FEWEST_BLOCKS)
+        thresholds = _thresholds.current()
+        most = min(_WIDEST, length // thresholds.fewest_column_blocks)
         width = dividing(common, most) or dividing(common, most // 2) or 0
-        return cls(width, reads) if width >= _NARROWEST else None
+        return cls(width, reads) if width >= thresholds.narrowest_column_block else None
 
     def load(self, inputs: Values, start: tf.Tensor) -> Values:
         """For each read, the columns from `start` on as rows."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from loopgrad import _thresholds
 from loopgrad._loops.memory import SAVED
 from loopgrad._loops.tally import Tally, slices
 from loopgrad._tensors import Count, Values, shape_of
@@ -22,7 +23,6 @@ POSITION, TOTALS, GO = "position", "totals", "go"
 # Starts the slots of a schedule's notes, on their way from one pass to the other.
 NOTE = "note "
 _PRODUCT = "product "
-_LONGEST_RESERVED = 2**20
 Point = dict[str, Any]
 
 
@@ -133,7 +133,9 @@ class GraphMachine:
     def _list(self, size: int | None, shape: Any, dtype: tf.DType) -> tf.Tensor:
         # Outside XLA a list holds references, of any shapes. A very long one grows as it is filled.
         shape = tf.cast(shape, tf.int32) if self.mode.xla else -1
-        self.growing = not self.mode.xla and (size is None or size > _LONGEST_RESERVED)
+        self.growing = not self.mode.xla and (
+            size is None or size > _thresholds.current().longest_reserved_list
+        )
         room = 0 if self.growing else size
         return tf.raw_ops.TensorListReserve(element_shape=shape, num_elements=room, element_dtype=dtype)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad import _thresholds
 from loopgrad._loops.collectors import Extent, Stack
 from loopgrad._loops.machine import GO, NOTE, POSITION, TOTALS, ForwardMachine
 from loopgrad._loops.memory import SAVED, Entry
@@ -21,8 +22,6 @@ from loopgrad._tensors import Count, Values
 from loopgrad._tracing import costs, replay
 from loopgrad._tracing.derivatives import reached
 from loopgrad._tracing.step import Mode, Step, close_state, logs_of, open_state
-
-_COSTLY_COPY = 2**15  # Bytes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +147,8 @@ class Recurrence:
         """Whether the step keeps each large carry for one more step under another name, as leapfrog does."""
         program, specs = self.step.program, self.step.specs
         sources = {slot: program.origins.get(name) for slot, name in zip(self.step.outputs, program.outputs)}
-        large = {slot for slot in self.carries if costs.size(specs[slot]) >= _COSTLY_COPY}
+        least = _thresholds.current().paired_carry_bytes
+        large = {slot for slot in self.carries if costs.size(specs[slot]) >= least}
         kept = {program.labels[source] for slot in large if (source := sources[slot]) is not None}
         return bool(kept) and not self.stops and kept == {slot for slot in large if sources[slot] is None}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad import _thresholds
 from loopgrad._cache import Cache
 from loopgrad._errors import LoopgradError, LoopgradValueError, UnsupportedError
 from loopgrad._loops.options import Options
@@ -28,9 +29,7 @@ from loopgrad._tracing.trace import in_body
 # The limit of the loop whose body is being traced.
 _enclosing: contextvars.ContextVar[int | None] = contextvars.ContextVar("enclosing", default=None)
 # Trying plans is costly, and an eager training step would try the same ones every time.
-_decisions: Cache[Any] = Cache(256)
-# From this size on, sparing a copy of the checkpoints is worth a second compiled function.
-_LARGE_CARRY = 2**17
+_decisions: Cache[Any] = Cache(256, lambda decision: decision)
 
 
 @contextlib.contextmanager
@@ -151,7 +150,8 @@ def planned_recurrence(loop: Recurrence, inputs: Values, checkpoints: int | str,
         and _limit(loop.options) is None
         and _is_taped(loop, inputs)
     )
-    loop = dataclasses.replace(loop, in_place=taped_here and loop.carry_bytes >= _LARGE_CARRY)
+    is_large = loop.carry_bytes >= _thresholds.current().in_place_carry_bytes
+    loop = dataclasses.replace(loop, in_place=taped_here and is_large)
     preferred = choice.schedule_for(checkpoints, length, loop.carry_bytes, loop.product_bytes)
     if preferred == KeepAll(None):
         if xla or loop.options.memory_limit is not None:

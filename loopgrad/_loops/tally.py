@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._loops.collectors import BLOCK, Collector, Extent, Stack, Sum
+from loopgrad import _thresholds
+from loopgrad._loops.collectors import Collector, Extent, Stack, Sum
 from loopgrad._tensors import Count, Values, leaves_with_paths, shape_of, spec_of
 from loopgrad._tracing import indexing
 from loopgrad._tracing.step import INDEX, Mode, Step
@@ -150,10 +151,11 @@ class Tally:
             stop, totals, *rest = run(start, stop, *state)
             return stop, {c.slot: c.flush(totals[c.slot]) for c in self.collectors}, *rest
 
-        if not self.blocked or (count if isinstance(count, int) else most or BLOCK + 1) <= BLOCK:
+        size = _thresholds.current().sum_block
+        if not self.blocked or (count if isinstance(count, int) else most or size + 1) <= size:
             return block(0, count, totals, *state)[1:]
         return self.loop(
             lambda start, *_: start < count,
-            lambda start, *state: block(start, start + tf.minimum(BLOCK, count - start), *state),
+            lambda start, *state: block(start, start + tf.minimum(size, count - start), *state),
             (0, totals, *state),
         )[1:]

@@ -9,10 +9,10 @@ import operator
 
 import tensorflow as tf
 
+from loopgrad import _thresholds
 from loopgrad._lowering import kinds
 
 _MOST_LANES = 4
-_FEWEST_ENTRIES = 2**14
 # A tensor is cut into lanes only if it is this many times smaller than the one that is summed.
 _SMALLER = 2
 _DEEPEST = 64
@@ -27,7 +27,8 @@ def summed(tensor: tf.Tensor, axes: tf.Tensor, keep_dims: bool) -> tf.Tensor | N
     shape, known = tensor.shape, tf.get_static_value(axes)
     if (
         known is None
-        or (shape.num_elements() or 0) < _FEWEST_ENTRIES
+        or not shape.rank
+        or (shape.num_elements() or 0) < max(_thresholds.current().lane_entries, 1)
         or not 1 < shape[-1] <= _MOST_LANES
         or tensor.dtype not in (tf.float32, tf.float64)
     ):

@@ -8,13 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad import _tensorflow
+from loopgrad import _tensorflow, _thresholds
 from loopgrad._lowering import convolutions, extremes, kinds, lanes
 from loopgrad._tracing import costs, indexing
 from loopgrad._tracing.program import Node
 
 Results = list[tf.Tensor] | None
-_SMALL_PRODUCT = 2**12  # Multiplications.
 
 
 def _index(attrs: Mapping[str, Any], rank: int, *vectors: tf.Tensor) -> tuple[list[Any], list[Any]] | None:
@@ -78,7 +77,7 @@ def _small_product(node: Node, left: tf.Tensor, right: tf.Tensor) -> Results:
     entries = left.shape.num_elements(), node.specs[0].shape[1:].num_elements()
     if (
         not all(entries)
-        or entries[0] * entries[1] > _SMALL_PRODUCT
+        or entries[0] * entries[1] > _thresholds.current().small_product
         or left.dtype not in (tf.float32, tf.float64)
     ):
         return None

@@ -7,11 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad import _thresholds
 from loopgrad._lowering.tiles import dividing
 from loopgrad._tracing import costs, indexing
-
-# A narrower panel spends its time packing the other factor.
-_NARROWEST = 32
 
 
 def added_in_panels(total: tf.Tensor, term: tf.Tensor) -> tf.Tensor | None:
@@ -50,9 +48,9 @@ def _add_product(total: tf.Tensor, product: tf.Operation) -> tf.Tensor:
             lambda i, _: i < count, lambda i, t: (i + 1, add(i, t)), (0, total), parallel_iterations=1
         )[1]
 
-    entries = costs.cached_bytes() // total.dtype.size
+    entries, narrowest = costs.cached_bytes() // total.dtype.size, _thresholds.current().narrowest_panel
     # Scatters update whole rows, so panels of columns need each row to fold into equal pieces.
-    if width > height and (columns := dividing(width, max(entries // height, _NARROWEST))):
+    if width > height and (columns := dividing(width, max(entries // height, narrowest))):
         count = width // columns
 
         def add_columns(i: tf.Tensor, pieces: tf.Tensor) -> tf.Tensor:
@@ -61,7 +59,7 @@ def _add_product(total: tf.Tensor, product: tf.Operation) -> tf.Tensor:
 
         return tf.reshape(repeat(count, add_columns, tf.reshape(total, [-1, columns])), total.shape)
 
-    rows = max(entries // width, _NARROWEST)
+    rows = max(entries // width, narrowest)
 
     def add_rows(i: Any, total: tf.Tensor, size: int = rows) -> tf.Tensor:
         return tf.tensor_scatter_nd_add(total, tf.range(size)[:, None] + i * rows, panel(0, i * rows, size))

@@ -196,7 +196,7 @@ class Tracer:
     def __init__(self, fn: Callable[..., Any], input_signature: Any, read_variables: bool) -> None:
         self.fn, self.read_variables = fn, read_variables
         self.input_signature = checked_signature(input_signature)
-        self._traces: Cache[list[Any]] = Cache(16)
+        self._traces: Cache[tuple[Step, Packed, Any]] = Cache(16, lambda entry: entry[0].key)
 
     def __call__(self, args: Any, kwargs: Any) -> tuple[Call, Step, Packed]:
         call = Call(self.fn, args, kwargs, self.input_signature, self.read_variables)
@@ -204,16 +204,16 @@ class Tracer:
             return call, *call.trace()
         replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
         others = [*call.arguments.others, replica]
-        key = repr((call.specs, call.arguments.structure, _tensorflow.in_xla_context()))
-        entry = self._traces.get((key, *map(_by_value_or_identity, others)), list)
-        if entry:
-            return call, entry[0], entry[1]
-        step, result = call.trace()
-        # What closes over a graph's tensors is of no use in another graph.
-        if not any(map(tf.is_symbolic_tensor, step.trace.captures.externals.values())):
-            entry[:] = step, result, others  # While `others` live, no other object has their identity.
+        outline = repr((call.specs, call.keywords, call.arguments.structure, _tensorflow.in_xla_context()))
+        step, result, _ = self._traces.get(
+            (outline, *map(_by_value_or_identity, others)),
+            lambda: (*call.trace(), others),  # While `others` live, no other object has their identity.
+            # What closes over a graph's tensors is of no use in another graph.
+            keep=lambda entry: not entry[0].trace.captures.is_symbolic,
+        )
         return call, step, result
 
 
 def _by_value_or_identity(leaf: Any) -> Any:
-    return (type(leaf), leaf) if isinstance(leaf, str | int | float | None) else id(leaf)
+    # As text, since 0.0 and -0.0 are equal.
+    return (type(leaf), repr(leaf)) if isinstance(leaf, str | int | float | None) else id(leaf)

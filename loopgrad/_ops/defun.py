@@ -81,7 +81,7 @@ def _pull(
     specs = call.specs | step.output_specs | {name: step.output_specs[slot] for slot, name in names.items()}
     captures = step.trace.captures
     # The forward trace outlives the call only under an input_signature, and then so does this one.
-    pulled = step.trace.derivatives.get("backward", lambda: trace_step(function, specs, captures, backward))
+    pulled = step.trace.backward.get(None, lambda: trace_step(function, specs, captures, backward))
     given = {
         name: cotangents[s] if s in cotangents else tf.zeros_like(outputs[s]) for s, name in names.items()
     }

@@ -9,19 +9,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad import _tensorflow
+from loopgrad import _tensorflow, _thresholds
 from loopgrad._cache import Cache
 from loopgrad._errors import UnsupportedError
-from loopgrad._lowering import convolutions
+from loopgrad._lowering import convolutions, meaning
 from loopgrad._tensors import Values, after, check, spec_of
 from loopgrad._tracing import costs, draws, replay
 from loopgrad._tracing.program import Node, Program, spec_key
-from loopgrad._tracing.reader import KERNEL_PREFIX
+from loopgrad._tracing.reader import KERNEL_PREFIX, Reader
 from loopgrad._tracing.stateful import Kind
 from loopgrad._tracing.step import Mode, Step
 
-# An eager call that a graph finishes sooner than this is dominated by tracing the body.
-_SECONDS_WORTH_COMPILING = 0.02
 _INVALID = (
     "An index in the body of a loopgrad loop is out of range, or a check of a loop nested in it failed. "
     "Pass jit_compile=False to see which."
@@ -45,6 +43,10 @@ class Kernel:
         """For a compiled kernel. Finding out takes as long as compiling it."""
         with tf.init_scope():
             return _tensorflow.scratch_bytes(self.function)
+
+    def content(self) -> object:
+        """All that it does, free of the names of its ops."""
+        return Reader().whole(self.function.graph).digest, self.slots, self.compiled, self.reason
 
     def unchecked(self, inputs: Values) -> Values:
         """The outputs, with the verdict of the compiled checks among them."""
@@ -85,7 +87,7 @@ def checked(outputs: Values) -> Values:
         return after([check(outputs[replay.VALID], _INVALID)], rest)
 
 
-kernels: Cache[Kernel] = Cache(128)
+kernels: Cache[Kernel] = Cache(128, Kernel.content)
 
 
 def kernel(
@@ -183,10 +185,10 @@ def _problem_compiling(function: Any) -> str | None:
     return "a shape in the body depends on the data" if re.search(rb"[\[,]<=\d", program) else None
 
 
-def _interpreted(program: Program) -> Iterator[Node]:
-    """The nodes that are not compiled anyway."""
+def _interpreted(program: Program) -> Iterator[tuple[Node, Program]]:
+    """The nodes that are not compiled anyway, each with the program that holds it."""
     for node in program.nodes:
-        yield node
+        yield node, program
         if not node.flag("_XlaMustCompile"):
             for body in node.bodies:
                 yield from _interpreted(body)
@@ -209,13 +211,15 @@ def _refuse_uncompilable(steps: Sequence[Step]) -> None:
 def _against_compiling(
     steps: Sequence[Step], specs: dict[str, tf.TensorSpec], runs: int | None
 ) -> str | None:
-    for node in (node for step in steps for node in _interpreted(step.program)):
+    for node, owner in (found for step in steps for found in _interpreted(step.program)):
         if node.kind in (Kind.ONCE, Kind.STORED) and not replay.is_own_check(node):
             return f"XLA would drop or reject the {node.type} op"
         if draws.is_random(node) and not draws.portable(node):
             return f"XLA would change the numbers that {node.type} draws"
         if node.type.startswith("PyFunc"):
             return "the body runs Python code"
+        if reason := meaning.obstacle(node, owner):
+            return reason
     if any(spec.dtype in (tf.variant, tf.string, tf.resource) for spec in specs.values()):
         return "XLA takes no TensorArrays, strings or tables"
     if not all(spec.shape.is_fully_defined() for spec in specs.values()):
@@ -223,7 +227,7 @@ def _against_compiling(
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return "a tf.compat.v1 graph gives no way to try it first"
     seconds = math.inf if runs is None else runs * max(costs.graph_seconds(step.program) for step in steps)
-    if tf.executing_eagerly() and seconds < _SECONDS_WORTH_COMPILING:
+    if tf.executing_eagerly() and seconds < _thresholds.current().seconds_worth_compiling:
         return "the loop is too short to repay compiling"
     slow = None if costs.on_gpu() else convolutions.slow_one(steps[0].program)
     return slow and f"XLA is slower at this {slow} on a CPU"

@@ -33,6 +33,11 @@ class Captures:
                 if id(part.handle) in self._slots:
                     self.variables[self._slots[id(part.handle)]] = variable
 
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether any of them belongs to a graph."""
+        return any(map(tf.is_symbolic_tensor, self.externals.values()))
+
     def is_variable(self, slot: str) -> bool:
         return slot in self._value_specs
 

@@ -5,6 +5,7 @@ import os
 
 import tensorflow as tf
 
+from loopgrad import _thresholds
 from loopgrad._tracing.program import Node, Program
 from loopgrad._tracing.stateful import LOOPS
 
@@ -25,6 +26,8 @@ def on_gpu() -> bool:
 
 def cached_bytes() -> int:
     """How large a tensor stays in the CPU cores' own caches, when they share the work on it."""
+    if (given := _thresholds.current().cached_bytes) is not None:
+        return given
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return _CACHE_BYTES * (tf.config.threading.get_intra_op_parallelism_threads() or usable or 1)
 
@@ -87,7 +90,8 @@ def product_seconds(program: Program) -> float:
 
 def kept_products(program: Program) -> list[Node]:
     """The matrix products to keep from a step's second run for its gradient, if they dominate its time."""
-    if product_seconds(program) < graph_seconds(program) / 3:
+    thresholds = _thresholds.current()
+    if product_seconds(program) < graph_seconds(program) * thresholds.kept_products_share:
         return []
     # One with a short inner axis is made again faster than it is written and read.
     return [
@@ -95,7 +99,8 @@ def kept_products(program: Program) -> list[Node]:
         for node in program.nodes
         if node.type in PRODUCTS
         and node.specs[0].shape.is_fully_defined()
-        and _SECONDS_PER_FLOP * flops(node, program) > 2 * _SECONDS_PER_BYTE * size(node.specs[0])
+        and _SECONDS_PER_FLOP * flops(node, program)
+        > thresholds.kept_product_ratio * _SECONDS_PER_BYTE * size(node.specs[0])
     ]
 
 

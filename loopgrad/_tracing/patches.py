@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from loopgrad import _thresholds
 from loopgrad._tensors import dimension
 from loopgrad._tracing import indexing, reader
 from loopgrad._tracing.program import Gradient
 
-# Below this many entries, adding a whole gradient is cheaper than scattering into it.
-_SMALLEST = 4096
 _HANDS_ON = ("Identity", "ReadVariableOp", "TensorListFromTensor")
 _ONLY_MEASURES = ("Shape", "ShapeN", "Size", "Rank", "VariableShape", "TensorListLength")
 
@@ -46,7 +45,9 @@ class Access:
 def accesses(whole: tf.Tensor, path: set[tf.Operation]) -> list[Access] | None:
     """How the ops in `path` read `whole`, or None unless they all read moving parts of it."""
     shape = reader.input_spec(whole).shape
-    if not shape.rank or (shape.is_fully_defined() and shape.num_elements() < _SMALLEST):
+    if not shape.rank or (
+        shape.is_fully_defined() and shape.num_elements() < _thresholds.current().patched_entries
+    ):
         return None
     found, aliases = [], [whole]
     for alias in aliases:

@@ -81,6 +81,10 @@ class Reader:
             nodes.append(dataclasses.replace(node, muted=True) if node.acts and op not in loud else node)
         return _program(nodes, inputs, outputs).pruned(range(len(outputs)))
 
+    def whole(self, graph: tf.Graph) -> Program:
+        """A function's graph, with all its ops."""
+        return self._subprogram(graph, (), False)
+
     def _subprogram(self, graph: tf.Graph, path: tuple[str, ...], derived: bool) -> Program:
         # Operations come in the order in which they were written, which is the order of their effects.
         order = ancestors(graph.get_operations(), {tensor.op for tensor in graph.inputs})

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._errors import UnsupportedError
-from loopgrad._lowering import extremes, ops, regions
+from loopgrad._lowering import checks, extremes, ops, regions, repairs
 from loopgrad._lowering.tiles import Tiled
 from loopgrad._tensors import CHECK_NAME, Values
 from loopgrad._tracing import draws, indexing, variables
@@ -48,8 +48,8 @@ class Frame:
     state: Values
     key: tf.Tensor | None = None
     xla: bool = False
-    # Draw under XLA the numbers that TensorFlow's own kernels draw.
-    portable: bool = False
+    # Under XLA, keep the meaning of TensorFlow's own kernels: their draws, errors and NaNs.
+    faithful: bool = False
     # Only the shapes of the results matter, and the loop may have no steps.
     blank: bool = False
 
@@ -126,7 +126,7 @@ def _emit(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if node.kind is Kind.ONCE:
         frame.state[VALID] &= inputs[0]
         return []
-    if frame.portable and (same_draw := draws.portable(node)):
+    if frame.faithful and (same_draw := draws.portable(node)):
         return same_draw(
             node, *([draws.seed(frame.key, node.site)] if node.kind is Kind.DRAW else []), *inputs
         )
@@ -144,12 +144,14 @@ def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     handle = inputs[0] if node.kind in (Kind.READ, Kind.WRITE) else None
     if handle is not None:
         inputs = [frame[_static(handle).slot], *inputs[1:]]
-    if VALID in frame.state and inputs:
-        for condition in indexing.in_range(node.type, node.attrs, inputs):
+    if VALID in frame.state and frame.faithful:
+        for condition in checks.conditions(node, inputs):
             frame.state[VALID] &= condition
     if frame.blank and inputs:
         for axis, _, _ in indexing.lookups(node.type, node.attrs, inputs):
             inputs[0] = indexing.nonempty(inputs[0], axis)
+    if frame.faithful and (repaired := repairs.repaired(node, inputs)):
+        return repaired
     if frame.xla and (lowered := ops.for_xla(node, inputs)):
         return lowered
     if handle is None:
@@ -229,7 +231,7 @@ def _in_function(run: Run, frame: Frame, compiled: bool) -> list[Any]:
     if compiled:
         # It draws XLA's numbers wherever it runs. It cannot take the logs, and has no use for them.
         state = {slot: value for slot, value in frame.state.items() if value.dtype != tf.variant}
-        inner = frame.fork(state=state, xla=True, portable=False)
+        inner = frame.fork(state=state, xla=True, faithful=False)
     results: list[Any] = []
     function = tf.function(
         lambda: _enclosed(run, inner, results),

@@ -19,7 +19,15 @@ if TYPE_CHECKING:
 # The slots of the call's random key, and of the position of the step's first slice.
 KEY, INDEX = "key", "index"
 
-derivatives: Cache[tuple[Program, tuple[str, ...], Any]] = Cache(256)
+# A derivative's program, the slots of its outputs, and its maker's notes on them.
+Derived = tuple[Program, tuple[str, ...], Any]
+
+
+def derivative_cache(size: int) -> Cache[Derived]:
+    return Cache(size, lambda derived: (derived[0].digest, *derived[1:]))
+
+
+derivatives = derivative_cache(256)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +137,7 @@ class Step:
         lineage = (*self.lineage, how)
         built = functools.cache(lambda: self.trace.extend(self.view(), build))
 
-        def read() -> tuple[Program, tuple[str, ...], Any]:
+        def read() -> Derived:
             view, notes = built()
             return self.trace.read(view), tuple(view.outputs), notes
 

@@ -20,11 +20,11 @@ from loopgrad._tensors import Values, is_inexact
 from loopgrad._tracing import escapes, reader
 from loopgrad._tracing.captures import Captures
 from loopgrad._tracing.program import Gradient, Program
-from loopgrad._tracing.step import Step
+from loopgrad._tracing.step import Step, derivative_cache
 
 in_body = contextvars.ContextVar("in_body", default=False)
 # For each body seen eagerly, the hashes of its data constants; None for one that has changed.
-_constants: Cache[list[str | None]] = Cache(256)
+_constants: Cache[list[str | None]] = Cache(256, len)
 _LARGEST_SHAPE_CONSTANT = 128
 # TensorFlow's errors about tracing, which would puzzle someone who never asked for any.
 _CAUSES = {
@@ -61,7 +61,9 @@ class Trace:
         self.handles: set[str] = set()
         # Equal for bodies whose derivatives are sure to be equal. None if Python code has a say in them.
         self.identity: Hashable = None
-        self.derivatives: Cache[Any] = Cache(64)
+        self.derivatives = derivative_cache(64)
+        # For a `defun`, the trace of its backward function.
+        self.backward: Cache[Step] = Cache(1, lambda step: step.key)
         self._reader = reader.Reader()
         weakref.finalize(self, _tensorflow.release_captures, graph)
 
