@@ -1,6 +1,7 @@
 """Every private TensorFlow name that loopgrad uses, each with the reason that no public one will do."""
 
 import contextlib
+import gc
 import inspect
 import traceback
 import uuid
@@ -8,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from loopgrad._errors import UnsupportedError
@@ -31,12 +33,14 @@ _ATTRIBUTES = {
     "cond_v2": ("get_func_graphs",),
     "forwardprop_util": ("pack_tangents", "push_forwardprop_state"),
     "control_flow_util": ("GraphOrParentsInXlaContext", "IsInXLAContext"),
-    "handle_data_util": ("get_resource_handle_data",),
+    "handle_data_util": ("get_resource_handle_data", "copy_handle_data", "set_handle_data"),
+    "ForwardAccumulator": ("_watch", "_pop_accumulator", "_push_accumulator"),
+    "old_functions": ("_DefinedFunction",),
     "resource_variable_ops": ("variable_accessed",),
     "random_seed": ("DEFAULT_GRAPH_SEED",),
     "autograph": ("convert",),
     "ag_ctx": ("ControlStatusCtx", "Status"),
-    "gen_xla_ops": ("xla_optimization_barrier",),
+    "gen_xla_ops": ("xla_optimization_barrier", "xla_dynamic_update_slice"),
     "imperative_grad": ("imperative_grad",),
     "context": ("context", "anonymous_name"),
     "tensor_util": ("try_evaluate_constant",),
@@ -63,7 +67,9 @@ try:
     from tensorflow.python.autograph.impl import api as autograph
     from tensorflow.python.autograph.pyct import parser
     from tensorflow.python.eager import context, forwardprop_util, imperative_grad, record
+    from tensorflow.python.eager.forwardprop import ForwardAccumulator
     from tensorflow.python.framework import config, ops, random_seed, tensor_util
+    from tensorflow.python.framework import function as old_functions
     from tensorflow.python.framework.func_graph import FuncGraph
     from tensorflow.python.framework.ops import Graph, Operation  # noqa: F401
     from tensorflow.python.ops import (
@@ -103,8 +109,21 @@ variable_accessed = resource_variable_ops.variable_accessed
 DEFAULT_GRAPH_SEED = random_seed.DEFAULT_GRAPH_SEED
 # Keeps XLA from merging a recomputation with the computation that it repeats.
 optimization_barrier = gen_xla_ops.xla_optimization_barrier
+# Its gradient is made of itself.
+update_slice = gen_xla_ops.xla_dynamic_update_slice
 # tf.nest has no paths, and error messages need them.
 leaf_paths = nest.yield_flat_paths
+
+
+# What shape inference knows of a variant's content: a list's elements, a sparse matrix's shape.
+copy_handle_data = handle_data_util.copy_handle_data
+set_handle_data = handle_data_util.set_handle_data
+
+
+def handle_data(tensor: tf.Tensor) -> Any:
+    """What is known of a variant's content, or None."""
+    data = handle_data_util.get_resource_handle_data(tensor) if tensor.dtype == tf.variant else None
+    return data if data is not None and data.is_set and data.shape_and_type else None
 
 
 def is_watched(tensor: tf.Tensor) -> bool:
@@ -132,18 +151,59 @@ def anonymous_variable(value: tf.Tensor) -> tf.Tensor:
     return handle
 
 
-def is_asked_for(tensor: tf.Tensor) -> bool:
-    """Whether `tensor` may be a source of the `tape.gradient` call that is running.
+def asked_for() -> Sequence[tf.Tensor] | None:
+    """The sources of the `tape.gradient` call that is running, if one is.
 
     A tape does not tell backward functions, so this looks at the call itself.
     """
     frame = _caller(imperative_grad.imperative_grad)
-    return frame is None or any(source is tensor for source in frame.f_locals["sources"])
+    return frame and frame.f_locals["sources"]
 
 
 def has_tangent(tensor: tf.Tensor) -> bool:
     """Whether an active `ForwardAccumulator` follows `tensor`."""
     return bool(forwardprop_util.pack_tangents([tensor]).tangents)
+
+
+def active_accumulators() -> list[ForwardAccumulator]:
+    """This thread's, from the outermost on. It is slow, since TensorFlow has no list of them to ask for."""
+    found = [thing for thing in gc.get_objects() if issubclass(type(thing), ForwardAccumulator)]
+    with tf.init_scope():
+        probe, marks = tf.constant(np.zeros(1)), [tf.constant(np.zeros(1)) for _ in found]
+        for accumulator, mark in zip(found, marks):
+            accumulator._watch(probe, mark)
+    by_mark = dict(zip(map(id, marks), found))
+    return [by_mark[id(mark)] for mark in reversed(forwardprop_util.pack_tangents([probe]).tangents)]
+
+
+@contextlib.contextmanager
+def paused(accumulators: Sequence[ForwardAccumulator]) -> Iterator[None]:
+    """`stop_recording` would also stop the tapes that are opened in the block."""
+    for accumulator in reversed(accumulators):
+        accumulator._pop_accumulator()
+    try:
+        yield
+    finally:
+        for accumulator in accumulators:
+            accumulator._push_accumulator()
+
+
+@contextlib.contextmanager
+def without_op_callbacks() -> Iterator[None]:
+    """Hide this thread's ops from `tf.debugging.enable_check_numerics` and its like."""
+    callbacks = list(context.context().op_callbacks)
+    for callback in callbacks:
+        context.context().remove_op_callback(callback)
+    try:
+        yield
+    finally:
+        for callback in callbacks:
+            context.context().add_op_callback(callback)
+
+
+def current_device() -> str:
+    """What the enclosing `tf.device` scopes ask for, which may be nothing."""
+    return context.context().device_name if tf.executing_eagerly() else tf.no_op().device
 
 
 _sources: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -185,6 +245,17 @@ def in_xla_context() -> bool:
     """Whether the graph being built will be compiled by an enclosing `jit_compile=True`."""
     graph = tf.compat.v1.get_default_graph()
     return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
+@contextlib.contextmanager
+def xla_context() -> Iterator[None]:
+    """Build ops as `tf.function(jit_compile=True)` does. Gradient functions pick other ops there."""
+    scope = control_flow_ops.XLAControlFlowContext()
+    scope.Enter()
+    try:
+        yield
+    finally:
+        scope.Exit()
 
 
 def compiler_ir(function: Any, stage: str) -> bytes:
@@ -251,14 +322,29 @@ def subgraphs(op: tf.Operation) -> list[tf.Graph]:
         return [while_v2._get_graph(op, name, f"_{name}_graph") for name in ("cond", "body")]
     if op.type.endswith(("If", "Case")):
         return list(cond_v2.get_func_graphs(op))
-    return [_called_function(op).graph]
+    return [_function_named(op.get_attr("f").name, op.graph).graph]
 
 
-def _called_function(op: tf.Operation) -> Any:
-    name, graph = op.get_attr("f").name, op.graph
-    while (function := graph._get_function(name)) is None:
+def _function_named(name: str, graph: tf.Graph) -> Any:
+    while (function := graph._get_function(name)) is None and is_function_graph(graph):
         graph = graph.outer_graph
     return function
+
+
+def old_style_function(name: str, graph: tf.Graph) -> Any:
+    """The `Defun` of this name, if there is one. Its name serves as the type of the op that calls it."""
+    function = _function_named(name, graph)
+    return function if isinstance(function, old_functions._DefinedFunction) else None
+
+
+def outside_controls(graph: tf.Graph) -> list[Any]:
+    """The ops of enclosing graphs that a function's ops were told to wait for."""
+    return [op for op in graph.function_captures.control if not isinstance(op, ops.EagerTensor)]
+
+
+def automatic_seeds(graph: tf.Graph) -> int:
+    """How many op seeds TensorFlow has handed out in a function, counting from 0."""
+    return graph._auto_random_seed
 
 
 def release_captures(graph: tf.Graph) -> None:

@@ -72,8 +72,10 @@ def linear_cross_entropy(
     counted = None if mask is None else tf.cast(mask, tf.bool)
     if ignore_class is not None:
         counted = tf.not_equal(labels, ignore_class) & (True if counted is None else counted)
+    if counted is not None:
+        counted = tf.broadcast_to(counted, tokens)
     weights = _weights(sample_weight, counted, hidden, reduction, dtype)
-    counted = tf.broadcast_to(True if counted is None else counted, tokens)
+    counted = tf.ones(tokens, tf.bool) if counted is None else counted
     wrong = _out_of_range(labels, counted, tf.shape(kernel, tf.int64)[class_axis])
     # XLA drops assertions. There, these NaNs reach the loss and its gradients instead.
     weights *= tf.where(wrong, tf.constant(float("nan"), dtype), 1)

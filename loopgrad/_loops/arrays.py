@@ -7,11 +7,14 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradTypeError, UnsupportedError
-from loopgrad._tracing.program import Program
+from loopgrad._tensors import is_inexact
+from loopgrad._tracing.program import Gradient, Program
+from loopgrad._tracing.reader import Reader
 from loopgrad._tracing.stateful import BRANCHES, LOOPS
+from loopgrad._tracing.step import Step
 
 _WRITES = ("TensorListSetItem", "TensorListPushBack", "TensorListResize", "TensorListScatterIntoExistingList")
-_MEASURES = ("TensorListLength", "TensorListElementShape")
+_MEASURES = ("TensorListLength", "TensorListElementShape", "ZerosLike")
 
 
 class ArrayLeaf:
@@ -67,15 +70,38 @@ class ArrayLeaf:
             input_handle=flow, element_shape=self._known_shape, element_dtype=self.array.dtype
         )
 
-    def unpack(self, array: tf.TensorArray) -> list[tf.Tensor]:
-        flow, elements = array.flow, _tensorflow.eager_elements(array)
-        if elements is not None:
+    def _listed(self, elements: Sequence[tf.Tensor | None]) -> tf.Tensor:
+        """A list of these, as one op. TensorFlow has no forward mode for the ops that write to a list."""
+        written = {index: element for index, element in enumerate(elements) if element is not None}
+
+        def build(*items: tf.Tensor) -> tf.Tensor:
             flow = tf.raw_ops.TensorListReserve(
-                element_shape=self._known_shape, num_elements=len(elements), element_dtype=array.dtype
+                element_shape=self._known_shape, num_elements=len(elements), element_dtype=self.array.dtype
             )
-            for index, element in enumerate(elements):
-                if element is not None:
-                    flow = tf.raw_ops.TensorListSetItem(input_handle=flow, index=index, item=element)
+            for index, item in zip(written, items):
+                flow = tf.raw_ops.TensorListSetItem(input_handle=flow, index=index, item=item)
+            return flow
+
+        def split(cotangent: tf.Tensor) -> list[tf.Tensor]:
+            return [
+                tf.raw_ops.TensorListGetItem(
+                    input_handle=cotangent, index=i, element_shape=tf.shape(item), element_dtype=item.dtype
+                )
+                for i, item in written.items()
+            ]
+
+        def linear(*items: tf.Tensor) -> list[tf.Tensor]:
+            with _tensorflow.stop_recording():
+                flow = build(*items)
+            _tensorflow.record_operation("LoopgradList", [flow], list(items), split, linear)
+            return [flow]
+
+        items = written.values()
+        return linear(*items)[0] if tf.executing_eagerly() and is_inexact(self.array.dtype) else build(*items)
+
+    def unpack(self, array: tf.TensorArray) -> list[tf.Tensor]:
+        elements = _tensorflow.eager_elements(array)
+        flow = array.flow if elements is None else self._listed(elements)
         if self.spec.dtype == tf.variant:
             return [flow]
         if (
@@ -94,6 +120,13 @@ class ArrayLeaf:
             )
         self.element_shape = array.element_shape
         return self.unpack(array)
+
+
+def is_only_written(step: Step, slot: str) -> bool:
+    """Whether neither the step nor its gradient reads an element of the list that it carries in `slot`."""
+    # A custom gradient may use a read that no result needs.
+    program = Reader().whole(step.trace.graph) if step.gradient is Gradient.CUSTOM else step.program
+    return written_into(program, {step.program.labels.index(slot)}) == {step.outputs.index(slot)}
 
 
 def written_into(program: Program, positions: set[int]) -> set[int] | None:

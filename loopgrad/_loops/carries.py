@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError
 from loopgrad._loops.arrays import ArrayLeaf
 from loopgrad._tensors import Values, as_tensor, leaves_with_names, spec_of
@@ -18,11 +19,15 @@ class TensorLeaf:
     # Whether the user gave the shape, and whether to hold it wherever the body merely loses track of it.
     explicit: bool = False
     pinned: bool = False
+    # What is known of a variant's content. As for tf.while_loop, the body must not change that.
+    handle_data: Any = None
 
     def specs(self) -> list[tf.TensorSpec]:
         return [self.spec]
 
     def pack(self, tensors: Sequence[tf.Tensor]) -> Any:
+        if self.handle_data is not None and tf.is_symbolic_tensor(tensors[0]):
+            _tensorflow.set_handle_data(tensors[0], self.handle_data)
         return tensors[0]
 
     def unpack(self, value: Any) -> list[tf.Tensor]:
@@ -186,7 +191,7 @@ def _places(nest: Any, leaves: Sequence[Any]) -> Any:
 
 def _tensor_leaf(name: str, tensor: tf.Tensor, invariant: Any) -> TensorLeaf:
     if invariant is None:
-        return TensorLeaf(name, spec_of(tensor))
+        return TensorLeaf(name, spec_of(tensor), handle_data=_tensorflow.handle_data(tensor))
     shape = tf.TensorShape(invariant.shape if isinstance(invariant, tf.TensorSpec) else invariant)
     if not shape.is_compatible_with(tensor.shape):
         raise LoopgradValueError(

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from loopgrad import _thresholds
 from loopgrad._lowering import products
-from loopgrad._tensors import Count, Values, dimension, prepend, shape_of
+from loopgrad._tensors import Count, Values, after, check, dimension, is_inexact, prepend, shape_of
 from loopgrad._tracing import costs
 from loopgrad._tracing.derivatives import Given
 
@@ -74,6 +74,15 @@ class Collector(Given):
         """The op outputs that the backward pass takes as well."""
         return ()
 
+    @property
+    def audits(self) -> tuple["Audit", ...]:
+        """The outputs that `cotangent` adds to the backward step."""
+        return ()
+
+    def has_chunk_axis(self, extent: Extent) -> bool:
+        """Whether axis 0 of a step's result may be shorter in the last step."""
+        return False
+
 
 def drifts(total: tf.Tensor, extent: Extent) -> bool:
     if total.dtype not in WIDER:
@@ -126,11 +135,32 @@ class Sum(Collector):
 
 
 @dataclasses.dataclass(frozen=True)
+class Audit(Sum):
+    """An integer sum that shows whether a backward pass recomputed what the forward pass computed."""
+
+    # The input that it must equal, and the error if it does not.
+    expected: str = ""
+    message: str = ""
+
+    def settled(self, inputs: Values, outputs: Values, can_raise: bool) -> Values:
+        """The other outputs. They raise if the audit fails, or else are NaN."""
+        passed = tf.reduce_all(tf.equal(outputs[self.slot], inputs[self.expected]))
+        rest = {slot: value for slot, value in outputs.items() if slot != self.slot}
+        if can_raise:
+            return after([check(passed, self.message)], rest)
+        inexact = {slot: value for slot, value in rest.items() if is_inexact(value.dtype)}
+        return rest | {s: tf.where(passed, t, tf.constant(float("nan"), t.dtype)) for s, t in inexact.items()}
+
+
+@dataclasses.dataclass(frozen=True)
 class Stack(Collector):
     """Results in order along axis 0. Its cotangent is sliced in turn."""
 
     def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
         return costs.size(result)
+
+    def has_chunk_axis(self, extent: Extent) -> bool:
+        return extent.chunk is not None
 
     def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
         if shape is not None and extent.chunk is not None:

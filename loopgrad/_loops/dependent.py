@@ -8,17 +8,17 @@ import tensorflow as tf
 from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradError, LoopgradTypeError, LoopgradValueError, UnsupportedError
 from loopgrad._loops import records, sizing
-from loopgrad._loops.arrays import ArrayLeaf, written_into
+from loopgrad._loops.arrays import ArrayLeaf, is_only_written
 from loopgrad._loops.carries import Carry
 from loopgrad._loops.machine import GO
 from loopgrad._loops.options import Options, positive_or_word, shared_options
 from loopgrad._loops.over import MOST_STEPS, Over, parse_over
 from loopgrad._loops.recurrence import Recurrence
-from loopgrad._ops.calls import require_function
+from loopgrad._ops.calls import call_body, require_function
 from loopgrad._planning.segments import KeepAll
 from loopgrad._tensors import Values, as_tensor, leaves_with_names
 from loopgrad._tracing.captures import Captures
-from loopgrad._tracing.step import Step
+from loopgrad._tracing.step import Step, commit
 from loopgrad._tracing.trace import trace_step
 
 
@@ -61,7 +61,7 @@ def scan(
     structure: list[Any] = []
 
     def step(values: Values) -> Values:
-        result = _tensorflow.with_autograph(body)(carry.pack(values), parsed.argument(values))
+        result = call_body(body, "body(carry, x)", carry.pack(values), parsed.argument(values))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise LoopgradTypeError(
                 f"The body of scan must return a pair (carry, y), but returns {result!r}. "
@@ -117,7 +117,7 @@ def while_loop(
     carry = Carry(loop_vars, "loop_vars", shape_invariants)
 
     def proceeds(variables: Any) -> Values:
-        go = as_tensor("The result of cond", _tensorflow.with_autograph(cond)(*variables))
+        go = as_tensor("The result of cond", call_body(cond, "cond(*loop_vars)", *variables))
         if go.dtype != tf.bool or go.shape.num_elements() not in (1, None):
             raise LoopgradTypeError(
                 f"cond must return one truth value, but returns {go.dtype.name} of shape {go.shape}. "
@@ -126,7 +126,7 @@ def while_loop(
         return {GO: tf.reshape(go, [])}
 
     def step(values: Values) -> Values:
-        result = _tensorflow.with_autograph(body)(*carry.pack(values))
+        result = call_body(body, "body(*loop_vars)", *carry.pack(values))
         if len(loop_vars) == 1 and not (isinstance(result, list | tuple) and len(result) == 1):
             result = [result]
         outputs = carry.accept(result)
@@ -204,12 +204,7 @@ def _run(
         # What the body hands back untouched is no carry, so it stays out of the checkpoints.
         carries = tuple(slot for slot in slots if origins[slot] != program.labels.index(slot))
         arrays = {carry.slots(leaf)[0]: leaf for leaf in carry.leaves if isinstance(leaf, ArrayLeaf)}
-        unstored = frozenset(
-            slot
-            for slot in arrays
-            if slot in carries
-            and written_into(program, {program.labels.index(slot)}) == {step.outputs.index(slot)}
-        )
+        unstored = frozenset(slot for slot in arrays if slot in carries and is_only_written(step, slot))
         xla = options.jit_compile is True or _tensorflow.in_xla_context()
         if arrays and xla:
             for leaf in arrays.values():
@@ -233,4 +228,5 @@ def _run(
     loop = sizing.planned_recurrence(loop, inputs, checkpoints, xla)
     inputs = step.complete(inputs | (first_test() if first_test else {}))
     records.leave(loop, inputs, carry.changed_shapes())
-    return inputs | step.trace.captures.commit(loop(inputs))
+    with step.trace.captures.waiting():
+        return inputs | commit([step], inputs, loop(inputs))

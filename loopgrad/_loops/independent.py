@@ -6,16 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
 from loopgrad._loops import records, reductions, shortcut, sizing
 from loopgrad._loops.options import Options, positive_or_word, shared_options
 from loopgrad._loops.over import Over, parse_over
 from loopgrad._loops.sweep import Sweep
 from loopgrad._loops.tally import SIZE
+from loopgrad._ops.calls import call_body
 from loopgrad._tensors import Count, Values, after, as_tensor, check, leaves_with_names
 from loopgrad._tracing.captures import Captures
-from loopgrad._tracing.step import Step
+from loopgrad._tracing.step import Step, commit
 from loopgrad._tracing.trace import trace_step
 
 
@@ -109,7 +109,8 @@ def _run(loop: "_Loop", chunk_size: Any) -> Any:
         )
     inputs = sweep.complete(loop.over.inputs)
     records.leave(sweep, inputs)
-    outputs = sweep.whole.trace.captures.commit(shortcut.run(sweep, inputs))
+    with sweep.whole.trace.captures.waiting():
+        outputs = commit(sweep.steps, inputs, shortcut.run(sweep, inputs))
     leaves = [leaf and leaf.finish(outputs, loop.over.length) for leaf in loop.leaves]
     return tf.nest.pack_sequence_as(loop.structure, leaves)
 
@@ -145,7 +146,7 @@ class _Loop:
     def _trace(self, leading: list[int | None], captures: Captures) -> Step:
         def step(values: Values) -> Values:
             size = None if not leading else leading[0] or values[SIZE]
-            result = _tensorflow.with_autograph(self.body)(self.over.argument(values, size))
+            result = call_body(self.body, "body(x)", self.over.argument(values, size))
             self.structure, self.leaves, outputs = tf.nest.map_structure(lambda _: None, result), [], {}
             named = zip(leaves_with_names(result, "result"), reductions.for_leaves(self.reduction, result))
             for position, ((name, value), reduction) in enumerate(named):

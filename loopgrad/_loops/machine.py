@@ -12,6 +12,7 @@ from loopgrad._loops.tally import Tally, slices
 from loopgrad._tensors import Count, Values, shape_of
 from loopgrad._tracing import costs
 from loopgrad._tracing.derivatives import cotangent_slot, gradient_slot
+from loopgrad._tracing.replay import VALID
 from loopgrad._tracing.step import Mode, Step
 
 if TYPE_CHECKING:
@@ -169,7 +170,7 @@ class ForwardMachine(GraphMachine):
 
 
 class BackwardMachine(GraphMachine):
-    """Its adjoint is (totals, the carries' cotangents).
+    """Its adjoint is (totals, the carries' cotangents and the verdict of the gradient's checks).
 
     A TensorArray that is only written is not in its points, since no gradient needs the elements. The
     initial array stands in for it, or, if it grows, an empty one of the length that a point holds.
@@ -243,8 +244,9 @@ class BackwardMachine(GraphMachine):
         totals, cotangents = adjoint
         values, state = self._arguments(self.pulled, point)
         given = {s.removeprefix(_PRODUCT): t for s, t in point.items() if s.startswith(_PRODUCT)}
-        outputs, _ = self.pulled.run(values | cotangents, state, self.mode, given=given)
-        earlier = {}
+        verdict = {VALID: cotangents[VALID]} if VALID in cotangents else {}
+        outputs, state = self.pulled.run(values | cotangents, state | verdict, self.mode, given=given)
+        earlier = {slot: state[slot] for slot in verdict}
         for slot in self.recurrence.carries:
             if (name := cotangent_slot(self.step, slot)) in cotangents:
                 gradient = outputs.get(gradient_slot(self.step, slot))

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._loops.collectors import Collector, Extent
+from loopgrad._loops.collectors import Audit, Collector, Extent
+from loopgrad._lowering import extremes
 from loopgrad._tensors import Values, dimension, prepend, shape_of
 from loopgrad._tracing.derivatives import cotangent_slot
 from loopgrad._tracing.step import INDEX, Step
@@ -15,6 +16,9 @@ from loopgrad._tracing.trace import View
 @dataclasses.dataclass(frozen=True)
 class Monoid(Collector):
     """A reduction with a state of several tensors. Steps give it their results along a leading axis."""
+
+    def has_chunk_axis(self, extent: Extent) -> bool:
+        return True
 
     def names(self) -> tuple[str, ...]:
         raise NotImplementedError
@@ -97,17 +101,29 @@ class Extreme(Monoid):
     """The maximum or minimum. Tied results share its cotangent equally, as in `tf.reduce_max`.
 
     A recomputed result may be rounded differently, so the backward pass does not test for equality. It
-    knows the first and last winner by position, and those between by being beyond the runner-up.
+    knows the first and last winner by position, and those between by being beyond the runner-up. A checksum
+    of their positions tells whether it has found the same ones.
     """
 
     maximum: bool = True
 
     def names(self) -> tuple[str, ...]:
-        return self.slot, *(f"{self.slot} {name}" for name in ("runner-up", "ties", "first", "last"))
+        return self.slot, *(
+            f"{self.slot} {name}" for name in ("runner-up", "ties", "first", "last", "checksum")
+        )
 
     @property
     def needed(self) -> tuple[str, ...]:
         return self.names()
+
+    @property
+    def audits(self) -> tuple[Audit, ...]:
+        message = (
+            "Three or more results tie for the max or min of a reduce_loop, another is within rounding of "
+            "them, and recomputing them picked other winners. Pass jit_compile=False, or reduce the results "
+            "of map_loop."
+        )
+        return (Audit(f"{self.slot} winners", expected=self.names()[-1], message=message),)
 
     def _worst(self, dtype: tf.DType) -> tf.Tensor:
         lowest, highest = (-float("inf"), float("inf")) if dtype.is_floating else (dtype.min, dtype.max)
@@ -118,18 +134,24 @@ class Extreme(Monoid):
         column = prepend(-1, tf.ones([tf.rank(results) - 1], tf.int32))
         return tf.broadcast_to(tf.reshape(index + tf.range(dimension(results, 0)), column), shape_of(results))
 
+    def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
+        results = outputs[self.slot]
+        if extent.xla and results.dtype.is_floating and results.shape[:1] != [1]:
+            results = extremes.computed_once(results)
+        return super().add(state, {self.slot: results}, index, extent)
+
     def unit(self, shape: Any, dtype: tf.DType) -> list[tf.Tensor]:
-        return [
-            tf.fill(shape, value) for value in (self._worst(dtype), self._worst(dtype), 0, tf.int32.max, -1)
-        ]
+        counts = [tf.constant(value, tf.int32) for value in (0, tf.int32.max, -1)]
+        parts = self._worst(dtype), self._worst(dtype), *counts, tf.zeros([], tf.int64)
+        return [tf.fill(shape, part) for part in parts]
 
     def of_chunk(self, results: tf.Tensor, index: tf.Tensor) -> list[tf.Tensor]:
         positions = self._positions(results, index)
         worst = tf.fill(shape_of(results), self._worst(results.dtype))
-        return [results, worst, tf.ones_like(positions), positions, positions]
+        return [results, worst, tf.ones_like(positions), positions, positions, _scrambled(positions)]
 
     def reduce(self, *stacked: tf.Tensor) -> list[tf.Tensor]:
-        values, runners_up, ties, first, last = stacked
+        values, runners_up, ties, first, last, checksums = stacked
         best_of = tf.reduce_max if self.maximum else tf.reduce_min
         best = best_of(values, 0)
         if values.dtype.is_floating:  # XLA's maximum passes over NaN.
@@ -143,6 +165,7 @@ class Extreme(Monoid):
             tf.reduce_sum(tf.where(wins, ties, 0), 0),
             tf.reduce_min(tf.where(wins, first, tf.int32.max), 0),
             tf.reduce_max(tf.where(wins, last, -1), 0),
+            tf.reduce_sum(checksums * tf.cast(wins, tf.int64), 0),
         ]
 
     def cotangent(self, step: Step, view: View) -> tf.Tensor:
@@ -155,6 +178,18 @@ class Extreme(Monoid):
         halfway = best / 2 + runner_up / 2
         beyond = tf.equal(results, best) | (results > halfway if self.maximum else results < halfway)
         between = beyond & (positions > first) & (positions < last)
-        wins = tf.cast(between | tf.equal(positions, first) | tf.equal(positions, last), results.dtype)
+        # With two winners or one, the positions say it all.
+        wins = (between & (ties > 2)) | tf.equal(positions, first) | tf.equal(positions, last)
+        view.outputs[self.audits[0].slot] = tf.reduce_sum(_scrambled(positions) * tf.cast(wins, tf.int64), 0)
         cotangent = self.final(step, view, cotangent_slot(step, self.slot), results.dtype)
-        return wins / tf.cast(ties, results.dtype) * cotangent
+        return tf.cast(wins, results.dtype) / tf.cast(ties, results.dtype) * cotangent
+
+
+def _scrambled(positions: tf.Tensor) -> tf.Tensor:
+    """Numbers from 1 to 2^32, whose sums over two sets of positions are equal only by chance."""
+    mixed = tf.cast(positions, tf.int64)
+    multiplier, mask, shift = (tf.constant(value, tf.int64) for value in (0x45D9F3B, 2**32 - 1, 16))
+    for _ in range(2):
+        mixed = tf.bitwise.bitwise_and(mixed * multiplier, mask)
+        mixed = tf.bitwise.bitwise_xor(mixed, tf.bitwise.right_shift(mixed, shift))
+    return mixed + tf.ones_like(mixed)

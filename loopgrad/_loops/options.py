@@ -7,6 +7,7 @@ from typing import Any
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError
 from loopgrad._ops.calls import require_function
 from loopgrad._planning import units
+from loopgrad._tracing.step import Mode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Options:
     memory_limit: int | None = None
     # The kernels that this call and its derivatives have run.
     ledger: list[Any] = dataclasses.field(default_factory=list)
+
+    @property
+    def leader(self) -> Mode | None:
+        """How the kernel ran that gave the call's results, once it has."""
+        return self.ledger[0].kernel.mode if self.ledger else None
 
 
 def shared_options(function: str, body: Any, name: Any, jit_compile: Any, memory_limit: Any) -> Options:

@@ -13,7 +13,6 @@ from loopgrad._loops.sweep import Sweep
 from loopgrad._ops.bind import watched
 from loopgrad._tensors import Values, is_inexact, spec_of
 from loopgrad._tracing import reader, stateful
-from loopgrad._tracing.program import Gradient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,10 +79,7 @@ def walk(graph: tf.Graph) -> Iterator[tuple[tf.Operation, Record | None]]:
             yield op, op.loopgrad_record
         elif hasattr(op, "loopgrad_graph"):
             yield from walk(op.loopgrad_graph)
-        elif (
-            stateful.kind_of(op.type, False) is stateful.Kind.NESTED
-            and reader.gradient_of(op) is Gradient.BUILT_IN
-        ):
+        elif reader.is_transparent(op):
             if op.type in stateful.LOOPS:
                 yield op, None
             for inner in _tensorflow.subgraphs(op):

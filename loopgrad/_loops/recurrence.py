@@ -20,7 +20,6 @@ from loopgrad._planning.machine import Schedule
 from loopgrad._planning.segments import TwoLevel
 from loopgrad._tensors import Count, Values
 from loopgrad._tracing import costs, replay
-from loopgrad._tracing.derivatives import reached
 from loopgrad._tracing.step import Mode, Step, close_state, logs_of, open_state
 
 
@@ -71,7 +70,7 @@ class Recurrence:
 
     def varying(self, slots: frozenset[str]) -> frozenset[str]:
         """`slots`, and the carries that come to depend on them."""
-        while not (more := reached(self.step, slots).intersection(self.carries)) <= slots:
+        while not (more := self.step.reached(slots).intersection(self.carries)) <= slots:
             slots |= more
         return slots
 
@@ -95,6 +94,7 @@ class Recurrence:
             jit_compile=self.options.jit_compile,
             runs=None if self.stops or self.options.memory_limit else self.length,
             obstacle=self.obstacle,
+            leader=self.options.leader,
             name=self.options.name,
         )
         # Besides the checkpoints there are the carry being advanced and its cotangent.
@@ -112,7 +112,12 @@ class Recurrence:
         emit = functools.partial(self._forward, checkpointed=checkpointed)
         collectors = tuple(map(Stack, self.stacked))
         return self.run_kernel(
-            ("forward", checkpointed), emit, inputs, [self.step], set(self.carries), collectors
+            ("forward", checkpointed, self.step.order == 0),
+            emit,
+            inputs,
+            [self.step],
+            set(self.carries),
+            collectors,
         )
 
     @property
@@ -160,11 +165,13 @@ class Recurrence:
 
     def _forward(self, inputs: Values, mode: Mode, checkpointed: bool) -> Values:
         length: Count = inputs[LENGTH] if self.length is None else self.length
-        state = open_state([self.step], inputs, mode, checked=self.step.order == 0)
+        state = open_state(
+            [self.step], inputs, mode, checked=self.step.order == 0 or self.step.has_own_checks
+        )
         collectors = [Stack(slot) for slot in self.stacked]
         shapes = result_shapes(self.step, collectors, inputs, self.sliced, None, state, mode)
         invariants = {slot: self.step.specs[slot].shape for slot in (*self.carries, *self.step.writes)}
-        tally = Tally(collectors, self.step, shapes, inputs, Extent(length, length), invariants)
+        tally = Tally(collectors, self.step, shapes, inputs, Extent(length, length, xla=mode.xla), invariants)
         machine = ForwardMachine(self, self.step, inputs, length, tally, mode)
 
         point = state | {slot: inputs[slot] for slot in (*self.carries, GO) if slot in inputs}

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow
 from loopgrad._errors import UnsupportedError
+from loopgrad._loops.arrays import written_into
 from loopgrad._loops.collectors import Collector, Extent
 from loopgrad._loops.gradients import for_gradients, gradients_from
 from loopgrad._loops.machine import GO, NOTE, BackwardMachine
@@ -24,9 +25,9 @@ from loopgrad._tracing.derivatives import (
     gradient_slot,
     pull_back,
     push_forward,
-    reached,
     tangent_slot,
 )
+from loopgrad._tracing.replay import VALID
 from loopgrad._tracing.step import Mode, Step, logs_of
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Reversal:
     def of(cls, loop: "Recurrence", seeded: frozenset[str], wanted: frozenset[str]) -> "Reversal":
         """The backward pass from the `seeded` outputs. Only carries between them and `wanted` take part."""
         varying = loop.varying(wanted)
-        seeds = seeded & (varying | reached(loop.step, varying))
+        seeds = seeded & (varying | loop.step.reached(varying))
         patched = wanted - loop.sliced - set(loop.carries)
         while True:
             pulled, parts = pull_back(loop.step, [Given(s) for s in sorted(seeds)], varying, patched=patched)
@@ -57,6 +58,12 @@ class Reversal:
             if connected <= seeds:
                 break
             seeds |= connected
+        lists = {pulled.program.labels.index(slot) for slot in loop.unstored}
+        if lists and pulled.trace.has_custom_gradient and written_into(pulled.program, lists) is None:
+            raise UnsupportedError(
+                "A custom gradient reads a TensorArray that the body only writes, and that is therefore not "
+                "stored. Read the element in the body, and have the gradient close over that."
+            )
         gradients = for_gradients(tuple(p for p in parts if p.source not in loop.carries), loop.sliced)
         # A carry that the step overwrites has a gradient only if there may be no step at all.
         initial = wanted & (connected if loop.length and not loop.stops else seeds.intersection(loop.carries))
@@ -136,9 +143,11 @@ class Reversal:
         with_cotangents = dataclasses.replace(loop, sliced=loop.sliced | stacked)
         machine = BackwardMachine(with_cotangents, self.pulled, inputs, length, tally, mode)
         notes = {slot.removeprefix(NOTE): note for slot, note in inputs.items() if slot.startswith(NOTE)}
-        adjoint = (tally.start, {name: inputs[name] for name in carried})
+        verdict = {VALID: tf.constant(True)} if mode.compiled and self.pulled.has_own_checks else {}
+        adjoint = (tally.start, {name: inputs[name] for name in carried} | verdict)
         (totals, cotangents), store = loop.schedule.backward(machine, adjoint, machine.saved(), notes, length)
         gradients = gradients_from(self.collectors, tally.finish(totals))
+        gradients |= {slot: cotangents[slot] for slot in verdict}
         if mode.compiled and isinstance(loop.schedule, Binomial):
             # XLA cannot write to an argument. As a result, the store can at least take an argument's place.
             gradients |= machine.stacked(store)
@@ -154,8 +163,8 @@ class Reversal:
         if not linearity.is_linear(step, self.pulled):
             raise UnsupportedError(
                 "The body has a custom gradient that may not be linear in its cotangent, as gradient "
-                "clipping "
-                "is not, so loopgrad cannot differentiate this loop's gradient. Clip outside the loop."
+                "clipping is not, or that puts tf.stop_gradient on it. So loopgrad cannot differentiate this "
+                "loop's gradient. Do that outside the loop."
             )
         moved = {slot: weights[name] for slot in inputs if (name := gradient_slot(step, slot)) in weights}
         varying = loop.varying(frozenset(moved))

@@ -5,6 +5,8 @@ asks for the gradient: the forward kernel is then replaced by one that computes 
 asks, or is differentiated from outside, pays nothing.
 """
 
+import math
+
 import tensorflow as tf
 
 from loopgrad import _tensorflow
@@ -14,9 +16,10 @@ from loopgrad._loops.gradients import gradients_from
 from loopgrad._loops.sweep import Sweep
 from loopgrad._ops import kernel as kernels
 from loopgrad._ops.bind import walking_graph, watched
-from loopgrad._tensors import Values
+from loopgrad._tensors import Values, is_inexact
 from loopgrad._tracing import derivatives, linearity, replay
 from loopgrad._tracing.stateful import Kind
+from loopgrad._tracing.step import Step
 
 
 def run(sweep: Sweep, inputs: Values) -> Values:
@@ -29,19 +32,28 @@ def run(sweep: Sweep, inputs: Values) -> Values:
     return sweep.bind(inputs, outputs, shortcut.backward)
 
 
+def _narrows(step: Step, dtype: tf.DType) -> bool:
+    """Whether the step's gradient computes in a dtype with less range than `dtype`.
+
+    That needs the real cotangent, which carries the loss scale, to stay clear of underflow and overflow.
+    """
+    dtypes = {spec.dtype for node in step.program.walk() if node.derived for spec in node.specs}
+    return any(_range(other) < _range(dtype) for other in dtypes if is_inexact(other))
+
+
+def _range(dtype: tf.DType) -> int:
+    """The greatest binary exponent."""
+    return math.frexp(float(dtype.real_dtype.max))[1]
+
+
 class _Shortcut:
     def __init__(self, sweep: Sweep) -> None:
         self.sweep = sweep
         specs = sweep.whole.output_specs
-        # float16 needs the real cotangent, which carries the loss scale, to stay clear of underflow.
-        halves = any(spec.dtype == tf.float16 for node in sweep.whole.program.walk() for spec in node.specs)
         self.candidates = [
             c.slot
             for c in sweep.collectors
-            if isinstance(c, Sum)
-            and specs[c.slot].shape == []
-            and specs[c.slot].dtype.is_floating
-            and not halves
+            if isinstance(c, Sum) and specs[c.slot].shape == [] and specs[c.slot].dtype.is_floating
         ]
         # The output, the inputs, and the gradients for a cotangent of 1.
         self.saved: tuple[str, frozenset[str], Values] | None = None
@@ -57,6 +69,8 @@ class _Shortcut:
         if plain and not all(map(linearity.is_linear, self.sweep.steps, plain.steps)):
             return None
         one = tf.ones([], self.sweep.whole.output_specs[slot].dtype)
+        if any(_narrows(step, one.dtype) for step in fused.steps):
+            return None
         return fused, fused.complete(inputs | {derivatives.cotangent_slot(self.sweep.whole, slot): one})
 
     @property
@@ -70,7 +84,7 @@ class _Shortcut:
 
     def eagerly(self, inputs: Values) -> Values:
         wanted = watched(inputs)
-        reached = derivatives.reached(self.sweep.whole, wanted)
+        reached = self.sweep.whole.reached(wanted)
         # Of several scalars, the first is usually the loss.
         slot = next((slot for slot in self.candidates if slot in reached), None)
         found = None if slot is None else self._fused(slot, wanted, inputs)
@@ -104,7 +118,7 @@ class _Shortcut:
         fused, fused_inputs = found
         if len(fused_inputs) > len(inputs) + 1:
             return  # A custom gradient reads something now that the forward pass must not wait for.
-        with tf.control_dependencies(None), tf.device(socket.device):
+        with tf.control_dependencies(None):
             outputs = fused.kernel(fused_inputs).unchecked(fused_inputs)
             if replay.VALID in self.slots:
                 outputs.setdefault(replay.VALID, tf.constant(True))

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad import _tensorflow
-from loopgrad._loops.collectors import Collector, Extent, Stack
+from loopgrad._loops.collectors import Audit, Collector, Extent, Stack
 from loopgrad._loops.columns import Blocks
 from loopgrad._loops.gradients import Columns, for_gradients, gradients_from
 from loopgrad._loops.memory import Entry
@@ -22,6 +22,7 @@ from loopgrad._ops.bind import bind
 from loopgrad._tensors import Count, Values, is_differentiable
 from loopgrad._tracing import costs
 from loopgrad._tracing.derivatives import Part, cotangent_slot, pull_back
+from loopgrad._tracing.replay import VALID
 from loopgrad._tracing.step import Mode, Step, close_state, logs_of, open_state
 
 _REPLICA = "replica"
@@ -38,6 +39,10 @@ class Sweep:
     chunk: int | None
     options: Options
     strategy: Any = None
+    # Further outputs of the steps, which are collected and checked.
+    audits: tuple[Audit, ...] = ()
+    # Whether this is the run whose state counts, and not only a derivative of it.
+    has_forward: bool = True
 
     @property
     def steps(self) -> list[Step]:
@@ -76,9 +81,10 @@ class Sweep:
     def pulled(self, seeded: frozenset[str], wanted: frozenset[str], with_forward: bool = False) -> "Sweep":
         """The sweep that collects the gradients of `wanted`, from the cotangents of the `seeded` outputs."""
         seeds = [collector for collector in self.collectors if collector.slot in seeded]
+        audits = (*self.audits, *(audit for seed in seeds for audit in seed.audits))
 
         def derive(**options: Any) -> list[tuple[Step, tuple[Part, ...]]]:
-            options["with_forward"] = with_forward
+            options |= {"with_forward": with_forward, "kept": [audit.slot for audit in audits]}
             return [
                 pull_back(s, [c for c in seeds if c.slot in s.outputs], wanted, **options) for s in self.steps
             ]
@@ -95,6 +101,8 @@ class Sweep:
             short=self.short and derived[-1][0],
             collectors=self.collectors + gradients if with_forward else gradients,
             sliced=self.sliced | stacked,
+            audits=audits,
+            has_forward=with_forward,
         )
 
     def kernel(self, inputs: Values) -> kernels.Kernel:
@@ -104,13 +112,23 @@ class Sweep:
         replicas = self.strategy.num_replicas_in_sync if self.strategy else 1
         steps = None if self.length is None else -(-self.length // (self.chunk or 1))
         kernel = kernels.kernel(
-            ("sweep", self.collectors, self.sliced, self.length, self.chunk, replicas),
+            (
+                "sweep",
+                self.collectors,
+                self.audits,
+                self.has_forward,
+                self.sliced,
+                self.length,
+                self.chunk,
+                replicas,
+            ),
             self._emit,
             {slot: tensor for slot, tensor in inputs.items() if slot in used},
             self.steps,
             jit_compile=self.options.jit_compile,
             runs=None if self.options.memory_limit else steps,
             obstacle="the count is a tensor, and XLA needs its value" if self._sized_late else None,
+            leader=self.options.leader,
             name=self.options.name,
         )
         programs = [step.program for step in self.steps]
@@ -123,6 +141,15 @@ class Sweep:
         return self.length is None and (stacks or self.chunk is not None)
 
     def compute(self, inputs: Values) -> Values:
+        outputs = self._collected(inputs)
+        with _tensorflow.stop_recording(), _tensorflow.without_op_callbacks():
+            for audit in self.audits:
+                outputs = audit.settled(
+                    inputs, outputs, can_raise=not self.options.ledger[-1].kernel.enclosed
+                )
+        return outputs
+
+    def _collected(self, inputs: Values) -> Values:
         if self.strategy is None:
             return self.kernel(inputs)(inputs)
 
@@ -131,9 +158,9 @@ class Sweep:
             mine = inputs | {_REPLICA: tf.cast(replica, tf.int32)}
             return self.kernel(mine)(mine)
 
-        with _tensorflow.stop_recording():
+        with _tensorflow.stop_recording(), _tensorflow.without_op_callbacks():
             results = self.strategy.run(tf.autograph.experimental.do_not_convert(share))
-            combined = [collector.across_replicas(results, self.strategy) for collector in self.collectors]
+            combined = [c.across_replicas(results, self.strategy) for c in (*self.collectors, *self.audits)]
         return {name: tensor for part in combined for name, tensor in part.items()}
 
     def _emit(self, inputs: Values, mode: Mode) -> Values:
@@ -148,11 +175,12 @@ class Sweep:
         # Under XLA, a chunk that never runs must still have a shape.
         short_size = rest if isinstance(rest, int) else tf.maximum(rest, 1)
 
-        state = open_state(self.steps, inputs, mode, checked=self._has_forward)
+        state = open_state(self.steps, inputs, mode, checked=self.has_forward or self.whole.has_own_checks)
         trial_size = short_size if self.short is not None else self.chunk
-        shapes = result_shapes(self.steps[-1], self.collectors, inputs, self.sliced, trial_size, state, mode)
+        collectors = (*self.collectors, *self.audits)
+        shapes = result_shapes(self.steps[-1], collectors, inputs, self.sliced, trial_size, state, mode)
         invariants = {slot: step.specs[slot].shape for step in self.steps for slot in step.writes}
-        tally = Tally(self.collectors, self.steps[-1], shapes, inputs, extent, invariants)
+        tally = Tally(collectors, self.steps[-1], shapes, inputs, extent, invariants)
 
         def run(
             step: Step,
@@ -193,18 +221,13 @@ class Sweep:
                 last, functools.partial(run, self.short, chunks, short_size, {}), totals, state
             )
         results = tally.finish(totals)
-        return (results | close_state(state)) if self._has_forward else results
+        return results | close_state({s: t for s, t in state.items() if self.has_forward or s == VALID})
 
     def _blocks(self, inputs: Values, mode: Mode) -> Blocks | None:
         if not (mode.xla and self.length) or self.chunk or self.strategy or costs.on_gpu():
             return None
         fixed = {slot: tensor for slot, tensor in inputs.items() if slot not in self.sliced}
         return Blocks.of(self.whole, self.collectors, fixed, self.length)
-
-    @property
-    def _has_forward(self) -> bool:
-        """Whether this is the run whose state and checks count."""
-        return self.collectors[0].like is None if self.collectors else True
 
 
 def _at_most_one(count: Count) -> Count:

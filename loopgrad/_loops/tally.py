@@ -7,12 +7,15 @@ import tensorflow as tf
 
 from loopgrad import _thresholds
 from loopgrad._loops.collectors import Collector, Extent, Stack, Sum
-from loopgrad._tensors import Count, Values, leaves_with_paths, shape_of, spec_of
+from loopgrad._tensors import Count, Values, after, check, leaves_with_paths, shape_of, spec_of
 from loopgrad._tracing import indexing
 from loopgrad._tracing.step import INDEX, Mode, Step
 
 # The slots of a length, and of the short chunk's size, that are not known while tracing.
 LENGTH, SIZE = "length", "size"
+# Among the totals, the shapes that results have had.
+_SHAPES = " shapes"
+_MOST_AXES, _NO_SHAPE = 16, -2
 Totals = dict[str, Values]
 
 
@@ -64,6 +67,19 @@ def result_shapes(
     return shapes | {slot: shape_of(outputs[slot]) for slot in unknown}
 
 
+def _alike(earlier: tf.Tensor, result: tf.Tensor, has_chunk_axis: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """The shape of `result`, and `result` once that is found to be `earlier` or the first."""
+    shape = tf.shape(result)[int(has_chunk_axis) :]
+    # Of a fixed length, since the graph optimizer takes an empty loop variable to stay empty.
+    padded = tf.concat([shape, tf.fill([_MOST_AXES], -1)], 0)[:_MOST_AXES]
+    message = (
+        "The body's results must have one shape in all the steps. Pad them to a common shape, or carry them "
+        "in a TensorArray with infer_shape=False. One result's shape is"
+    )
+    same = check(tf.reduce_all(tf.equal(padded, earlier) | tf.equal(earlier, _NO_SHAPE)), message, shape)
+    return after([same], (padded, result))
+
+
 class Tally:
     """The collectors of one loop, and loops that keep their sums from drifting."""
 
@@ -93,9 +109,26 @@ class Tally:
                 self.invariants |= {
                     name: tf.TensorShape(None) for name, t in state.items() if t.dtype != tf.variant
                 }
+        # The results whose shape may differ from step to step. XLA would refuse that by itself.
+        self.unsettled = [
+            c
+            for c in collectors
+            if not (
+                extent.xla
+                or c.like
+                or self.specs[c.slot].shape[c.has_chunk_axis(extent) :].is_fully_defined()
+            )
+        ]
+        if self.unsettled:
+            self.start[_SHAPES] = {c.slot + _SHAPES: tf.fill([_MOST_AXES], _NO_SHAPE) for c in self.unsettled}
         self.blocked = any(isinstance(c, Sum) and c.total in self.start[c.slot] for c in collectors)
 
     def add(self, totals: Totals, outputs: Values, index: tf.Tensor) -> Totals:
+        for collector in self.unsettled:
+            name, result = collector.slot + _SHAPES, outputs[collector.slot]
+            shape, result = _alike(totals[_SHAPES][name], result, collector.has_chunk_axis(self.extent))
+            totals = totals | {_SHAPES: totals[_SHAPES] | {name: shape}}
+            outputs = outputs | {collector.slot: result}
         return totals | {
             c.slot: c.add(totals[c.slot], outputs, index, self.extent)
             for c in self.collectors
@@ -149,7 +182,7 @@ class Tally:
 
         def block(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
             stop, totals, *rest = run(start, stop, *state)
-            return stop, {c.slot: c.flush(totals[c.slot]) for c in self.collectors}, *rest
+            return stop, totals | {c.slot: c.flush(totals[c.slot]) for c in self.collectors}, *rest
 
         size = _thresholds.current().sum_block
         if not self.blocked or (count if isinstance(count, int) else most or size + 1) <= size:

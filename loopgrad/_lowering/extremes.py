@@ -48,6 +48,10 @@ def pinned(program: Program) -> Program:
 
 
 def pin(_: Node, tensor: tf.Tensor) -> list[tf.Tensor]:
+    return [computed_once(tensor)]
+
+
+def computed_once(tensor: tf.Tensor) -> tf.Tensor:
     """Hand `tensor` through a loop that takes no step, which XLA cannot tell and does not fuse across.
 
     An optimization barrier would not do: older releases remove it before they fuse.
@@ -57,4 +61,4 @@ def pin(_: Node, tensor: tf.Tensor) -> list[tf.Tensor]:
         first = tf.reduce_sum(tf.reshape(tensor, [-1])[:1])
         return (first < 0) & (first > 0)
 
-    return list(tf.while_loop(never, lambda tensor: [-tensor], [tensor], parallel_iterations=1))
+    return tf.while_loop(never, lambda tensor: [-tensor], [tensor], parallel_iterations=1)[0]

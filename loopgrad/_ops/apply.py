@@ -7,11 +7,13 @@ from loopgrad._ops import kernel as kernels
 from loopgrad._ops.bind import bind
 from loopgrad._tensors import Values, is_inexact
 from loopgrad._tracing.derivatives import Given, cotangent_slot, pull_back
-from loopgrad._tracing.step import Mode, Step, close_state, logs_of, open_state
+from loopgrad._tracing.step import Mode, Step, close_state, commit, logs_of, open_state
 
 
 def compute(step: Step, inputs: Values, name: str, repeats: bool = False) -> Values:
     """The step's outputs and final state. If it `repeats` earlier work, optimizers must not notice."""
+
+    leader = Mode(xla=True) if step.trace.xla else None
 
     def emit(inputs: Values, mode: Mode) -> Values:
         if repeats and mode.xla:
@@ -20,7 +22,9 @@ def compute(step: Step, inputs: Values, name: str, repeats: bool = False) -> Val
         return outputs if step.order else outputs | close_state(state)
 
     used = {slot: tensor for slot, tensor in inputs.items() if slot in step.inputs}
-    return kernels.kernel(("apply", repeats), emit, used, [step], name=name, opaque=repeats)(used)
+    key = "apply", repeats, step.order == 0
+    with step.trace.captures.waiting():
+        return kernels.kernel(key, emit, used, [step], leader=leader, name=name, opaque=repeats)(used)
 
 
 def _behind_barrier(values: Values) -> Values:
@@ -29,14 +33,25 @@ def _behind_barrier(values: Values) -> Values:
     return dict(zip(values, barrier(list(values.values())))) if values else {}
 
 
+def apply_and_commit(step: Step, inputs: Values, name: str) -> Values:
+    """The outputs of `apply`, once the variables that the step writes have been written."""
+    inputs = step.complete(inputs)
+    return commit([step], inputs, apply(step, inputs, name))
+
+
+def pulled_back(step: Step, inputs: Values, cotangents: Values, wanted: frozenset[str], name: str) -> Values:
+    """The gradients of the `wanted` inputs, by running the step again."""
+    pulled, parts = pull_back(step, [Given(slot) for slot in sorted(cotangents)], wanted)
+    if not parts:
+        return {}
+    given = {cotangent_slot(step, slot): cotangent for slot, cotangent in cotangents.items()}
+    gradients = apply(pulled, inputs | given, name)
+    return {part.source: gradients[part.slot] for part in parts}
+
+
 def apply(step: Step, inputs: Values, name: str) -> Values:
     def backward(inputs: Values, kept: Values, cotangents: Values, wanted: frozenset[str]) -> Values:
-        pulled, parts = pull_back(step, [Given(slot) for slot in sorted(cotangents)], wanted)
-        if not parts:
-            return {}
-        given = {cotangent_slot(step, slot): cotangent for slot, cotangent in cotangents.items()}
-        gradients = apply(pulled, inputs | kept | given, name)
-        return {part.source: gradients[part.slot] for part in parts}
+        return pulled_back(step, inputs | kept, cotangents, wanted, name)
 
     inputs = step.complete(inputs)
     outputs = compute(step, inputs, name, repeats=step.order > 0)

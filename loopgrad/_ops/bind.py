@@ -65,7 +65,8 @@ def bind(
     """
     if not may_be_differentiated(inputs):
         return outputs
-    return _Op(inputs, differentiable, backward, gradient).record(outputs, kept)
+    with _tensorflow.without_op_callbacks():
+        return _Op(inputs, differentiable, backward, gradient).record(outputs, kept)
 
 
 def _parsed(encoded: tf.Tensor) -> tf.Tensor:
@@ -82,9 +83,10 @@ class _Op:
         self.inputs, self.results, self.backward, self.gradient = inputs, list(results), backward, gradient
         self.sources = [slot for slot, tensor in inputs.items() if is_differentiable(tensor.dtype)]
         self.watched, self.moving = watched(inputs), _moving(inputs)
+        self.device = _tensorflow.current_device()
         self.kept: Values = {}
         self.encoded: dict[int, tf.Tensor] = {}
-        self.specs: list[Any] = []
+        self.like: list[tf.Tensor] = []
         self.arrived: set[tuple[int, str]] = set()
 
     def record(self, outputs: Values, kept: Collection[str]) -> Values:
@@ -98,7 +100,7 @@ class _Op:
             if not tf.executing_eagerly():
                 results = self._graph_op([outputs[slot] for slot in self.results], sources)
         # Forward mode needs cotangents of the results' shapes.
-        self.specs = [(tf.shape(t), t.dtype, t.shape) for t in results] if self.moving else []
+        self.like = results if self.moving else []
         self.kept |= {slot: bound[slot] for slot in kept} | {
             s: t for s, t in zip(self.results, results) if s in kept
         }
@@ -175,7 +177,9 @@ class _Op:
         return {slot: tf.convert_to_tensor(c) for slot, c in pairs if c is not None and slot in real}
 
     def _gradients(self, cotangents: Values, wanted: frozenset[str]) -> list[Any]:
-        found = self.backward(self.inputs, self.kept, cotangents, wanted) if cotangents and wanted else {}
+        # Where the forward pass ran, since another device's kernels may draw, round or pick signs otherwise.
+        with tf.device(None), tf.device(self.device):
+            found = self.backward(self.inputs, self.kept, cotangents, wanted) if cotangents and wanted else {}
         return [found.get(slot) if slot in wanted else None for slot in self.sources]
 
     def _for_tape(self, *cotangents: Any) -> list[Any]:
@@ -183,15 +187,15 @@ class _Op:
 
     def _tangents(self, *tangents: tf.Tensor) -> list[tf.Tensor]:
         """Forward mode: the gradient of the backward function with respect to its cotangents."""
-        cotangents = [tf.zeros(shape, dtype) for shape, dtype, _ in self.specs]
-        for cotangent, (_, _, shape) in zip(cotangents, self.specs):
-            cotangent.set_shape(shape)
+        # Copies, since a constant zero may be shared.
+        cotangents = [tf.identity(tf.zeros_like(result)) for result in self.like]
         # A tape works here only if the accumulator is told that it is idle. These copies are made before
         # that, so it has no tangents for them, and does not come back here.
         op = copy.copy(self)
         op.inputs, op.kept = (
             {s: tf.identity(t) for s, t in values.items()} for values in (self.inputs, self.kept)
         )
+        tangents = tuple(map(tf.identity, tangents))
         with _tensorflow.idle_accumulators():
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(cotangents)

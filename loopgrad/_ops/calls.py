@@ -35,6 +35,23 @@ def require_backward(backward: Any) -> None:
         ) from None
 
 
+def call_body(body: Callable[..., Any], usage: str, *args: Any) -> Any:
+    """Call a loop's `body` under AutoGraph. `usage` shows how the loop calls it."""
+    try:
+        return _tensorflow.with_autograph(body)(*args)
+    except TypeError:
+        # Only now, since a decorator may take other arguments than its signature says.
+        try:
+            _signature(body).bind(*args)
+        except TypeError:
+            raise LoopgradTypeError(
+                f"{usage.partition('(')[0]} takes {_signature(body)}, but is called as {usage}, with "
+                f"{len(args)} argument{'s' * (len(args) != 1)}. Give it a parameter for each, and close over "
+                "anything else."
+            ) from None
+        raise
+
+
 def like(fn: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """`wrapper` under the name and signature of `fn`, out of AutoGraph's way."""
     wrapper = functools.update_wrapper(tf.autograph.experimental.do_not_convert(wrapper), fn, updated=())
@@ -139,6 +156,9 @@ class Call:
         results: list[Packed] = []
 
         def step(values: Values) -> Values:
+            for slot, tensor in self.arguments.tensors.items():
+                if tensor.dtype == tf.variant:
+                    _tensorflow.copy_handle_data(tensor, values[slot])
             result = self.invoke(fn or _tensorflow.with_autograph(self.fn), self.arguments.pack(values))
             results[:] = [Packed(result, "y")]
             return results[0].tensors
@@ -204,7 +224,10 @@ class Tracer:
             return call, *call.trace()
         replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
         others = [*call.arguments.others, replica]
-        outline = repr((call.specs, call.keywords, call.arguments.structure, _tensorflow.in_xla_context()))
+        contents = [_tensorflow.handle_data(tensor) for tensor in call.arguments.tensors.values()]
+        outline = repr(
+            (call.specs, contents, call.keywords, call.arguments.structure, _tensorflow.in_xla_context())
+        )
         step, result, _ = self._traces.get(
             (outline, *map(_by_value_or_identity, others)),
             lambda: (*call.trace(), others),  # While `others` live, no other object has their identity.

@@ -7,14 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad import _tensorflow
-from loopgrad._errors import UnsupportedError
 from loopgrad._ops import calls, contract
-from loopgrad._ops.apply import apply, compute
+from loopgrad._ops.apply import apply_and_commit, compute
 from loopgrad._ops.bind import bind
+from loopgrad._ops.closures import Closure
 from loopgrad._tensors import Values, is_inexact
-from loopgrad._tracing.captures import Captures
-from loopgrad._tracing.derivatives import cotangent_slot, gradient_slot, reached
-from loopgrad._tracing.step import KEY, Step
+from loopgrad._tracing.derivatives import cotangent_slot, gradient_slot
+from loopgrad._tracing.step import KEY, Step, commit
 from loopgrad._tracing.trace import trace_step
 
 
@@ -42,15 +41,11 @@ def defun(
 
     def defined(*args: Any, **kwargs: Any) -> Any:
         call, step, result = tracer(args, kwargs)
-        captures = step.trace.captures
-        inputs = step.complete(call.arguments.tensors)
-        closed = {slot for slot in inputs if slot in captures.externals and reached(step, [slot])}
-        inputs |= {
-            slot: _guarded(inputs[slot], slot, captures) for slot in closed if is_inexact(inputs[slot].dtype)
-        }
-        pull = functools.partial(_pull, call.without_tensors(), step, result, backward, closed)
+        closure = Closure(step)
+        inputs = closure.guarded(step.complete(call.arguments.tensors))
+        pull = functools.partial(_pull, call.without_tensors(), step, result, backward, closure)
         outputs = bind(inputs, compute(step, inputs, "defun"), step.outputs, pull, kept=step.outputs)
-        return result.pack(captures.commit(outputs))
+        return result.pack(commit([step], inputs, outputs))
 
     return calls.like(forward, defined)
 
@@ -60,7 +55,7 @@ def _pull(
     step: Step,
     result: calls.Packed,
     backward: Callable[..., Any],
-    closed: set[str],
+    closure: Closure,
     inputs: Values,
     outputs: Values,
     cotangents: Values,
@@ -86,37 +81,6 @@ def _pull(
         name: cotangents[s] if s in cotangents else tf.zeros_like(outputs[s]) for s, name in names.items()
     }
     values = {slot: tensor for slot, tensor in inputs.items() if slot != KEY} | outputs | given
-    found = captures.commit(apply(pulled, values, "defun_backward"))
+    found = apply_and_commit(pulled, values, "defun_backward")
     gradients = {slot: found[name] for slot in wanted if (name := gradient_slot(step, slot)) in found}
-    # The guards raise if anyone asks for these. Where they cannot tell, NaN is at least no silent zero.
-    return gradients | {slot: tf.zeros_like(inputs[slot]) * float("nan") for slot in closed & wanted}
-
-
-def _guarded(value: tf.Tensor, slot: str, captures: Captures) -> tf.Tensor:
-    """A closed-over value, behind an op that raises when its gradient is asked for."""
-    external, variable = captures.externals[slot], captures.variables.get(slot)
-    what = f"the variable {variable.name}" if variable is not None else f"a tensor of shape {value.shape}"
-    message = (
-        f"forward closes over {what}, for which backward gives no gradient. Pass it as an argument, "
-        "or close over tf.stop_gradient of it."
-    )
-    likely = _tensorflow.is_watched(value) or (variable is not None and variable.trainable)
-
-    def rule(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor]:
-        # The gradient of an enclosing function, cond or loop is built for all its inputs, asked for or not.
-        if likely or op.graph is tf.compat.v1.get_default_graph():
-            raise UnsupportedError(message)
-        return [gradient]
-
-    def for_tape(_: tf.Tensor) -> list[None]:
-        # A tape watches every variable, and goes back to all that it watches, asked for or not.
-        if variable is None or _tensorflow.is_asked_for(external):
-            raise UnsupportedError(message)
-        return [None]
-
-    with _tensorflow.stop_recording():
-        guarded = tf.raw_ops.Identity(input=value)
-    if not tf.executing_eagerly():
-        _tensorflow.set_gradient_rule(guarded.op, rule)
-    _tensorflow.record_operation("LoopgradClosure", [guarded], [value], for_tape)
-    return guarded
+    return gradients | closure.gradients(inputs, cotangents, wanted)

@@ -1,28 +1,27 @@
 """Runs a function of steps as one cached graph function, compiled by XLA where that is right and pays."""
 
+import contextlib
 import dataclasses
 import functools
-import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad import _tensorflow, _thresholds
+from loopgrad import _tensorflow
 from loopgrad._cache import Cache
-from loopgrad._errors import UnsupportedError
-from loopgrad._lowering import convolutions, meaning
+from loopgrad._lowering.optionals import HeldOptionalError
+from loopgrad._ops import compiling
 from loopgrad._tensors import Values, after, check, spec_of
-from loopgrad._tracing import costs, draws, replay
-from loopgrad._tracing.program import Node, Program, spec_key
+from loopgrad._tracing import costs, replay
+from loopgrad._tracing.program import spec_key
 from loopgrad._tracing.reader import KERNEL_PREFIX, Reader
-from loopgrad._tracing.stateful import Kind
 from loopgrad._tracing.step import Mode, Step
 
 _INVALID = (
-    "An index in the body of a loopgrad loop is out of range, or a check of a loop nested in it failed. "
-    "Pass jit_compile=False to see which."
+    "In the body of a loopgrad loop an index is out of range, an integer is divided by zero, or another "
+    "check of an op or of a nested loop failed. Pass jit_compile=False to see which."
 )
 
 
@@ -32,11 +31,18 @@ class Kernel:
 
     function: Any
     slots: tuple[str, ...]
-    compiled: bool
+    mode: Mode
     # Why it is compiled or not, for `explain`.
     reason: str
-    # Whether XLA runs it, if only as part of an enclosing function.
-    xla: bool = False
+
+    @property
+    def compiled(self) -> bool:
+        return self.mode.compiled
+
+    @property
+    def enclosed(self) -> bool:
+        """Whether it is part of a compiled function, where nothing can raise."""
+        return self.mode.xla and not self.mode.compiled
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
@@ -46,11 +52,13 @@ class Kernel:
 
     def content(self) -> object:
         """All that it does, free of the names of its ops."""
-        return Reader().whole(self.function.graph).digest, self.slots, self.compiled, self.reason
+        return Reader().whole(self.function.graph).digest, self.slots, self.mode, self.reason
 
     def unchecked(self, inputs: Values) -> Values:
         """The outputs, with the verdict of the compiled checks among them."""
-        with _tensorflow.stop_recording():
+        in_graph = not (self.mode.xla or tf.executing_eagerly())
+        scope = replay.unclustered() if in_graph else contextlib.nullcontext()
+        with _tensorflow.stop_recording(), _tensorflow.without_op_callbacks(), scope:
             return dict(self.function(*(inputs[slot] for slot in self.slots)))
 
     def __call__(self, inputs: Values) -> Values:
@@ -83,7 +91,7 @@ def checked(outputs: Values) -> Values:
     if replay.VALID not in outputs:
         return outputs
     rest = {slot: value for slot, value in outputs.items() if slot != replay.VALID}
-    with _tensorflow.stop_recording():
+    with _tensorflow.stop_recording(), _tensorflow.without_op_callbacks():
         return after([check(outputs[replay.VALID], _INVALID)], rest)
 
 
@@ -99,6 +107,7 @@ def kernel(
     jit_compile: bool | str = False,
     runs: int | None = 1,
     obstacle: str | None = None,
+    leader: Mode | None = None,
     name: str = "loopgrad",
     opaque: bool = False,
 ) -> Kernel:
@@ -112,39 +121,34 @@ def kernel(
       jit_compile: True, False or "auto".
       runs: About how often the steps run, if that is known.
       obstacle: A reason of the caller's why "auto" must not compile.
+      leader: How the kernel ran whose values this one computes again, if there is one.
       name: The function's name in graphs and profiles.
       opaque: Whether to keep the graph optimizer from merging it with its surroundings.
     """
     specs = {slot: spec_of(inputs[slot]) for slot in sorted(inputs)}
     # Once a loop is inlined, the optimizer takes a variable of unknown rank to keep its first one.
     opaque |= any(spec.shape.rank is None for step in steps for spec in step.output_specs.values())
-    enclosed = _tensorflow.in_xla_context()
-    if jit_compile is True or enclosed:
-        _refuse_uncompilable(steps)
-    if jit_compile is True and not enclosed and any(spec.dtype == tf.variant for spec in specs.values()):
-        raise UnsupportedError(
-            "XLA takes a TensorArray only as a loop variable whose element shape is known. Pass it in "
-            'loop_vars, close over its stack(), or leave jit_compile at "auto".'
-        )
-    if enclosed:
-        attempt, reason = False, "the enclosing function is compiled"
-    elif jit_compile == "auto":
-        against = obstacle or _against_compiling(steps, specs, runs)
-        attempt, reason = not against, against or "it compiles, and keeps its meaning"
-    else:
-        attempt, reason = bool(jit_compile), f"jit_compile={jit_compile}"
+    decision = compiling.decide(steps, specs, jit_compile, runs, obstacle, leader)
+
+    def traced(mode: Mode, reason: str) -> Kernel:
+        return Kernel(_traced(emit, specs, mode, name, opaque), tuple(specs), mode, reason)
 
     def build() -> Kernel:
         # Outside the caller's graph, which the cache must not keep, and with its tapes paused.
-        with tf.init_scope():
-            function = _traced(emit, specs, Mode(attempt, attempt or enclosed), name, opaque)
-            if attempt and jit_compile == "auto" and (problem := _problem_compiling(function)):
-                return Kernel(_traced(emit, specs, Mode(), name, opaque), tuple(specs), False, problem)
-            return Kernel(function, tuple(specs), attempt, reason, attempt or enclosed)
+        with tf.init_scope(), _tensorflow.without_op_callbacks():
+            if decision.fallback is None:
+                return traced(decision.mode, decision.reason)
+            try:
+                attempt = traced(decision.mode, decision.reason)
+            except HeldOptionalError:
+                return traced(decision.fallback, "XLA has no optionals, which a tf.cond in a loop needs")
+            problem = compiling.problem(attempt.function)
+            return traced(decision.fallback, problem) if problem else attempt
 
     shapes = tuple((slot, spec_key(spec)) for slot, spec in specs.items())
-    context = (attempt, reason, enclosed, name, tf.compat.v1.executing_eagerly_outside_functions())
-    return kernels.get((key, tuple(step.key for step in steps), shapes, context), build)
+    device = tf.DeviceSpec.from_string(_tensorflow.current_device()).device_type
+    context = name, opaque, device, costs.on_gpu(), tf.compat.v1.executing_eagerly_outside_functions()
+    return kernels.get((key, tuple(step.key for step in steps), shapes, decision, context), build)
 
 
 def _traced(
@@ -157,7 +161,8 @@ def _traced(
     pending = [emit]  # Emptied below, since `emit` holds the call's tensors.
 
     def flat(*tensors: tf.Tensor) -> Values:
-        return pending[0](dict(zip(specs, tensors)), mode)
+        with contextlib.nullcontext() if mode.xla else replay.unclustered():
+            return pending[0](dict(zip(specs, tensors)), mode)
 
     flat.__name__ = KERNEL_PREFIX + re.sub(r"\W", "_", name, flags=re.ASCII)
     function = tf.function(
@@ -168,66 +173,3 @@ def _traced(
     ).get_concrete_function(*specs.values())
     pending.clear()
     return function
-
-
-def _problem_compiling(function: Any) -> str | None:
-    """Try XLA's front end on the whole loop. The body alone would hide shapes that depend on the index."""
-    try:
-        program = _tensorflow.compiler_ir(function, "hlo")
-    except (ValueError, tf.errors.OpError) as error:
-        missing = re.search(r"on XLA_\w+: (\w+) \(", str(error))
-        return (
-            f"XLA has no {missing[1]} op"
-            if missing
-            else f"XLA says: {str(error).strip().splitlines()[0][:200]}"
-        )
-    # XLA pads such tensors to a bound, and not every op honours the padding.
-    return "a shape in the body depends on the data" if re.search(rb"[\[,]<=\d", program) else None
-
-
-def _interpreted(program: Program) -> Iterator[tuple[Node, Program]]:
-    """The nodes that are not compiled anyway, each with the program that holds it."""
-    for node in program.nodes:
-        yield node, program
-        if not node.flag("_XlaMustCompile"):
-            for body in node.bodies:
-                yield from _interpreted(body)
-
-
-def _refuse_uncompilable(steps: Sequence[Step]) -> None:
-    for node in (node for step in steps for node in step.program.walk()):
-        if node.kind is Kind.STORED or node.type in ("PyFuncStateless", "PrintV2"):
-            what = (
-                "Python code (numpy_op or tf.numpy_function)"
-                if "PyFunc" in node.type
-                else f"a {node.type} op"
-            )
-            raise UnsupportedError(
-                f'The body runs {what}, which XLA cannot compile. Leave jit_compile at "auto", and do not '
-                "call the loop from a function with jit_compile=True."
-            )
-
-
-def _against_compiling(
-    steps: Sequence[Step], specs: dict[str, tf.TensorSpec], runs: int | None
-) -> str | None:
-    for node, owner in (found for step in steps for found in _interpreted(step.program)):
-        if node.kind in (Kind.ONCE, Kind.STORED) and not replay.is_own_check(node):
-            return f"XLA would drop or reject the {node.type} op"
-        if draws.is_random(node) and not draws.portable(node):
-            return f"XLA would change the numbers that {node.type} draws"
-        if node.type.startswith("PyFunc"):
-            return "the body runs Python code"
-        if reason := meaning.obstacle(node, owner):
-            return reason
-    if any(spec.dtype in (tf.variant, tf.string, tf.resource) for spec in specs.values()):
-        return "XLA takes no TensorArrays, strings or tables"
-    if not all(spec.shape.is_fully_defined() for spec in specs.values()):
-        return "some shapes are unknown, and XLA would compile again for each"
-    if not tf.compat.v1.executing_eagerly_outside_functions():
-        return "a tf.compat.v1 graph gives no way to try it first"
-    seconds = math.inf if runs is None else runs * max(costs.graph_seconds(step.program) for step in steps)
-    if tf.executing_eagerly() and seconds < _thresholds.current().seconds_worth_compiling:
-        return "the loop is too short to repay compiling"
-    slow = None if costs.on_gpu() else convolutions.slow_one(steps[0].program)
-    return slow and f"XLA is slower at this {slow} on a CPU"

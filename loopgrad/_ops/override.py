@@ -11,7 +11,7 @@ import tensorflow as tf
 from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
 from loopgrad._ops import calls
-from loopgrad._ops.apply import apply
+from loopgrad._ops.apply import apply_and_commit
 from loopgrad._tracing.program import Gradient, Node, Program
 
 _enclosing: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("overrides", default=())
@@ -78,7 +78,7 @@ def override_gradients(fn: Callable[..., Any], rules: Mapping[str, Callable[...,
                 )
         for op_type in counted.keys() - seen:
             raise _unmatched(op_type, seen - _PLUMBING)
-        return result.pack(step.trace.captures.commit(apply(step, call.arguments.tensors, "override")))
+        return result.pack(apply_and_commit(step, call.arguments.tensors, "override"))
 
     return calls.like(fn, overridden)
 

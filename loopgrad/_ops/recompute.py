@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from loopgrad._ops import calls
-from loopgrad._ops.apply import apply
+from loopgrad._ops.apply import apply_and_commit
 
 
 def recompute(fn: Callable[..., Any], *, input_signature: Any = None) -> Callable[..., Any]:
@@ -29,6 +29,6 @@ def recompute(fn: Callable[..., Any], *, input_signature: Any = None) -> Callabl
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         call, step, result = tracer(args, kwargs)
-        return result.pack(step.trace.captures.commit(apply(step, call.arguments.tensors, "recompute")))
+        return result.pack(apply_and_commit(step, call.arguments.tensors, "recompute"))
 
     return calls.like(fn, recomputed)

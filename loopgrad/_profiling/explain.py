@@ -119,7 +119,7 @@ def _describe(record: records.Record, enclosed: bool) -> Loop:
         f"{name} changes shape from {initial}; its derived invariant is {invariant}."
         for name, (initial, invariant) in record.derived_shapes.items()
     ]
-    compiled = enclosed or all(entry.kernel.xla for entry in ledger)
+    compiled = enclosed or all(entry.kernel.mode.xla for entry in ledger)
     return Loop(
         loop.options.name,
         record.source,

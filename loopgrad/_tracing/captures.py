@@ -1,12 +1,13 @@
 """What a body closes over, as explicit inputs."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad import _tensorflow
-from loopgrad._tensors import Values, after
+from loopgrad._tensors import Values, after, is_inexact
 
 
 class Captures:
@@ -17,6 +18,8 @@ class Captures:
         self.externals: Values = {}
         self.variables: dict[str, Any] = {}
         self._value_specs: dict[str, tf.TensorSpec] = {}
+        # Ops outside the body that something in it was told to wait for.
+        self.controls: dict[int, Any] = {}
 
     def slot(self, external: tf.Tensor, value_spec: tf.TensorSpec | None = None) -> str:
         """The slot of a closed-over tensor. For a variable's handle, `value_spec` describes its value."""
@@ -36,10 +39,18 @@ class Captures:
     @property
     def is_symbolic(self) -> bool:
         """Whether any of them belongs to a graph."""
-        return any(map(tf.is_symbolic_tensor, self.externals.values()))
+        return bool(self.controls) or any(map(tf.is_symbolic_tensor, self.externals.values()))
 
     def is_variable(self, slot: str) -> bool:
         return slot in self._value_specs
+
+    def waiting(self) -> contextlib.AbstractContextManager[Any]:
+        """The scope for whatever does the body's work."""
+        return (
+            tf.control_dependencies(list(self.controls.values()))
+            if self.controls
+            else contextlib.nullcontext()
+        )
 
     def read(self, slot: str) -> tf.Tensor:
         """The slot's value now. A variable is read once a call, so both passes see the same value."""
@@ -48,14 +59,38 @@ class Captures:
             return external
         if slot in self.variables:
             _tensorflow.variable_accessed(self.variables[slot])
-        value = tf.raw_ops.ReadVariableOp(resource=external, dtype=self._value_specs[slot].dtype)
+        with self.waiting():
+            value = tf.raw_ops.ReadVariableOp(resource=external, dtype=self._value_specs[slot].dtype)
         value.set_shape(self._value_specs[slot].shape)
         return value
 
-    def commit(self, outputs: Values) -> Values:
-        """Assign the variables among `outputs`, and return the rest, which wait for that."""
+    def commit(self, outputs: Values, increased: Values) -> Values:
+        """Write the variables among `outputs`, and return the rest, which wait for that.
+
+        `increased` has the first values of those that were only added to. They get the difference, so that
+        what other threads have added meanwhile is not lost.
+        """
         written = [slot for slot in outputs if self.is_variable(slot)]
-        writes = [tf.raw_ops.AssignVariableOp(resource=self.externals[s], value=outputs[s]) for s in written]
+        writes = [
+            _add_difference(self.externals[slot], increased[slot], outputs[slot])
+            if slot in increased
+            else tf.raw_ops.AssignVariableOp(resource=self.externals[slot], value=outputs[slot])
+            for slot in written
+        ]
         rest = {slot: value for slot, value in outputs.items() if slot not in written}
         # A function orders its own effects. A tf.compat.v1 graph runs only what its results need.
         return rest if tf.inside_function() else after(writes, rest)
+
+
+def _add_difference(handle: tf.Tensor, old: tf.Tensor, new: tf.Tensor) -> tf.Operation | None:
+    """What rounding leaves over is added too, so that a variable which nobody else writes ends at `new`."""
+    with _tensorflow.stop_recording(), _tensorflow.without_op_callbacks():
+        if not is_inexact(new.dtype):
+            return tf.raw_ops.AssignAddVariableOp(resource=handle, value=new - old)
+        # Equal infinities differ by NaN, and a difference may overflow.
+        zero = tf.zeros([], new.dtype)
+        most = tf.where(tf.math.is_finite(tf.abs(new - old)), new - old, zero - old)
+        most = tf.where(tf.equal(new, old), zero, most)
+        rest = tf.where(tf.equal(new, old + most), zero, new - (old + most))
+        write = tf.raw_ops.AssignAddVariableOp(resource=handle, value=most)
+        return tf.raw_ops.AssignAddVariableOp(resource=handle, value=after([write], rest))

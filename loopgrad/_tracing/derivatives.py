@@ -9,7 +9,8 @@ import tensorflow as tf
 from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradError
 from loopgrad._tensors import Values, is_differentiable, shape_of
-from loopgrad._tracing import patches, reader, stateful
+from loopgrad._tracing import connections, patches, reader, stateful
+from loopgrad._tracing.program import Gradient
 from loopgrad._tracing.step import INDEX, Step
 from loopgrad._tracing.trace import View
 
@@ -67,6 +68,7 @@ def pull_back(
     *,
     patched: Collection[str] = (),
     zeros: Collection[str] = (),
+    kept: Collection[str] = (),
     with_forward: bool = False,
 ) -> tuple[Step, tuple[Part, ...]]:
     """The vector-Jacobian product of `step`, and its outputs. An unconnected input has none.
@@ -77,6 +79,7 @@ def pull_back(
       wanted: The inputs whose gradients to return.
       patched: Those of them whose gradient may come as patches.
       zeros: Those that get zeros if they are unconnected.
+      kept: Outputs of `step`, or ones that the seeds add, which the new step has too.
       with_forward: Whether the new step also has the outputs and the effects of `step`.
     """
     slots = tuple(
@@ -85,26 +88,26 @@ def pull_back(
 
     def build(view: View) -> tuple[Part, ...]:
         outputs = [view.outputs[seed.slot] for seed in seeds]
-        cotangents = [seed.cotangent(step, view) for seed in seeds]
+        with _tensorflow.without_op_callbacks():
+            cotangents = [seed.cotangent(step, view) for seed in seeds]
         path = set(reader.ancestors([output.op for output in outputs], set()))
-        reads = {s: patches.accesses(view.inputs[s], path) if s in patched else None for s in slots}
-        sources = {
-            s: [view.inputs[s]] if reads[s] is None else [r.result for r in reads[s] or ()] for s in slots
-        }
-        found = iter(_gradients(outputs, [t for slot in slots for t in sources[slot]], cotangents))
+        reads = {s: patches.accesses(view.inputs[s], path, outputs) if s in patched else [] for s in slots}
+        # Cotangents stop at the reads. Whatever reaches an input by another way is a part of its own.
+        stops = [read.result for slot in slots for read in reads[slot]]
+        sources = [t for slot in slots for t in (view.inputs[slot], *(read.result for read in reads[slot]))]
+        found = iter(_gradients(outputs, sources, cotangents, stops))
         if not with_forward:
-            view.outputs, view.loud = {}, set()
+            view.outputs, view.loud = {s: t for s, t in view.outputs.items() if s in kept}, set()
         parts: list[Part] = []
         for slot in slots:
-            gradients = [next(found) for _ in sources[slot]]
-            if reads[slot] is not None:
-                parts += _patch_outputs(step, view, slot, list(zip(reads[slot] or (), gradients)))
-            elif gradients[0] is not None or slot in zeros:
+            whole = next(found)
+            parts += _patch_outputs(step, view, slot, [(read, next(found)) for read in reads[slot]])
+            if whole is not None or slot in zeros:
                 parts.append(Part(gradient_slot(step, slot), slot))
-                view.outputs[parts[-1].slot] = _or_zeros(gradients[0], view.inputs[slot])
+                view.outputs[parts[-1].slot] = _or_zeros(whole, view.inputs[slot])
         return tuple(parts)
 
-    options = (frozenset(patched).intersection(slots), frozenset(zeros), with_forward)
+    options = (frozenset(patched).intersection(slots), frozenset(zeros), frozenset(kept), with_forward)
     return step.derive(("pull back", tuple(seeds), slots, options), build)
 
 
@@ -169,18 +172,22 @@ def _patch_outputs(
 
 
 def _gradients(
-    outputs: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], cotangents: Sequence[tf.Tensor]
+    outputs: Sequence[tf.Tensor],
+    sources: Sequence[tf.Tensor],
+    cotangents: Sequence[tf.Tensor],
+    stops: Sequence[tf.Tensor] = (),
 ) -> list[tf.Tensor | None]:
     if not outputs or not sources:
         return [None] * len(sources)
-    varying, path = {source.name for source in sources}, []
-    for op in reader.ancestors([output.op for output in outputs], set()):
-        if op.type != "StopGradient" and any(tensor.name in varying for tensor in op.inputs):
-            path.append(op)
-            varying |= {t.name for t in op.outputs if is_differentiable(t.dtype) or t.dtype == tf.resource}
+    varying = connections.between(sources, outputs)
+    before = reader.ancestors([output.op for output in outputs], set())
+    path = _with_nested([op for op in before if any(tensor.name in varying for tensor in op.inputs)])
+    for op in path:
+        if op.type == "XlaDynamicUpdateSlice" and _tensorflow.gradient_rule(op) is None:
+            _tensorflow.set_gradient_rule(op, _update_slice_gradient)
     token = _varying.set((outputs[0].graph, varying))
     try:
-        gradients = tf.gradients(list(outputs), list(sources), list(cotangents))
+        gradients = tf.gradients(list(outputs), list(sources), list(cotangents), stop_gradients=list(stops))
     except LookupError as error:
         raise _named(error, path) from None
     finally:
@@ -188,17 +195,33 @@ def _gradients(
     return [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
 
 
+def _with_nested(ops: list[tf.Operation]) -> list[tf.Operation]:
+    for op in ops:
+        if reader.is_transparent(op):
+            ops += [inner for graph in _tensorflow.subgraphs(op) for inner in graph.get_operations()]
+    return ops
+
+
+def _update_slice_gradient(op: tf.Operation, cotangent: tf.Tensor) -> list[tf.Tensor | None]:
+    """Under XLA, TensorFlow writes the gradient of a slice with an op that has none of its own."""
+    _, update, start = op.inputs
+    rest = _tensorflow.update_slice(cotangent, tf.zeros_like(update), start)
+    part = tf.slice(cotangent, start, tf.shape(update, start.dtype))
+    part.set_shape(update.shape)
+    return [rest, part, None]
+
+
+_update_slice_gradient.gradient = Gradient.BUILT_IN  # type: ignore[attr-defined]
+
+
 def _named(error: LookupError, path: Sequence[tf.Operation]) -> LookupError:
-    pending = list(path)
-    for op in pending:
+    for op in path:
         if f"'{op.name}' (op type: {op.type})" in str(error):
             return NoGradientError(
                 f"The {op.type} op at {stateful.source_line(op)} has no gradient, and lies on the "
                 "differentiated path. Give it one with loopgrad.defun or loopgrad.override_gradients, "
                 "or put tf.stop_gradient around its result."
             )
-        if stateful.kind_of(op.type, False) is stateful.Kind.NESTED:
-            pending += [inner for graph in _tensorflow.subgraphs(op) for inner in graph.get_operations()]
     return error
 
 
@@ -208,17 +231,3 @@ def varying_among(inputs: Values) -> frozenset[str] | None:
     if current is None or any(tensor.graph is not current[0] for tensor in inputs.values()):
         return None
     return frozenset(slot for slot, tensor in inputs.items() if tensor.name in current[1])
-
-
-def reached(step: Step, slots: Collection[str]) -> frozenset[str]:
-    """The outputs that may have a derivative with respect to these inputs."""
-    program = step.program
-    varying = {name for name, slot in zip(program.inputs, program.labels) if slot in slots}
-    for node in program.nodes:
-        if node.type != "StopGradient" and not varying.isdisjoint(node.inputs):
-            varying |= {
-                name
-                for name, spec in zip(node.outputs, node.specs)
-                if name and (is_differentiable(spec.dtype) or spec.dtype == tf.resource)
-            }
-    return frozenset(slot for slot, name in zip(step.outputs, program.outputs) if name in varying)

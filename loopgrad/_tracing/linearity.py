@@ -30,9 +30,10 @@ def _names(text: str) -> frozenset[str]:
 
 _MEASURES = frozenset({"Shape", "ShapeN", "Size", "Rank", "TensorListLength", "TensorListElementShape"})
 _ZEROS = frozenset({"ZerosLike", "EmptyTensorList", "TensorListReserve", "OptionalNone", "FakeParam"})
-# Each result is a sum of entries of the inexact inputs.
+# Each result is a sum of entries of the inexact inputs. StopGradient is not here, since a derivative with
+# respect to the cotangent would miss its term.
 _ADDITIVE = _names("""
-    Add AddV2 AddN Sub Neg Identity IdentityN Snapshot StopGradient PreventGradient EnsureShape Cast
+    Add AddV2 AddN Sub Neg Identity IdentityN Snapshot PreventGradient EnsureShape Cast
     CheckNumerics Reshape Squeeze ExpandDims Transpose ConjugateTranspose Conj Real Imag Complex Sum
     Mean Cumsum Tile BroadcastTo Fill Pad PadV2 MirrorPad MirrorPadGrad Pack Unpack ConcatV2 Split
     SplitV Slice StridedSlice StridedSliceGrad GatherV2 GatherNd ScatterNd TensorScatterAdd

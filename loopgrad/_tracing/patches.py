@@ -10,7 +10,7 @@ from loopgrad._tensors import dimension
 from loopgrad._tracing import indexing, reader
 from loopgrad._tracing.program import Gradient
 
-_HANDS_ON = ("Identity", "ReadVariableOp", "TensorListFromTensor")
+_HANDS_ON = ("Identity", "PlaceholderWithDefault", "ReadVariableOp", "TensorListFromTensor")
 _ONLY_MEASURES = ("Shape", "ShapeN", "Size", "Rank", "VariableShape", "TensorListLength")
 
 
@@ -42,26 +42,28 @@ class Access:
         )
 
 
-def accesses(whole: tf.Tensor, path: set[tf.Operation]) -> list[Access] | None:
-    """How the ops in `path` read `whole`, or None unless they all read moving parts of it."""
+def accesses(whole: tf.Tensor, path: set[tf.Operation], outputs: Sequence[tf.Tensor]) -> list[Access]:
+    """How the ops in `path` read moving parts of `whole`. Patches gain nothing if it has any other use."""
     shape = reader.input_spec(whole).shape
     if not shape.rank or (
         shape.is_fully_defined() and shape.num_elements() < _thresholds.current().patched_entries
     ):
-        return None
+        return []
     found, aliases = [], [whole]
     for alias in aliases:
+        if any(alias is output for output in outputs):
+            return []
         for op in dict.fromkeys(alias.consumers()):
             if op not in path or op.type in _ONLY_MEASURES:
                 continue
             if op.inputs[0] is not alias or reader.gradient_of(op) is not Gradient.BUILT_IN:
-                return None
+                return []
             if op.type in _HANDS_ON:
                 aliases.append(op.outputs[0])
             elif (access := _access(op, shape)) is not None:
                 found.append(access)
             else:
-                return None
+                return []
     return found
 
 

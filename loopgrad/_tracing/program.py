@@ -4,14 +4,14 @@ import dataclasses
 import enum
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from loopgrad._errors import UnsupportedError
-from loopgrad._tracing.stateful import BRANCHES, CALLS, LOOPS, PASS_THROUGH, Kind
+from loopgrad._tracing.stateful import BRANCHES, CALLS, INCREMENTS, LOOPS, PASS_THROUGH, Kind
 
 # Stands for a stored op on a second run: it reads the first run's results back.
 RECALL = "Recall"
@@ -47,6 +47,8 @@ class Node:
     derived: bool = False
     muted: bool = False
     gradient: Gradient = Gradient.BUILT_IN
+    # The old-style functions that it calls, which a graph must be given before the op.
+    functions: tuple[Any, ...] = ()
 
     @functools.cached_property
     def acts(self) -> bool:
@@ -90,6 +92,8 @@ class Program:
     labels: tuple[str, ...]
     specs: tuple[tf.TensorSpec, ...]
     outputs: tuple[str, ...]
+    # What shape inference knew of the content of variant values, by their names.
+    handle_data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def walk(self) -> Iterator[Node]:
         """Every node, nested ones included."""
@@ -129,8 +133,18 @@ class Program:
     @functools.cached_property
     def writes(self) -> frozenset[int]:
         """The positions of the inputs that are variables which the program changes."""
-        handles = [node.inputs[0] for node in self.nodes if node.kind is Kind.WRITE]
-        handles += [node.arguments[i] for node in self.nodes for body in node.bodies for i in body.writes]
+        return self._written(lambda node: True, lambda body: body.writes)
+
+    @functools.cached_property
+    def overwrites(self) -> frozenset[int]:
+        """Those of them that it does not merely add to, or subtract from."""
+        return self._written(lambda node: node.type not in INCREMENTS, lambda body: body.overwrites)
+
+    def _written(
+        self, counts: Callable[[Node], bool], within: Callable[["Program"], frozenset[int]]
+    ) -> frozenset[int]:
+        handles = [node.inputs[0] for node in self.nodes if node.kind is Kind.WRITE and counts(node)]
+        handles += [node.arguments[i] for node in self.nodes for body in node.bodies for i in within(body)]
         if not all(handle in self.origins for handle in handles):
             raise UnsupportedError(
                 "The body picks at run time which variable to write. Write to each in its own tf.cond branch."
@@ -140,8 +154,10 @@ class Program:
     def content(self, ignored: frozenset[str] = frozenset()) -> dict[str, str]:
         """A hash of how each value is computed, which no op name enters, nor the `ignored` constants."""
         hashes = {"": ""}
+        known = {name: _hash_attr(data) for name, data in self.handle_data.items()}
         hashes |= {
-            name: _hash(label, spec_key(s)) for name, label, s in zip(self.inputs, self.labels, self.specs)
+            name: _hash(label, spec_key(spec), known.get(name))
+            for name, label, spec in zip(self.inputs, self.labels, self.specs)
         }
         history = ""
         for node in self.nodes:
@@ -154,6 +170,9 @@ class Program:
                 [hashes[name] for name in node.inputs],
                 [body.digest for body in node.bodies],
                 [spec_key(spec) for spec in node.specs],
+                [known.get(name) for name in node.outputs],
+                [_hash_attr(function.definition) for function in node.functions],
+                node.algorithm,
                 (node.site, node.device, node.gradient.name, node.derived and node.kind is Kind.STORED),
                 # A read depends on the writes before it.
                 history if node.kind is not Kind.PURE else "",
@@ -169,7 +188,12 @@ class Program:
         return self.content()
 
     def summary(self, hashes: Mapping[str, str]) -> str:
-        return _hash([hashes[node.name] for node in self.nodes], [hashes[name] for name in self.outputs])
+        """A hash of the whole. It has what only orders the ops too, and the inputs that nothing uses."""
+        nodes = [
+            (hashes[node.name], [hashes[name] for name in node.controls if name in hashes])
+            for node in self.nodes
+        ]
+        return _hash(nodes, *([hashes[name] for name in names] for names in (self.inputs, self.outputs)))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -185,11 +209,12 @@ class Program:
         for node in reversed(self.nodes):
             muted = mute or node.muted
             wanted = {index for index, name in enumerate(node.outputs) if name and name in live}
-            if wanted or (node.advances if muted else node.acts):
+            if wanted or (node.advances if muted else node.acts or node.name in live):
                 node = _pruned_nested(node, wanted, muted) if node.bodies else _muted(node) if muted else node
                 if node.type == "IdentityN":
                     node = dataclasses.replace(node, inputs=_only(node.inputs, wanted))
-                live.update(node.inputs)
+                # An op that another waits for may be there only to raise.
+                live.update(node.inputs, () if muted or node.derived else node.controls)
                 kept.append(node)
         return dataclasses.replace(self, nodes=tuple(reversed(kept)), outputs=outputs)
 

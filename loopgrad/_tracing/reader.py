@@ -1,7 +1,8 @@
 """Reads a TensorFlow graph into a `Program`."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -19,6 +20,7 @@ _STALE_ATTRS = frozenset(
     {
         *("_class", "_output_shapes", "_gradient_op_type", "_handle_dtypes", "_handle_shapes"),
         *("_read_only_resource_inputs", "_has_manual_control_dependencies", "_collective_manager_ids"),
+        *("_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients"),
     }
 )
 _NESTED_ATTRS = ("parallel_iterations", "_XlaMustCompile", "_noinline")
@@ -56,11 +58,16 @@ def gradient_of(op: tf.Operation) -> Gradient:
     return Gradient.BUILT_IN if known and "_gradient_op_type" not in op.node_def.attr else Gradient.CUSTOM
 
 
+def is_transparent(op: tf.Operation) -> bool:
+    """Whether `op` holds other ops, and its gradient is made of theirs."""
+    return stateful.kind_of(op.type, False) is Kind.NESTED and gradient_of(op) is Gradient.BUILT_IN
+
+
 class Reader:
     """Reads views of one body's graph, and numbers its sites alike in all of them."""
 
     def __init__(self) -> None:
-        self._sites: dict[tuple[str, ...], int] = {}
+        self._sites: dict[Hashable, int] = {}
         self._nodes: dict[tf.Operation, Node] = {}
 
     def read(
@@ -73,13 +80,14 @@ class Reader:
     ) -> Program:
         """The program from `inputs` to `outputs`, with the effects of the `loud` ops among the `actors`."""
         nodes = []
-        for op in ancestors([*actors, *(t.op for t in outputs)], {t.op for t in inputs.values()}):
+        order = ancestors([*actors, *(t.op for t in outputs)], {t.op for t in inputs.values()})
+        for op in order:
             # Differentiating changes an op that holds others, so only the rest can be remembered.
             node = self._nodes.get(op) or self._node(op, (), op not in original)
             if not node.bodies:
                 self._nodes[op] = node
             nodes.append(dataclasses.replace(node, muted=True) if node.acts and op not in loud else node)
-        return _program(nodes, inputs, outputs).pruned(range(len(outputs)))
+        return _program(nodes, order, inputs, outputs).pruned(range(len(outputs)))
 
     def whole(self, graph: tf.Graph) -> Program:
         """A function's graph, with all its ops."""
@@ -89,7 +97,9 @@ class Reader:
         # Operations come in the order in which they were written, which is the order of their effects.
         order = ancestors(graph.get_operations(), {tensor.op for tensor in graph.inputs})
         nodes = [self._node(op, path, derived) for op in order]
-        return _program(nodes, {str(i): tensor for i, tensor in enumerate(graph.inputs)}, graph.outputs)
+        return _program(
+            nodes, order, {str(i): tensor for i, tensor in enumerate(graph.inputs)}, graph.outputs
+        )
 
     def _node(self, op: tf.Operation, path: tuple[str, ...], derived: bool) -> Node:
         kind, path, attrs = stateful.classify(op), (*path, op.name), op.node_def.attr
@@ -100,20 +110,21 @@ class Reader:
                 "If tf.recompute_grad put it there, remove that: loopgrad recomputes the body already.",
             )
         bodies: tuple[Program, ...] = ()
+        functions: tuple[Any, ...] = ()
         if kind is Kind.NESTED:
             graphs = _tensorflow.subgraphs(op)
             bodies = tuple(self._subprogram(g, (*path, str(i)), derived) for i, g in enumerate(graphs))
             kept = {name: attrs[name] for name in _NESTED_ATTRS if name in attrs}
         else:
             kept = {name: attr for name, attr in attrs.items() if name not in _STALE_ATTRS}
-            if any(attr.func.name or attr.list.func for attr in kept.values()):
-                raise stateful.refusal(op, "runs a function that loopgrad cannot see into. Move it out.")
+            functions = _old_style_functions(op, kept)
         numbered = kind in (Kind.DRAW, Kind.STORED) or (
             op.type in stateful.LOOPS and any(n.kind is Kind.DRAW for body in bodies for n in body.walk())
         )
+        stream = _stream(op, path) if kind is Kind.DRAW else path
         return Node(
             name=op.name,
-            type=op.type,
+            type="Identity" if op.type == "PlaceholderWithDefault" else op.type,
             kind=kind,
             attrs=kept,
             inputs=tuple(tensor.name for tensor in op.inputs),
@@ -122,11 +133,32 @@ class Reader:
             device=op.device,
             controls=tuple(other.name for other in op.control_inputs),
             bodies=bodies,
-            site=self._sites.setdefault(path, len(self._sites) + 1) if numbered else 0,
+            site=self._sites.setdefault(stream, len(self._sites) + 1) if numbered else 0,
             algorithm=_algorithm(op),
             derived=derived,
             gradient=gradient_of(op),
+            functions=functions,
         )
+
+
+def _old_style_functions(op: tf.Operation, attrs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The `Defun`s that `op` runs. They are carried along whole, so they must have no effects."""
+    names = [f.name for attr in attrs.values() for f in (attr.func, *attr.list.func) if f.name]
+    functions = [_tensorflow.old_style_function(name, op.graph) for name in names]
+    if any(function is None or function.definition.signature.is_stateful for function in functions):
+        raise stateful.refusal(op, "runs a function that loopgrad cannot see into. Move it out.")
+    called = None if op.type in _RAW_OPS else _tensorflow.old_style_function(op.type, op.graph)
+    return (*functions, called) if called else tuple(functions)
+
+
+def _stream(op: tf.Operation, path: tuple[str, ...]) -> Hashable:
+    """Names the sequence of numbers that a random op draws. Ops that were given one seed share it."""
+    seeds = op.get_attr("seed"), op.get_attr("seed2")
+    if seeds == (0, 0):
+        return path
+    # Under a global seed, each function numbers its unseeded ops from 0.
+    is_given = not 0 <= seeds[1] < _tensorflow.automatic_seeds(op.graph)
+    return seeds if is_given or seeds[0] == _tensorflow.DEFAULT_GRAPH_SEED else (path[:-1], seeds)
 
 
 def _algorithm(op: tf.Operation) -> int | None:
@@ -136,13 +168,17 @@ def _algorithm(op: tf.Operation) -> int | None:
     return None if value is None else int(value)
 
 
-def _program(nodes: list[Node], inputs: Mapping[str, tf.Tensor], outputs: Sequence[tf.Tensor]) -> Program:
+def _program(
+    nodes: list[Node], ops: list[tf.Operation], inputs: Mapping[str, tf.Tensor], outputs: Sequence[tf.Tensor]
+) -> Program:
+    tensors = [*inputs.values(), *(tensor for op in ops for tensor in op.outputs)]
     return Program(
         nodes=tuple(nodes),
         inputs=tuple(tensor.name for tensor in inputs.values()),
         labels=tuple(inputs),
         specs=tuple(input_spec(tensor) for tensor in inputs.values()),
         outputs=tuple(tensor.name for tensor in outputs),
+        handle_data={t.name: data for t in tensors if (data := _tensorflow.handle_data(t)) is not None},
     )
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from loopgrad import _tensorflow
 from loopgrad._errors import UnsupportedError
-from loopgrad._lowering import checks, extremes, ops, regions, repairs
+from loopgrad._lowering import checks, extremes, ops, optionals, pieces, regions, repairs
 from loopgrad._lowering.tiles import Tiled
 from loopgrad._tensors import CHECK_NAME, Values
 from loopgrad._tracing import draws, indexing, variables
@@ -18,6 +19,7 @@ from loopgrad._tracing.stateful import BRANCHES, CALLS, LOOPS, Kind
 
 # The state slot that says whether every run-time check of a compiled loop has held so far.
 VALID = "valid"
+_HANDS_ON = ("Identity", "IdentityN", "NoOp")
 
 
 def log_slot(site: int) -> str:
@@ -50,6 +52,8 @@ class Frame:
     xla: bool = False
     # Under XLA, keep the meaning of TensorFlow's own kernels: their draws, errors and NaNs.
     faithful: bool = False
+    # Outside XLA, compile what can be compiled.
+    in_pieces: bool = False
     # Only the shapes of the results matter, and the loop may have no steps.
     blank: bool = False
 
@@ -72,13 +76,17 @@ def evaluate(
     program: Program, arguments: Sequence[Any], frame: Frame, given: Mapping[str, tf.Tensor] | None = None
 ) -> dict[str, Any]:
     """Every value of the program, by name. Those in `given`, by content hash, are not computed."""
-    values: dict[str, Any] = {"": None, **dict(zip(program.inputs, arguments))}
-    effects: dict[str, tf.Operation] = {}
-    for node in regions.in_tiles(extremes.pinned(program)) if frame.xla else program.nodes:
+    values: dict[str, Any] = {"": None}
+    values |= {name: _described(value, name, program) for name, value in zip(program.inputs, arguments)}
+    # For each node, what a control dependency on it has to wait for.
+    effects: dict[str, Sequence[Any]] = {}
+    for node in _lowered(program, frame):
         inputs = [values[name] for name in node.inputs]
         results: Sequence[Any]
-        guards = [effects[name] for name in node.controls if name in effects]
+        guards = [guard for name in node.controls for guard in effects.get(name, ())]
         with contextlib.ExitStack() as scope:
+            if not frame.xla:
+                scope.enter_context(unclustered())
             if guards:
                 scope.enter_context(tf.control_dependencies(guards))
             if node.device:
@@ -86,14 +94,37 @@ def evaluate(
             if given and node.outputs and program.hashes.get(node.outputs[0]) in given:
                 results = [given[program.hashes[node.outputs[0]]]]
             elif node.kind is Kind.ONCE and not (is_own_check(node) and VALID in frame.state):
-                effects[node.name] = _copy(node, inputs, frame)
-                results = effects[node.name].outputs
+                effects[node.name] = [op := _copy(node, inputs, frame)]
+                results = op.outputs
             else:
                 results = _emit(node, inputs, frame)
+                if guards and node.type in _HANDS_ON and not frame.xla:
+                    results = [tf.identity(r) if isinstance(r, tf.Tensor) else r for r in results]
+                if not (node.derived or frame.xla):
+                    effects[node.name] = [r for r in results if isinstance(r, tf.Tensor)] or guards
         for name, spec, result in zip(node.outputs, node.specs, results):
             if name:
-                values[name] = _shaped(result, spec)
+                values[name] = _described(_shaped(result, spec), name, program)
     return values
+
+
+def unclustered() -> contextlib.AbstractContextManager[Any]:
+    """Keeps new ops from auto-clustering, which would compile a draw or a tie in only one pass."""
+    return tf.xla.experimental.jit_scope(compile_ops=False)
+
+
+def _lowered(program: Program, frame: Frame) -> Iterable[Node]:
+    if frame.xla:
+        return regions.in_tiles(extremes.pinned(program))
+    return pieces.in_pieces(program) if frame.in_pieces else program.nodes
+
+
+def _described(value: Any, name: str, program: Program) -> Any:
+    """Give back what the body knew about a variant's content."""
+    if name in program.handle_data and isinstance(value, tf.Tensor) and not _tensorflow.handle_data(value):
+        value = tf.identity(value)
+        _tensorflow.set_handle_data(value, program.handle_data[name])
+    return value
 
 
 def _shaped(value: Any, spec: tf.TensorSpec) -> Any:
@@ -110,17 +141,21 @@ def _shaped(value: Any, spec: tf.TensorSpec) -> Any:
 
 
 def _emit(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
-    if node.type in ("Identity", "IdentityN", "NoOp"):
+    if node.type in _HANDS_ON:
         return inputs
     if isinstance(node, Tiled):
         inner = frame.fork(state={})
         return node.emit(inputs, lambda body, arguments: replay(body, arguments, inner))
+    if node.type == pieces.PIECE:
+        return _in_function(functools.partial(replay, node.bodies[0], inputs), frame, True, faithful=True)
     if node.type in CALLS:
         return _call(node, inputs, frame)
     if node.type in BRANCHES:
         return _branch(node, inputs, frame)
     if node.type in LOOPS:
         return _loop(node, inputs, frame)
+    if frame.xla and (unwrapped := optionals.emit(node, inputs)) is not None:
+        return unwrapped
     if node.kind is Kind.STORED:
         return _stored(node, inputs, frame)
     if node.kind is Kind.ONCE:
@@ -177,12 +212,15 @@ def _copy(node: Node, inputs: Sequence[Any], frame: Frame) -> tf.Operation:
         raise UnsupportedError(
             f"The body gives a variable's handle to {node.type}. Give it the value instead."
         )
-    return tf.compat.v1.get_default_graph().create_op(
+    graph = tf.compat.v1.get_default_graph()
+    for function in node.functions:
+        function.add_to_graph(graph)
+    return graph.create_op(
         node.type,
         tensors,
         [spec.dtype for spec in node.specs],
         attrs=dict(node.attrs),
-        name=CHECK_NAME if is_own_check(node) else node.type,
+        name=CHECK_NAME if is_own_check(node) else "call" if node.functions else node.type,
     )
 
 
@@ -202,8 +240,8 @@ def _stored(node: Node, inputs: Sequence[Any], frame: Frame) -> Sequence[tf.Tens
     return results
 
 
-def _tensors(results: Sequence[Any]) -> dict[int, tf.Tensor]:
-    return {i: result for i, result in enumerate(results) if isinstance(result, tf.Tensor)}
+def _tensors(results: Sequence[Any]) -> dict[int, Any]:
+    return {i: r for i, r in enumerate(results) if isinstance(r, tf.Tensor) or optionals.is_optional(r)}
 
 
 def _enclosed(run: Run, frame: Frame, results: list[Any]) -> tuple[Any, ...]:
@@ -225,13 +263,13 @@ def _call(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     return _in_function(run, frame, compiled) if compiled or node.flag("_noinline") else run(frame)
 
 
-def _in_function(run: Run, frame: Frame, compiled: bool) -> list[Any]:
+def _in_function(run: Run, frame: Frame, compiled: bool, faithful: bool = False) -> list[Any]:
     """Run in a function that is compiled, or else one that the optimizer will not inline."""
     inner = frame
     if compiled:
-        # It draws XLA's numbers wherever it runs. It cannot take the logs, and has no use for them.
+        # It cannot take the logs, and has no use for them.
         state = {slot: value for slot, value in frame.state.items() if value.dtype != tf.variant}
-        inner = frame.fork(state=state, xla=True, faithful=False)
+        inner = frame.fork(state=state, xla=True, faithful=faithful)
     results: list[Any] = []
     function = tf.function(
         lambda: _enclosed(run, inner, results),
@@ -249,6 +287,8 @@ def _branch(node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
         functools.partial(_enclosed, functools.partial(replay, body, arguments), frame, found)
         for body, found in zip(node.bodies, results)
     ]
+    if frame.xla and any(name and s.dtype == tf.variant for name, s in zip(node.outputs, node.specs)):
+        branches = _with_equal_optionals(branches)
     if node.type.endswith("Case"):
         returned = tf.switch_case(selector, branches)
     else:
@@ -258,9 +298,25 @@ def _branch(node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
     return _merged(agreed, returned, frame)
 
 
+def _with_equal_optionals(branches: list[Any]) -> list[Any]:
+    """Each branch is traced ahead, since it has to return what the others put in their optionals too."""
+    functions = [tf.function(branch, autograph=False).get_concrete_function() for branch in branches]
+    alternatives = [function.structured_outputs[0] for function in functions]
+
+    def run(function: Any) -> tuple[Any, ...]:
+        results, *rest = function()
+        return {
+            i: optionals.filled(r, [other[i] for other in alternatives]) for i, r in results.items()
+        }, *rest
+
+    return [functools.partial(run, function) for function in functions]
+
+
 def _loop(node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
     cond, body = node.bodies
     moving = [i for i, name in enumerate(body.outputs) if name and body.origins.get(name) != i]
+    if any(optionals.is_optional(inputs[i]) for i in moving):
+        raise optionals.HeldOptionalError.of(node.type)
 
     def run(
         program: Program, turn: tf.Tensor, values: Sequence[Any], state: Values

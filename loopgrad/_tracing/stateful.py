@@ -11,6 +11,12 @@ from loopgrad._tracing import draws, variables
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 LOOPS = frozenset({"While", "StatelessWhile"})
+# The writes whose order does not matter.
+INCREMENTS = frozenset(
+    name.format(sign)
+    for name in ("Assign{}VariableOp", "ResourceScatter{}", "ResourceScatterNd{}")
+    for sign in ("Add", "Sub")
+)
 
 
 class Kind(enum.Enum):

@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 # The slots of the call's random key, and of the position of the step's first slice.
 KEY, INDEX = "key", "index"
 
-# A derivative's program, the slots of its outputs, and its maker's notes on them.
-Derived = tuple[Program, tuple[str, ...], Any]
+# The slots of a step's outputs, each with the inputs to which its cotangent may go.
+Sources = Mapping[str, frozenset[str]]
+# A derivative's program and outputs, and its maker's notes on them.
+Derived = tuple[Program, Sources, Any]
 
 
 def derivative_cache(size: int) -> Cache[Derived]:
@@ -38,6 +40,8 @@ class Mode:
     compiled: bool = False
     # XLA runs it, on loopgrad's account or on that of an enclosing function.
     xla: bool = False
+    # It runs as a graph, but repeats what a compiled one computed, so its ops are compiled in pieces.
+    in_pieces: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,13 +52,22 @@ class Step:
     """
 
     program: Program
-    outputs: tuple[str, ...]
+    sources: Sources
     trace: "Trace"
     # Builds the step's ops in the trace's graph, the first time that a derivative is not cached.
     view: Callable[[], "View"]
     # How the step came from the body, and how many derivatives that took.
     lineage: tuple[Hashable, ...] = ()
     order: int = 0
+
+    @functools.cached_property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(self.sources)
+
+    def reached(self, slots: Iterable[str]) -> frozenset[str]:
+        """The outputs that may have a derivative with respect to these inputs."""
+        slots = frozenset(slots)
+        return frozenset(slot for slot in self.output_specs if self.sources[slot] & slots)
 
     @property
     def key(self) -> Hashable:
@@ -100,6 +113,12 @@ class Step:
         """What an op that runs this step should say of its own gradient."""
         return Gradient.CUSTOM if self.program.has(Gradient.CUSTOM) else Gradient.LOOPGRAD
 
+    @functools.cached_property
+    def has_own_checks(self) -> bool:
+        """Whether a derivative may fail where the step that it came from did not."""
+        derived = (node for node in self.program.walk() if node.derived)
+        return self.trace.has_custom_gradient or any(map(replay.is_own_check, derived))
+
     def complete(self, values: Values) -> Values:
         """`values` with whatever else the step needs from outside, read or drawn now."""
         captures = self.trace.captures
@@ -116,7 +135,7 @@ class Step:
         key = values.get(KEY)
         if key is not None and INDEX in values:
             key = draws.fold(key, values[INDEX], "step")
-        frame = replay.Frame(values, dict(state), key, mode.xla, mode.compiled, blank)
+        frame = replay.Frame(values, dict(state), key, mode.xla, mode.compiled, mode.in_pieces, blank)
         arguments = [
             replay.Handle(slot) if slot in self.trace.handles else values.get(slot) for slot in self.specs
         ]
@@ -139,12 +158,12 @@ class Step:
 
         def read() -> Derived:
             view, notes = built()
-            return self.trace.read(view), tuple(view.outputs), notes
+            return self.trace.read(view), view.sources(), notes
 
         identity = self.trace.identity
         cache = self.trace.derivatives if identity is None else derivatives
-        program, outputs, notes = cache.get((identity, lineage), read)
-        return Step(program, outputs, self.trace, lambda: built()[0], lineage, self.order + 1), notes
+        program, sources, notes = cache.get((identity, lineage), read)
+        return Step(program, sources, self.trace, lambda: built()[0], lineage, self.order + 1), notes
 
 
 def open_state(steps: Sequence[Step], values: Values, mode: Mode, checked: bool) -> Values:
@@ -171,6 +190,13 @@ def close_state(state: Values) -> Values:
         for slot, value in state.items()
         if not slot.startswith("cursor")
     }
+
+
+def commit(steps: Sequence[Step], inputs: Values, outputs: Values) -> Values:
+    """Write the variables among the `outputs` of an op that ran these steps, and return the rest."""
+    overwritten = {step.program.labels[i] for step in steps for i in step.program.overwrites}
+    increased = {slot: inputs[slot] for step in steps for slot in step.writes if slot not in overwritten}
+    return steps[0].trace.captures.commit(outputs, increased)
 
 
 def logs_of(outputs: Values) -> Values:

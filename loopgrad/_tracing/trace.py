@@ -4,8 +4,10 @@ Derivatives are taken in the body's own graph, before anything is made pure. The
 find the tensors that they close over, and a gradient uses the very draws and reads of the forward ops.
 """
 
+import contextlib
 import contextvars
 import dataclasses
+import re
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,24 +17,36 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow
 from loopgrad._cache import Cache
-from loopgrad._errors import UnsupportedError
-from loopgrad._tensors import Values, is_inexact
-from loopgrad._tracing import escapes, reader
+from loopgrad._errors import LoopgradValueError, UnsupportedError
+from loopgrad._tensors import Values
+from loopgrad._tracing import connections, constants, escapes, reader
 from loopgrad._tracing.captures import Captures
 from loopgrad._tracing.program import Gradient, Program
-from loopgrad._tracing.step import Step, derivative_cache
+from loopgrad._tracing.step import Sources, Step, derivative_cache
 
 in_body = contextvars.ContextVar("in_body", default=False)
-# For each body seen eagerly, the hashes of its data constants; None for one that has changed.
-_constants: Cache[list[str | None]] = Cache(256, len)
-_LARGEST_SHAPE_CONSTANT = 128
 # TensorFlow's errors about tracing, which would puzzle someone who never asked for any.
-_CAUSES = {
-    "only supports singleton tf.Variables": "The body creates a new variable or layer each time that it is "
-    "called. Create it before the loop, and close over it.",
-    "on an eager-mode TensorArray": "The body is traced, so it cannot close over an eager TensorArray. "
-    "Pass the array in loop_vars, or close over its stack().",
-}
+_CAUSES = (
+    (
+        "only supports singleton tf.Variables",
+        UnsupportedError,
+        "The body creates a new variable or layer each time that it is called. Create it before the loop, "
+        "and close over it.",
+    ),
+    (
+        "on an eager-mode TensorArray",
+        UnsupportedError,
+        "The body is traced, so it cannot close over an eager TensorArray. Pass the array in loop_vars, or "
+        "close over its stack().",
+    ),
+    (
+        "'retval_[^']*' (is|must|has)|branch must also have a return statement|(?s:retval_.*None values)",
+        LoopgradValueError,
+        "The body has a `return` under an `if` on a tensor. There every branch must return tensors of one "
+        "structure and dtype, and none may return None. Assign to the results in the branches, and return "
+        "them once at the end.",
+    ),
+)
 
 
 @dataclasses.dataclass
@@ -45,6 +59,10 @@ class View:
     actors: list[tf.Operation]
     loud: set[tf.Operation]
 
+    def sources(self) -> Sources:
+        found = connections.sources(self.inputs, self.outputs.values())
+        return {slot: found.get(tensor.name, frozenset()) for slot, tensor in self.outputs.items()}
+
     def add_input(self, slot: str, like: tf.Tensor | tf.TensorSpec) -> tf.Tensor:
         if slot not in self.inputs:
             spec = like if isinstance(like, tf.TensorSpec) else reader.input_spec(like)
@@ -55,12 +73,16 @@ class View:
 class Trace:
     """A body's graph, and what it closes over."""
 
-    def __init__(self, graph: tf.Graph, captures: Captures) -> None:
-        self.graph, self.captures = graph, captures
+    def __init__(self, graph: tf.Graph, captures: Captures, xla: bool) -> None:
+        # With `xla`, the body was traced for XLA, and so are its derivatives.
+        self.graph, self.captures, self.xla = graph, captures, xla
         self.original = set(graph.get_operations())
         self.handles: set[str] = set()
         # Equal for bodies whose derivatives are sure to be equal. None if Python code has a say in them.
         self.identity: Hashable = None
+        self.has_custom_gradient = False
+        # The constants whose values are no part of the identity, until they are hidden from gradients.
+        self.to_hide: list[tf.Tensor] = []
         self.derivatives = derivative_cache(64)
         # For a `defun`, the trace of its backward function.
         self.backward: Cache[Step] = Cache(1, lambda step: step.key)
@@ -81,6 +103,7 @@ class Trace:
             if is_handle:
                 self.handles.add(slot)
         self.captures.adopt(self.graph.variables)
+        self.captures.controls |= {id(op): op for op in _tensorflow.outside_controls(self.graph)}
         return self._reader.read(
             view.inputs, list(view.outputs.values()), view.actors, view.loud, self.original
         )
@@ -88,10 +111,13 @@ class Trace:
     def extend(self, parent: View, build: Callable[[View], Any]) -> tuple[View, Any]:
         """A copy of `parent` after `build` has changed it. The new ops' effects belong to it."""
         view = View(dict(parent.inputs), dict(parent.outputs), list(parent.actors), set(parent.loud))
+        while self.to_hide:
+            self.original.add(constants.hide(self.to_hide.pop(), self.original))
         known = len(self.graph.get_operations())
 
         def run() -> Any:
-            with self.graph.as_default(), tf.name_scope(f"derivative{known}/"):
+            target = _tensorflow.xla_context() if self.xla else contextlib.nullcontext()
+            with self.graph.as_default(), target, tf.name_scope(f"derivative{known}/"):
                 notes = build(view)
                 view.outputs = {slot: tf.identity(tensor) for slot, tensor in view.outputs.items()}
             return notes
@@ -107,6 +133,21 @@ class Trace:
         view.actors += added
         view.loud |= set(added)
         return view, notes
+
+
+def _concrete(function: Callable[..., Any], specs: list[tf.TensorSpec], xla: bool) -> Any:
+    def traced() -> Any:
+        return tf.function(function, autograph=False, jit_compile=xla or None).get_concrete_function(*specs)
+
+    try:
+        return traced()
+    except Exception:
+        # An accumulator around the loop follows the body's ops too, although nothing uses those tangents.
+        # It fails on conditionals and TensorArrays.
+        if not (accumulators := _tensorflow.tape_is_active() and _tensorflow.active_accumulators()):
+            raise
+    with _tensorflow.paused(accumulators):
+        return traced()
 
 
 def trace_step(
@@ -128,12 +169,11 @@ def trace_step(
 
     token = in_body.set(True)
     try:
-        traced = tf.function(flat, autograph=False, jit_compile=xla or None)
-        concrete = traced.get_concrete_function(*specs.values())
-    except (ValueError, NotImplementedError) as error:
-        for symptom, cause in _CAUSES.items():
-            if symptom in str(error):
-                raise UnsupportedError(cause) from error
+        concrete = _concrete(flat, list(specs.values()), xla)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        for symptom, kind, cause in _CAUSES:
+            if re.search(symptom, str(error)):
+                raise kind(cause) from error
         raise
     finally:
         in_body.reset(token)
@@ -143,43 +183,16 @@ def trace_step(
     escapes.refuse(body, graph)
     _tensorflow.refuse_export(graph.saving_errors)
 
-    trace = Trace(graph, captures)
+    trace = Trace(graph, captures, xla or _tensorflow.in_xla_context())
     actors = [op for op in graph.get_operations() if reader.may_act(op)]
     view = View(dict(zip(specs, graph.inputs)), dict(zip(slots, graph.outputs)), actors, set(actors))
     program = trace.read(view)
-    if tf.executing_eagerly() and _lift_changing_constants(program, view, trace):
+    if tf.executing_eagerly() and (changing := constants.changing(program)):
+        view.inputs |= {captures.slot(value): graph.get_tensor_by_name(n) for n, value in changing.items()}
         program = trace.read(view)
-    if not (program.has(Gradient.CUSTOM) or program.has(Gradient.LOOPGRAD)):
-        # Gradient functions look at the values of small captured integers, such as axes.
-        small = [t.op for t in view.inputs.values() if t.op.type == "Const" and not is_inexact(t.dtype)]
-        values = tuple(op.get_attr("value").SerializeToString() for op in small)
-        trace.identity = (
-            program.digest,
-            program.labels,
-            tuple(slots),
-            values,
-            xla or _tensorflow.in_xla_context(),
-        )
-    return Step(program, tuple(slots), trace, lambda: view)
-
-
-def _lift_changing_constants(program: Program, view: View, trace: Trace) -> bool:
-    """Make inputs of the Python numbers and arrays that differ from an earlier call of the same body.
-
-    Otherwise a lambda over an annealed temperature would be compiled again at every training step.
-    """
-    nodes = [
-        node
-        for node in program.nodes
-        if node.type == "Const"
-        and (is_inexact(node.specs[0].dtype) or node.specs[0].shape.num_elements() > _LARGEST_SHAPE_CONSTANT)
-    ]
-    hashes: list[str | None] = [program.hashes[node.name] for node in nodes]
-    outline = program.summary(program.content(frozenset(node.name for node in nodes)))
-    seen = _constants.get(outline, lambda: hashes)
-    for position, node in enumerate(nodes):
-        if seen[position] != hashes[position]:
-            seen[position] = None
-            value = tf.constant(tf.make_ndarray(node.attrs["value"].tensor), node.specs[0].dtype)
-            view.inputs[trace.captures.slot(value)] = trace.graph.get_tensor_by_name(node.outputs[0])
-    return None in seen
+    sources, trace.has_custom_gradient = view.sources(), program.has(Gradient.CUSTOM)
+    if not (trace.has_custom_gradient or program.has(Gradient.LOOPGRAD)):
+        visible = constants.visible(graph, view.inputs.values())
+        trace.identity = program.digest, tuple(sources.items()), visible, trace.xla
+        trace.to_hide = constants.data(view.inputs.values())
+    return Step(program, sources, trace, lambda: view)
