@@ -63,9 +63,10 @@ def _roll(node: Node, value: tf.Tensor, shifts: tf.Tensor, axes: tf.Tensor) -> R
         length = value.shape[axis]
         moved, others = int(shift) % length, [[0, 0]] * value.shape.rank
         parts = zip(tf.split(value, [length - moved, moved], int(axis)), ([moved, 0], [0, length - moved]))
-        # Adding -0.0 changes nothing, not even the sign of a zero.
+        # Adding -0.0 changes nothing, not even the sign of a zero. `tf.pad` would take it for 0.
+        zero = tf.constant(-0.0, value.dtype)
         head, tail = (
-            tf.pad(part, [*others[:axis], pad, *others[axis + 1 :]], constant_values=-0.0)
+            tf.raw_ops.PadV2(input=part, paddings=[*others[:axis], pad, *others[axis + 1 :]], constant_values=zero)
             for part, pad in parts
         )
         value = head + tail

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._lowering import kinds
+from loopgrad._lowering import checks, kinds, shifts
 from loopgrad._lowering.tiles import Tiled, dividing, row_axis
 from loopgrad._tracing import costs
 from loopgrad._tracing.program import Node, Program
@@ -28,6 +28,7 @@ class _WholeError(Exception):
 
 def in_tiles(program: Program) -> Sequence[Node]:
     """The program's nodes, with a `Tiled` one in place of each region."""
+    program = shifts.marked(program)
     least = 2 * costs.cached_bytes()
     large = {name for name, spec in program.value_specs.items() if costs.size(spec) >= least}
     if not large or costs.on_gpu():
@@ -71,6 +72,8 @@ class _Finder:
     def _is_simple(self, node: Node) -> bool:
         specs = (self.specs[name] for name in (*node.inputs, *node.outputs) if name)
         if node.kind is not Kind.PURE or node.device or not all(s.shape.num_elements() for s in specs):
+            return False
+        if checks.may_fail(node, self.program):  # A tile has no way to report it.
             return False
         if node.type in kinds.REDUCTIONS:
             return self.program.constant(node.inputs[1]) is not None

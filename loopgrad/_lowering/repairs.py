@@ -1,12 +1,149 @@
-"""Ops whose meaning XLA changes, written so that it keeps the meaning."""
+"""Ops whose meaning XLA changes, written so that it keeps the meaning.
 
+Each rule takes the node and its inputs, and gives the results, or None to leave the op as it is.
+"""
+
+import math
+import platform
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from loopgrad._lowering import pools, shifts
+from loopgrad._tracing import costs, indexing
 from loopgrad._tracing.program import Node
 
+Results = list[tf.Tensor] | None
+Rule = Callable[..., Results]
 
-def repaired(node: Node, inputs: list[Any]) -> list[tf.Tensor] | None:
+_SELU_SCALE, _SELU_SCALE_ALPHA = 1.0507009873554805, 1.7580993408473768
+
+
+def repaired(node: Node, inputs: list[Any]) -> Results:
     """The op's results, or None to leave it as it is. A variable's value stands for its handle."""
+    if node.type in _FOR_FLOATS and inputs[0].dtype.is_floating:
+        return _FOR_FLOATS[node.type](node, *inputs)
+    return _FOR_ALL[node.type](node, *inputs) if node.type in _FOR_ALL else None
+
+
+def _like(value: float, tensor: tf.Tensor) -> tf.Tensor:
+    return tf.constant(value, tensor.dtype)
+
+
+def maximum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """`tf.maximum` of floats, which is NaN if either is, under XLA too."""
+    return tf.where((x < y) | tf.math.is_nan(y), y, x)
+
+
+def minimum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    return tf.where((y < x) | tf.math.is_nan(y), y, x)
+
+
+def _relu(x: tf.Tensor) -> tf.Tensor:
+    return tf.where(x < _like(0, x), _like(0, x), x)
+
+
+def _extreme(node: Node, x: tf.Tensor, axes: tf.Tensor) -> Results:
+    if node.flag(shifts.MARK):
+        return None
+    options = {"axis": axes, "keep_dims": node.flag("keep_dims")}
+    found = getattr(tf.raw_ops, node.type)(input=x, **options)
+    return [tf.where(tf.raw_ops.Any(input=tf.math.is_nan(x), **options), _like(math.nan, x), found)]
+
+
+def _at_least_finite(x: tf.Tensor) -> tf.Tensor:
+    """A kernel that starts from the least finite number passes over all that is not greater, NaN too."""
+    least = _like(x.dtype.min, x)
+    return tf.where(x > least, x, least)
+
+
+def _position(node: Node, x: tf.Tensor, axis: tf.Tensor) -> Results:
+    return [tf.argmax(_at_least_finite(x if node.type == "ArgMax" else -x), axis, node.specs[0].dtype)]
+
+
+def _again(node: Node, *inputs: tf.Tensor) -> tf.Tensor:
+    """The node's own op, on these inputs."""
+    graph = tf.compat.v1.get_default_graph()
+    return graph.create_op(node.type, list(inputs), attrs=dict(node.attrs), name=node.type).outputs[0]
+
+
+def _indicator(mask: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """XLA turns a product with a cast mask into a selection, in which 0 times NaN is 0."""
+    return tf.where(mask, tf.ones([], dtype), tf.zeros([], dtype))
+
+
+def _cast(node: Node, x: tf.Tensor) -> Results:
+    target = node.specs[0].dtype
+    if x.dtype.is_bool and (target.is_floating or target.is_complex):
+        return [_indicator(x, target)]
+    # XLA saturates, as other processors do. An x86 gives the least integer, which is no valid index.
+    wraps = platform.machine().lower() in ("x86_64", "amd64") and not costs.on_gpu()
+    if wraps and x.dtype.is_floating and target in (tf.int32, tf.int64):
+        x = tf.cast(x, tf.float32) if x.dtype == tf.float16 else x
+        return [tf.where(x < _like(-float(target.min), x), tf.cast(x, target), tf.constant(target.min, target))]
     return None
+
+
+def _zero_stays_zero(node: Node, y: tf.Tensor, cotangent: tf.Tensor) -> Results:
+    """These kernels give 0 for a zero cotangent even where the slope is infinite."""
+    zero = _like(0, y)
+    return [tf.where(tf.equal(cotangent, zero), zero, _again(node, y, cotangent))]
+
+
+def _shift(node: Node, x: tf.Tensor, count: tf.Tensor) -> Results:
+    """The kernels clamp the count."""
+    return [_again(node, x, tf.clip_by_value(count, _like(0, x), _like(8 * x.dtype.size - 1, x)))]
+
+
+def _power(_: Node, x: tf.Tensor, power: tf.Tensor) -> Results:
+    """XLA looks at only six bits of an integer power."""
+    if not x.dtype.is_integer or ((known := tf.get_static_value(power)) is not None and np.all(known < 64)):
+        return None
+    one = result = _like(1, x)
+    for _bit in range(int(x.dtype.max).bit_length()):
+        result = tf.where(tf.equal(power & one, one), result * x, result)
+        x, power = x * x, tf.bitwise.right_shift(power, one)
+    return [result]
+
+
+def _gather_or_zero(node: Node, whole: tf.Tensor, indices: tf.Tensor) -> Results:
+    if not indexing.ignores_bad_indices(node.attrs):
+        return None
+    limits = tf.shape(whole, tf.int64)[: tf.shape(indices)[-1]]
+    wide = tf.cast(indices, tf.int64)
+    valid = tf.reduce_all((wide >= tf.zeros_like(limits)) & (wide < limits), -1)
+    found = tf.gather_nd(whole, tf.where(valid[..., None], indices, _like(0, indices)))
+    shape = tf.concat([tf.shape(valid), tf.ones([tf.rank(found) - tf.rank(valid)], tf.int32)], 0)
+    return [tf.where(tf.reshape(valid, shape), found, tf.zeros([], found.dtype))]
+
+
+_FOR_FLOATS: dict[str, Rule] = {
+    "Maximum": lambda _, x, y: [maximum(x, y)],
+    "Minimum": lambda _, x, y: [minimum(x, y)],
+    "Max": _extreme,
+    "Min": _extreme,
+    "ArgMax": _position,
+    "ArgMin": _position,
+    "Relu": lambda _, x: [_relu(x)],
+    "Relu6": lambda _, x: [minimum(_relu(x), _like(6, x))],
+    "ReluGrad": lambda _, g, x: [g * _indicator(x > _like(0, x), g.dtype)],
+    "Relu6Grad": lambda _, g, x: [g * _indicator((x > _like(0, x)) & (x < _like(6, x)), g.dtype)],
+    "EluGrad": lambda _, g, y: [tf.where(y < _like(0, y), (y + _like(1, y)) * g, g)],
+    "SeluGrad": lambda _, g, y: [
+        g * tf.where(y >= _like(0, y), _like(_SELU_SCALE, y), y + _like(_SELU_SCALE_ALPHA, y))
+    ],
+    "MaxPool": lambda node, x: [_again(node, _at_least_finite(x))],
+    "MaxPoolGrad": pools.gradient,
+    "MaxPoolGradGrad": pools.tangent,
+}
+
+_FOR_ALL: dict[str, Rule] = {
+    "Cast": _cast,
+    "LeftShift": _shift,
+    "RightShift": _shift,
+    "Pow": _power,
+    "GatherNd": _gather_or_zero,
+    **dict.fromkeys(("SqrtGrad", "RsqrtGrad", "ReciprocalGrad", "InvGrad"), _zero_stays_zero),
+}

@@ -73,25 +73,8 @@ def lookups(
     return []
 
 
-def in_range(op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Any]) -> list[tf.Tensor]:
-    """Conditions under which TensorFlow's own kernel would not raise. XLA clamps the index instead."""
-    conditions = []
-    if op_type == "Slice" and tf.get_static_value(inputs[1]) is None:
-        begin, size = inputs[1:]
-        fits = begin + tf.maximum(size, 0) <= tf.shape(inputs[0], begin.dtype)
-        conditions.append(tf.reduce_all((begin >= 0) & fits))
-    if op_type.startswith(("TensorScatter", "ResourceScatterNd")) and inputs[1].shape.rank:
-        op_type = "GatherNd"
-    elif op_type.startswith("ResourceScatter"):
-        op_type, inputs = "GatherV2", [inputs[0], inputs[1], 0]
-    for axis, indices, signed in lookups(op_type, attrs, inputs):
-        length, known = dimension(inputs[0], axis), tf.get_static_value(indices)
-        settled = known is not None and isinstance(length, int)
-        if settled and ((known >= -length * signed) & (known < length)).all():
-            continue
-        indices, limit = tf.cast(indices, tf.int64), tf.cast(length, tf.int64)
-        conditions.append(tf.reduce_all((indices >= (-limit if signed else 0)) & (indices < limit)))
-    return conditions
+def ignores_bad_indices(attrs: Mapping[str, Any]) -> bool:
+    return "bad_indices_policy" in attrs and attrs["bad_indices_policy"].s == b"IGNORE"
 
 
 def run_along(tensor: tf.Tensor, axis: int, start: Count, length: Count) -> tf.Tensor:

@@ -81,7 +81,10 @@ def _access(op: tf.Operation, shape: tf.TensorShape) -> Access | None:
         axes = tuple(axis for axis in range(shape.rank) if not whole[axis])
         return Access(result, axes, lambda: [_run(starts[a], result, a) for a in axes]) if axes else None
     if op.type.endswith("GatherNd"):
-        return Access(result, tuple(range(index.shape[-1])), None) if index.shape[-1:] != [None] else None
+        depth = index.shape[-1] if index.shape.rank else None
+        # A patch at an ignored index would be out of range.
+        unfit = not depth or indexing.ignores_bad_indices(op.node_def.attr)
+        return None if unfit else Access(result, tuple(range(depth)), None)
     if op.type != "TensorListGetItem" and op.get_attr("batch_dims"):
         return None
     axis = tf.get_static_value(op.inputs[2]) if op.type == "GatherV2" else 0

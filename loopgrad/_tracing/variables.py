@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from loopgrad._tracing import draws
+from loopgrad import _tensorflow
+from loopgrad._tensors import after, check
+from loopgrad._tracing import draws, indexing
 
 if TYPE_CHECKING:
     from loopgrad._tracing.program import Node
@@ -29,29 +31,76 @@ READS: dict[str, Rule] = {
 }
 
 
-def _rows(value: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _required(condition: tf.Tensor, message: str, value: tf.Tensor) -> tf.Tensor:
+    """`value`, once `condition` has held. XLA would only warn that it drops the assertion."""
+    return value if _tensorflow.in_xla_context() else after([check(condition, message)], value)
+
+
+def _shaped(node: "Node", given: tf.Tensor, shape: tf.Tensor, or_scalar: bool = False) -> tf.Tensor:
+    """`given`, which the op refuses unless it has this shape, where arithmetic would broadcast it."""
+    known = tf.get_static_value(shape)
+    if (known is not None and given.shape == known.tolist()) or (or_scalar and given.shape.rank == 0):
+        return given
+    own = tf.shape(given, shape.dtype)
+    # Each with its rank in front, and filled up to one length.
+    one, other = (tf.concat([tf.shape(a, a.dtype), a, tf.zeros_like(b)], 0) for a, b in ((own, shape), (shape, own)))
+    fits = tf.reduce_all(tf.equal(one, other))
+    if or_scalar:
+        fits |= tf.equal(tf.rank(given), 0)
+    return _required(fits, f"{node.type} was given a tensor whose shape does not fit its variable.", given)
+
+
+def _change(combine: Rule) -> Rule:
+    return lambda node, value, change: [combine(value, _shaped(node, change, tf.shape(value)))]
+
+
+def _rows(node: "Node", value: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Flat indices, and one row of `updates` (which may be a scalar) for each."""
     row = tf.shape(value)[1:]
-    updates = tf.broadcast_to(updates, tf.concat([tf.shape(indices), row], 0))
+    shape = tf.concat([tf.shape(indices), row], 0)
+    updates = tf.broadcast_to(_shaped(node, updates, shape, or_scalar=True), shape)
     return tf.reshape(indices, [-1]), tf.reshape(updates, tf.concat([[tf.size(indices)], row], 0))
 
 
 def _scatter_rows(scatter: Rule) -> Rule:
     def write(node: "Node", value: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor) -> list[tf.Tensor]:
-        indices, updates = _rows(value, indices, updates)
-        return [scatter(value, indices[:, None], updates)]
+        indices, updates = _rows(node, value, indices, updates)
+        return [scatter(tensor=value, indices=indices[:, None], updates=updates)]
 
     return write
 
 
 def _scatter_nd(scatter: Rule) -> Rule:
-    return lambda node, value, indices, updates: [scatter(value, indices, updates)]
+    def write(node: "Node", value: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor) -> list[tf.Tensor]:
+        policy = {"bad_indices_policy": "IGNORE"} if indexing.ignores_bad_indices(node.attrs) else {}
+        return [scatter(tensor=value, indices=indices, updates=updates, **policy)]
+
+    return write
 
 
 def _scale_rows(scale: Rule) -> Rule:
+    """Applies a row's updates in turn, one in each round, because their product may overflow."""
+
     def write(node: "Node", value: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor) -> list[tf.Tensor]:
-        indices, updates = _rows(value, indices, updates)
-        return [scale(x=value, y=tf.math.unsorted_segment_prod(updates, indices, tf.shape(value)[0]))]
+        if node.type == "ResourceScatterDiv":
+            nonzero = tf.reduce_all(tf.not_equal(updates, tf.zeros_like(updates)))
+            updates = _required(nonzero, "The updates of scatter_div must not contain 0.", updates)
+        indices, updates = _rows(node, value, indices, updates)
+        count = tf.size(indices)
+        positions = tf.range(count)
+
+        def apply(pending: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            waiting = tf.where(pending, positions, count)
+            due = tf.gather(tf.math.unsorted_segment_min(waiting, indices, tf.shape(value)[0]), indices)
+            scaled = scale(x=rows, y=tf.gather(updates, tf.where(due < count, due, positions)))
+            scaled = tf.raw_ops.Select(condition=due < count, x=scaled, y=rows)
+            # Under XLA an index out of range gets this far, and has no round of its own.
+            done = tf.equal(due, positions) | tf.not_equal(tf.gather(indices, tf.minimum(due, positions)), indices)
+            return tf.ensure_shape(pending & ~done & (due < count), pending.shape), tf.ensure_shape(scaled, rows.shape)
+
+        start = tf.ones_like(indices, tf.bool), tf.gather(value, indices)
+        rows = tf.while_loop(lambda pending, _: tf.reduce_any(pending), apply, start)[1]
+        return [tf.tensor_scatter_nd_update(value, indices[:, None], rows)]
 
     return write
 
@@ -86,18 +135,12 @@ def _generator_draw(draw: Rule, takes_algorithm: bool = True) -> Rule:
     return write
 
 
-_SCATTERS = {
-    "Update": tf.tensor_scatter_nd_update,
-    "Add": tf.tensor_scatter_nd_add,
-    "Sub": tf.tensor_scatter_nd_sub,
-    "Min": tf.tensor_scatter_nd_min,
-    "Max": tf.tensor_scatter_nd_max,
-}
+_SCATTERS = {name: getattr(tf.raw_ops, f"TensorScatter{name}") for name in ("Update", "Add", "Sub", "Min", "Max")}
 
 WRITES: dict[str, Rule] = {
     "AssignVariableOp": lambda node, value, new: [new],
-    "AssignAddVariableOp": lambda node, value, change: [value + change],
-    "AssignSubVariableOp": lambda node, value, change: [value - change],
+    "AssignAddVariableOp": _change(tf.add),
+    "AssignSubVariableOp": _change(tf.subtract),
     **{f"ResourceScatter{name}": _scatter_rows(scatter) for name, scatter in _SCATTERS.items()},
     **{f"ResourceScatterNd{name}": _scatter_nd(scatter) for name, scatter in _SCATTERS.items()},
     "ResourceScatterMul": _scale_rows(tf.raw_ops.Mul),

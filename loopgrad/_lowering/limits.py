@@ -1,0 +1,58 @@
+"""Uses of a known op in which XLA changes its meaning. Each gives words that follow "the ... op", or None."""
+
+import math
+
+import tensorflow as tf
+
+from loopgrad._tensors import CHECK_NAME, is_inexact
+from loopgrad._tracing.program import Node, Program
+from loopgrad._tracing.stateful import LOOPS
+
+# The rewrite of a max-pool's gradient has ops for each entry of the window.
+_MOST_TAPS = 64
+
+
+def foreign_assertion(node: Node, _: Program) -> str | None:
+    return None if node.name.rpartition("/")[2].startswith(CHECK_NAME) else "of the body"
+
+
+def cast(node: Node, program: Program) -> str | None:
+    """What the kernel makes of a float beyond a narrow or unsigned type depends on its place in the tensor."""
+    source, target = program.value_specs[node.inputs[0]].dtype, node.specs[0].dtype
+    if node.flag("Truncate"):
+        return "that truncates"
+    undefined = is_inexact(source) and target.is_integer and target not in (tf.int32, tf.int64)
+    if undefined or target.is_quantized or (source.is_complex and not is_inexact(target)):
+        return f"from {source.name} to {target.name}"
+    return None
+
+
+def growing_list(node: Node, program: Program) -> str | None:
+    """To XLA a list always has the greatest length that it was made for."""
+    if node.flag("resize_if_index_out_of_bounds"):
+        return "on a TensorArray of dynamic size"
+    name = node.inputs[0]
+    while (maker := program.producers.get(name)) is not None:
+        position = maker.outputs.index(name)
+        if maker.type in ("EmptyTensorList", "TensorListPushBack", "TensorListPopBack") and position == 0:
+            return "on a list that grows"
+        if maker.type not in LOOPS | {"Identity", "TensorListSetItem"}:
+            break
+        name = maker.inputs[position]
+    return None
+
+
+def channels(node: Node, _: Program | None = None) -> str | None:
+    return None if node.attrs["data_format"].s in (b"NHWC", b"NDHWC") else "with channels first"
+
+
+def odd_window(node: Node, _: Program | None = None) -> str | None:
+    sizes, strides = node.attrs["ksize"].list.i, node.attrs["strides"].list.i
+    if reason := channels(node):
+        return reason
+    if node.attrs["padding"].s == b"EXPLICIT":
+        return "with explicit padding"
+    if any(steps[axis] != 1 for steps in (sizes, strides) for axis in (0, -1)):
+        return "across channels or examples"
+    large = node.type.startswith("MaxPoolGrad") and math.prod(sizes) > _MOST_TAPS
+    return f"with a window of more than {_MOST_TAPS} entries" if large else None

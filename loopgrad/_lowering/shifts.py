@@ -1,0 +1,43 @@
+"""Finds the maxima that only keep a logsumexp from overflowing.
+
+A NaN reaches such a sum by itself, so the maximum is spared the second reduction that would look for one.
+"""
+
+import collections
+import dataclasses
+
+import tensorflow as tf
+
+from loopgrad._tracing.program import Node, Program
+
+MARK = "_loopgrad_shift"
+# What `tf.reduce_logsumexp` does to the maximum, in order. The selection replaces NaN by zero in any case.
+_CHAIN = (("Select", "SelectV2"), ("StopGradient",), ("Sub",), ("Exp",), ("Sum",))
+
+
+def marked(program: Program) -> Program:
+    """The program with `MARK` set on each such node."""
+    if not any(node.type == "Max" for node in program.nodes):
+        return program
+    users = collections.defaultdict(list)
+    for node in program.nodes:
+        for name in node.inputs:
+            users[name].append(node)
+
+    def is_shift(node: Node) -> bool:
+        name = node.outputs[0]
+        kinds = {user.type for user in users[name]} - {"Shape", "ZerosLike", *_CHAIN[0]}
+        if kinds != {"IsFinite"} or name in program.outputs:
+            return False
+        reached = [node]
+        for types in _CHAIN:
+            reached = [user for last in reached for user in users[last.outputs[0]] if user.type in types]
+            reached = [user for user in reached if user.type != "Sub" or user.inputs[0] == node.inputs[0]]
+        return bool(reached)
+
+    mark = {MARK: tf.compat.v1.AttrValue(b=True)}
+    nodes = (
+        dataclasses.replace(node, attrs={**node.attrs, **mark}) if node.type == "Max" and is_shift(node) else node
+        for node in program.nodes
+    )
+    return dataclasses.replace(program, nodes=tuple(nodes))
