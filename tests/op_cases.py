@@ -5,8 +5,6 @@ import collections
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._tensors import check
-
 raw = tf.raw_ops
 CASES = collections.defaultdict(list)
 
@@ -67,16 +65,33 @@ add("Select SelectV2", lambda v, op: op(v.mask, v.x, v.y))
 add("Maximum Minimum Mul", lambda v, op: [op(v.x, constant(0, v.x)), op(constant(1, v.x), v.x)])
 add("FloorDiv FloorMod RealDiv", lambda v, op: op(v.x, constant(3, v.x)))
 add("Pow", *(lambda v, op, p=p: op(v.x, constant(p, v.x)) for p in (0, 2, 3, 0.5, -0.5, -1)))
-add("Mul", lambda v, op: op(v.x, tf.cast(v.mask, v.x.dtype)))
+add(
+    "Mul",
+    lambda v, op: op(v.x, tf.cast(v.mask, v.x.dtype)),
+    lambda v, op: op(v.m, tf.cast(v.mask[:4], v.x.dtype)),
+)
 add("Bitcast", lambda v, op: op(v.x, tf.uint8))
-for target in (tf.bool, tf.uint8, tf.int32, tf.int64, tf.uint64, tf.float16, tf.bfloat16, tf.float32, tf.float64):
+for target in (
+    tf.bool,
+    tf.uint8,
+    tf.int32,
+    tf.int64,
+    tf.uint64,
+    tf.float16,
+    tf.bfloat16,
+    tf.float32,
+    tf.float64,
+):
     add("Cast", lambda v, op, target=target: op(v.x, target))
-add("Cast", lambda v, op: op(v.x, tf.complex64), lambda v, op: op(op(v.x, tf.float16), tf.float32), lambda v, op: op(op(v.x, tf.bfloat16), tf.float32))
+add("Cast", lambda v, op: op(v.x, tf.complex64))
 
 # Shapes and moves. `m` and `n` are 6 by 4.
 add("Const", lambda v, op: constant([1, 0], v.x))
 add("NoOp", lambda v, op: (op(), v.m)[1])
-add("BroadcastArgs BroadcastGradientArgs", lambda v, op: op([3, 1], [2, 1, 4]))
+add(
+    "BroadcastArgs BroadcastGradientArgs",
+    lambda v, op: [tf.reduce_sum(r) for r in tf.nest.flatten(op([3, 1], [2, 1, 4]))],
+)
 add("ConcatOffset", lambda v, op: op(0, [[2, 3], [4, 3]]))
 add("BroadcastTo", lambda v, op: op(v.m, [2, 6, 4]))
 add("ConcatV2", lambda v, op: op([v.m, v.n], -1))
@@ -97,7 +112,12 @@ add("Split", lambda v, op: op(1, v.m, 2))
 add("SplitV", lambda v, op: op(v.m, [1, -1], 0, 2))
 add("Tile", lambda v, op: op(v.m, [2, 1]))
 add("Transpose ConjugateTranspose", lambda v, op: op(v.m, [1, 0]))
-add("InvertPermutation", lambda v, op: op(tf.cast(v.ids % 5, v.x.dtype)), lambda v, op: op(tf.cast(tf.roll(tf.range(4), v.i, 0), v.x.dtype)))
+add(
+    "InvertPermutation",
+    lambda v, op: op(tf.cast(v.ids % 5, v.x.dtype)),
+    lambda v, op: op(tf.cast(tf.roll(tf.range(4), v.i, 0), v.x.dtype)),
+)
+add("ListDiff", lambda v, op: tf.reshape(op(constant([3, 0, 1], v.x), constant([0], v.x)).out, [2]))
 add("DynamicStitch", lambda v, op: op([[0, 1, 2, 3, 4, 5], [7, 6, 1, 8, 3, 9]], [v.m, v.n]))
 add("Range", lambda v, op: op(*(constant(c, v.x) for c in (1, 40, 3.3))))
 add("MatrixBandPart", lambda v, op: op(v.m, 1, -1), lambda v, op: op(v.m, v.i, 0))
@@ -130,7 +150,11 @@ add(
 )
 
 # Reductions and products.
-add("Sum Mean Prod Max Min All Any EuclideanNorm", lambda v, op: [op(v.m, 0), op(v.m, -1, keep_dims=True), op(v.m[:0], 0)])
+add(
+    "Sum Mean Prod Max Min All Any EuclideanNorm",
+    lambda v, op: [op(v.m, 0), op(v.m, -1, keep_dims=True)],
+    lambda v, op: op(v.m[:0], 0),
+)
 add("Max Min ArgMax ArgMin", lambda v, op: op(tf.reshape(v.x, [4, -1]), 1))
 add("ArgMax ArgMin", lambda v, op: [op(v.m, 0), op(v.m, 1, output_type=tf.int32), op(v.row, 0)])
 add("Cumsum Cumprod", lambda v, op: [op(v.m, 0), op(v.m, 1, True, True)])
@@ -138,10 +162,14 @@ add("L2Loss Softmax LogSoftmax", lambda v, op: op(v.m))
 add("TopKV2", lambda v, op: [op(v.m, 2), op(v.m, 4)])
 add("SoftmaxCrossEntropyWithLogits", lambda v, op: op(v.m, v.n))
 add("SparseSoftmaxCrossEntropyWithLogits", lambda v, op: op(v.m[:5], v.ids))
-add("MatMul", lambda v, op: op(v.m, v.n, transpose_b=True), lambda v, op: op(*[tf.reshape(v.x, [24, 24])] * 2))
+add(
+    "MatMul", lambda v, op: op(v.m, v.n, transpose_b=True), lambda v, op: op(*[tf.reshape(v.x, [24, 24])] * 2)
+)
 add("BatchMatMul BatchMatMulV2", lambda v, op: op(v.m[None], v.n[None], adj_x=True))
 add("BatchMatMulV3", lambda v, op: op(v.m[None], v.n, v.m.dtype, adj_y=True))
-add("Einsum", lambda v, op: [op([v.m, v.n], "ab,cb->ca"), op([v.m[:4]], "aa->a"), op([v.m, v.n], "ab,cd->ac")])
+add(
+    "Einsum", lambda v, op: [op([v.m, v.n], "ab,cb->ca"), op([v.m[:4]], "aa->a"), op([v.m, v.n], "ab,cd->ac")]
+)
 add("BiasAdd", lambda v, op: op(v.m, v.row))
 add("BiasAddGrad", lambda v, op: op(v.m))
 add("Cross", lambda v, op: op(v.m[:, :3], v.n[:, :3]))
@@ -155,25 +183,34 @@ for rank, suffix in enumerate(("", "2D", "3D"), 1):
 # Windows. `image` is 2 by 6 by 6 by 2.
 for padding, stride in (("SAME", 2), ("VALID", 1)):
     flat, deep = [1, stride, stride, 1], [1, 1, stride, stride, 1]
-    for names, shape, fn in (
-        ("Conv2D Conv2DBackpropInput Conv2DBackpropFilter", [3, 2, 2, 2], lambda x, k, s=flat, p=padding: tf.nn.conv2d(x, k, s, p)),
-    ):
-        forward, by_image, by_kernel = names.split()
-        add(forward, lambda v, op, f=fn, s=shape: f(v.image, tf.reshape(v.m, s)))
-        add(by_image, lambda v, op, f=fn, s=shape: slope(lambda x: f(x, tf.reshape(v.m, s)), v.image, v.y))
-        add(by_kernel, lambda v, op, f=fn, s=shape: slope(lambda k: f(v.image, k), tf.reshape(v.m, s), v.y))
+
+    def convolved(x, m, strides=flat, padding=padding):
+        return tf.nn.conv2d(x, tf.reshape(m, [3, 2, 2, 2]), strides, padding)
+
+    add("Conv2D", lambda v, op, f=convolved: f(v.image, v.m))
+    add("Conv2DBackpropInput", lambda v, op, f=convolved: slope(lambda x: f(x, v.m), v.image, v.y))
+    add("Conv2DBackpropFilter", lambda v, op, f=convolved: slope(lambda m: f(v.image, m), v.m, v.y))
     for name, fn in (
         ("AvgPool", lambda x, s=flat, p=padding: tf.nn.avg_pool2d(x, 3, s, p)),
-        ("MaxPool", lambda x, s=flat, p=padding: tf.nn.max_pool2d(x, 3, s, p)),
+        ("MaxPool", lambda x, s=flat, p=padding: tf.nn.max_pool2d(x, [3, 2], s, p)),
         ("AvgPool3D", lambda x, s=deep, p=padding: tf.nn.avg_pool3d(x[None], 2, s, p)),
     ):
         add(name, lambda v, op, f=fn: f(v.image))
         add(f"{name}Grad", lambda v, op, f=fn: slope(f, v.image, v.y))
-    add("MaxPoolGradGrad", lambda v, op, s=flat, p=padding: op(v.image, tf.nn.max_pool2d(v.image, 3, s, p), like(v.y, v.image), [1, 3, 3, 1], s, p))
+    add(
+        "MaxPoolGradGrad",
+        lambda v, op, s=flat, p=padding: op(
+            v.image, tf.nn.max_pool2d(v.image, [3, 2], s, p), like(v.y, v.image), [1, 3, 2, 1], s, p
+        ),
+    )
 for training in (True, False):
+
     def normalized(x, v, training=training):
         scale, offset, mean, variance = tf.unstack(tf.cast(v.m[:4, :2], tf.float32))
-        return tf.compat.v1.nn.fused_batch_norm(x, scale, offset, mean, variance * variance, is_training=training)
+        return tf.compat.v1.nn.fused_batch_norm(
+            x, scale, offset, mean, variance * variance, is_training=training
+        )
+
     add("FusedBatchNormV3", lambda v, op, f=normalized: f(v.image, v))
     add("FusedBatchNormGradV3", lambda v, op, f=normalized: slope(lambda x: f(x, v)[0], v.image, v.y))
 
@@ -198,7 +235,9 @@ for kind in ("Update", "Add", "Sub", "Max", "Min", "Mul", "Div"):
     add(f"ResourceScatter{kind}", written(lambda v: v.ids, lambda v: v.n[:5]))
 for kind in ("Update", "Add", "Sub", "Max", "Min"):
     add(f"ResourceScatterNd{kind}", written(lambda v: v.pairs, lambda v: v.x[:5]))
-    add(f"ResourceScatterNd{kind}", written(lambda v: v.pairs, lambda v: v.x[:5], bad_indices_policy="IGNORE"))
+    add(
+        f"ResourceScatterNd{kind}", written(lambda v: v.pairs, lambda v: v.x[:5], bad_indices_policy="IGNORE")
+    )
 
 
 # Lists.

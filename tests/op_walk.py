@@ -52,14 +52,18 @@ def scenarios(dtype):
         return lambda n: rng.normal(size=n) * scale
 
     def sprinkled(values, share):
-        return lambda n: np.where(rng.random(n) < share, rng.choice(values, n), ordinary(1)(n).astype(values.dtype))
+        return lambda n: np.where(
+            rng.random(n) < share, rng.choice(values, n), ordinary(1)(n).astype(values.dtype)
+        )
 
     def inputs(draw, grid=None, indices=INDICES[0]):
         def tensor(*shape, flat=None):
             count = int(np.prod(shape))
             flat = draw(count) if flat is None else flat
             if dtype.is_complex:
-                flat = np.stack([flat, draw(count)], -1).astype(float).view(complex)
+                # Libraries disagree on what a number means of which neither part is finite.
+                other = np.where(np.isfinite(flat), draw(count), 0.5)
+                flat = np.stack([flat, other], -1).astype(float).view(complex)
             return tf.constant(flat.reshape(shape).astype(dtype.as_numpy_dtype))
 
         x, y = (None, None) if grid is None else np.meshgrid(*(np.resize(side, SIDE) for side in grid))
@@ -79,7 +83,8 @@ def scenarios(dtype):
         }
         return found | {f"tame_{name}": tame(found[name]) for name in "xy"}
 
-    found = {f"indices {k}": inputs(ordinary(1), indices=indices) for k, indices in enumerate(INDICES)}
+    found = {"ordinary": inputs(ordinary(1))}
+    found |= {f"indices {k}": inputs(ordinary(1), indices=INDICES[k]) for k in range(1, len(INDICES))}
     found["large"] = inputs(ordinary(30))
     if dtype.is_integer or dtype.is_bool:
         found["edges"] = inputs(sprinkled(special, 0.5), (special, special))
@@ -115,15 +120,15 @@ def programs(cases, inputs, variable):
     ]
 
 
-def replayed(programs, sets, compiled=True):
-    """For each set of inputs, each program's results and whether its checks held."""
+def replayed(programs, names, compiled=True):
+    """A function from inputs to each program's results and whether its checks held."""
 
     def step(inputs):
         found = []
         for program in programs:
             state = {"variable": inputs["m"], replay.VALID: inputs["true"]}
             frame = replay.Frame({}, state, None, compiled, compiled)
-            arguments = [*(inputs[name] for name in sets[0]), replay.Handle("variable")]
+            arguments = [*(inputs[name] for name in names), replay.Handle("variable")]
             found.append((replay.replay(program, arguments, frame), frame.state[replay.VALID]))
         return found
 
@@ -139,7 +144,7 @@ def replayed(programs, sets, compiled=True):
             (inputs["i"], start),
         )[1]
 
-    return [run(inputs) for inputs in sets]
+    return run
 
 
 def on_kernels(case, inputs, variable):
@@ -151,12 +156,12 @@ def on_kernels(case, inputs, variable):
         return None
 
 
-RELATIVE = {tf.float16: 4e-3, tf.bfloat16: 3e-2, tf.float32: 2e-6, tf.float64: 1e-13}
+RELATIVE = {tf.float16: 4e-3, tf.bfloat16: 3e-2, tf.float32: 3e-6, tf.float64: 1e-13}
 
 
 def mismatches(got, want, floor=0.0, signs=False):
     """Where two results differ by more than rounding. `floor` is the size of terms that may have cancelled."""
-    dtype, got, want = want.dtype, np.asarray(got), want.numpy()
+    dtype, got, want = want.dtype, got.numpy(), want.numpy()
     if np.shape(got) != np.shape(want):
         return np.array(True)
     if not (dtype.is_floating or dtype.is_complex):

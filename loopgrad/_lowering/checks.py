@@ -89,7 +89,9 @@ def _gather(node: Node, whole: tf.Tensor, indices: tf.Tensor, axis: tf.Tensor | 
 
 def _coordinates(indices: tf.Tensor, shape: Any) -> Conditions:
     depth = _length(indices, -1)
-    return _within(indices, tf.convert_to_tensor(shape)[:depth] if tf.is_tensor(depth) else shape[: int(depth)])
+    return _within(
+        indices, tf.convert_to_tensor(shape)[:depth] if tf.is_tensor(depth) else shape[: int(depth)]
+    )
 
 
 def _picks(node: Node, shape: Any, begin: tf.Tensor) -> Conditions:

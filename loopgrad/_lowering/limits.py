@@ -27,6 +27,11 @@ def cast(node: Node, program: Program) -> str | None:
     return None
 
 
+def mean_of_nothing(node: Node, program: Program) -> str | None:
+    given = program.value_specs[node.inputs[0]]
+    return "of an empty tensor" if not given.dtype.is_floating and given.shape.num_elements() == 0 else None
+
+
 def growing_list(node: Node, program: Program) -> str | None:
     """To XLA a list always has the greatest length that it was made for."""
     if node.flag("resize_if_index_out_of_bounds"):

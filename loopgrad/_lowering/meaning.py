@@ -8,7 +8,7 @@ from loopgrad._tracing.program import Node, Program
 from loopgrad._tracing.stateful import Kind
 
 # The first of these attributes that an op has is the dtype that it computes in.
-_SUBJECTS = ("T", "Tparams", "dtype", "element_dtype", "Tcomplex", "Tout", "SrcT")
+_SUBJECTS = ("dtype", "T", "Tparams", "element_dtype", "Tcomplex", "Tout", "SrcT")
 # XLA counts in the dtype of an index, and a narrow one wraps around.
 _INDICES = ("Tindices", "TI", "Tidx", "Index", "output_type", "index_type")
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow, _thresholds
 from loopgrad._lowering import convolutions, extremes, kinds, lanes
+from loopgrad._tensors import is_inexact
 from loopgrad._tracing import costs, indexing
 from loopgrad._tracing.program import Node
 
@@ -49,6 +50,8 @@ def _strided_slice(node: Node, whole: tf.Tensor, *vectors: tf.Tensor) -> Results
 
 def _strided_slice_gradient(node: Node, shape: tf.Tensor, *inputs: tf.Tensor) -> Results:
     *vectors, cotangent = inputs
+    if not is_inexact(cotangent.dtype):
+        return None
     whole = tf.zeros(shape, cotangent.dtype)
     part = _strided_slice(node, whole, *vectors)
     return part and tf.gradients(part, whole, cotangent)
@@ -66,7 +69,9 @@ def _roll(node: Node, value: tf.Tensor, shifts: tf.Tensor, axes: tf.Tensor) -> R
         # Adding -0.0 changes nothing, not even the sign of a zero. `tf.pad` would take it for 0.
         zero = tf.constant(-0.0, value.dtype)
         head, tail = (
-            tf.raw_ops.PadV2(input=part, paddings=[*others[:axis], pad, *others[axis + 1 :]], constant_values=zero)
+            tf.raw_ops.PadV2(
+                input=part, paddings=[*others[:axis], pad, *others[axis + 1 :]], constant_values=zero
+            )
             for part, pad in parts
         )
         value = head + tail

@@ -17,7 +17,9 @@ class _Windows:
     def __init__(self, node: Node, image: tf.TensorShape, result: tf.TensorShape) -> None:
         self.sizes, self.strides = (list(node.attrs[name].list.i[1:3]) for name in ("ksize", "strides"))
         self.spans = [(count - 1) * stride + 1 for count, stride in zip(result[1:3], self.strides)]
-        totals = [max(span + size - 1 - side, 0) for span, size, side in zip(self.spans, self.sizes, image[1:3])]
+        totals = [
+            max(span + size - 1 - side, 0) for span, size, side in zip(self.spans, self.sizes, image[1:3])
+        ]
         self.pads = [[0, 0], *([total // 2, total - total // 2] for total in totals), [0, 0]]
         self.inside = np.pad(np.ones([1, *image[1:3], 1], bool), self.pads)
 

@@ -82,14 +82,31 @@ def _cast(node: Node, x: tf.Tensor) -> Results:
     wraps = platform.machine().lower() in ("x86_64", "amd64") and not costs.on_gpu()
     if wraps and x.dtype.is_floating and target in (tf.int32, tf.int64):
         x = tf.cast(x, tf.float32) if x.dtype == tf.float16 else x
-        return [tf.where(x < _like(-float(target.min), x), tf.cast(x, target), tf.constant(target.min, target))]
+        return [
+            tf.where(x < _like(-float(target.min), x), tf.cast(x, target), tf.constant(target.min, target))
+        ]
     return None
 
 
-def _zero_stays_zero(node: Node, y: tf.Tensor, cotangent: tf.Tensor) -> Results:
-    """These kernels give 0 for a zero cotangent even where the slope is infinite."""
-    zero = _like(0, y)
-    return [tf.where(tf.equal(cotangent, zero), zero, _again(node, y, cotangent))]
+def _gradient(formula: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> Rule:
+    """These kernels conjugate, and give 0 for a zero cotangent even where the slope is infinite."""
+
+    def rule(_: Node, y: tf.Tensor, cotangent: tf.Tensor) -> Results:
+        zero = _like(0, y)
+        return [tf.where(tf.equal(cotangent, zero), zero, formula(tf.math.conj(y), cotangent))]
+
+    return rule
+
+
+def _modulus(_: Node, z: tf.Tensor) -> Results:
+    """XLA passes over a NaN in one part."""
+    found, total = tf.abs(z), tf.abs(tf.math.real(z)) + tf.abs(tf.math.imag(z))
+    return [tf.where(tf.math.is_nan(total), total, found)]
+
+
+def _sigmoid(_: Node, x: tf.Tensor) -> Results:
+    """In float16, XLA's formula gives 0 for all below 0.0002."""
+    return [tf.cast(tf.sigmoid(tf.cast(x, tf.float32)), x.dtype)] if x.dtype == tf.float16 else None
 
 
 def _shift(node: Node, x: tf.Tensor, count: tf.Tensor) -> Results:
@@ -134,6 +151,7 @@ _FOR_FLOATS: dict[str, Rule] = {
     "SeluGrad": lambda _, g, y: [
         g * tf.where(y >= _like(0, y), _like(_SELU_SCALE, y), y + _like(_SELU_SCALE_ALPHA, y))
     ],
+    "Sigmoid": _sigmoid,
     "MaxPool": lambda node, x: [_again(node, _at_least_finite(x))],
     "MaxPoolGrad": pools.gradient,
     "MaxPoolGradGrad": pools.tangent,
@@ -145,5 +163,8 @@ _FOR_ALL: dict[str, Rule] = {
     "RightShift": _shift,
     "Pow": _power,
     "GatherNd": _gather_or_zero,
-    **dict.fromkeys(("SqrtGrad", "RsqrtGrad", "ReciprocalGrad", "InvGrad"), _zero_stays_zero),
+    "ComplexAbs": _modulus,
+    "SqrtGrad": _gradient(lambda y, g: _like(0.5, y) * g / y),
+    "RsqrtGrad": _gradient(lambda y, g: _like(-0.5, y) * (g * y) * (y * y)),
+    "ReciprocalGrad": _gradient(lambda y, g: -g * (y * y)),
 }

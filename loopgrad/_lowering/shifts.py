@@ -37,7 +37,9 @@ def marked(program: Program) -> Program:
 
     mark = {MARK: tf.compat.v1.AttrValue(b=True)}
     nodes = (
-        dataclasses.replace(node, attrs={**node.attrs, **mark}) if node.type == "Max" and is_shift(node) else node
+        dataclasses.replace(node, attrs={**node.attrs, **mark})
+        if node.type == "Max" and is_shift(node)
+        else node
         for node in program.nodes
     )
     return dataclasses.replace(program, nodes=tuple(nodes))

@@ -17,8 +17,7 @@ REAL = HALF | FULL
 COMPLEX = frozenset({tf.complex64, tf.complex128})
 INEXACT = REAL | COMPLEX
 INDEX = frozenset({tf.int32, tf.int64})
-SIGNED = INDEX | {tf.int8}
-INTEGER = SIGNED | {tf.uint8, tf.uint32, tf.uint64}
+INTEGER = INDEX | {tf.uint8, tf.uint32, tf.uint64}
 ORDERED = REAL | INTEGER
 NUMBER = INEXACT | INTEGER
 BOOL = frozenset({tf.bool})
@@ -58,40 +57,49 @@ _MOVES = {
         """
         BroadcastTo ConcatV2 EnsureShape ExpandDims Fill GatherNd GatherV2 OnesLike Pack Pad PadV2
         PlaceholderWithDefault Reshape ReverseV2 Roll Select SelectV2 Slice Snapshot Split SplitV Squeeze
-        StridedSlice StridedSliceGrad TensorStridedSliceUpdate Tile Transpose Unpack
+        StridedSlice TensorStridedSliceUpdate Tile Transpose Unpack
         """,
         Facts(PLAIN),
     ),
     **_each(
         """
-        BatchToSpaceND DepthToSpace MatrixBandPart MatrixDiagPartV3
-        MatrixDiagV3 MatrixSetDiagV3 MirrorPad OneHot SpaceToBatchND SpaceToDepth ReverseSequence
+        DepthToSpace MatrixBandPart MatrixDiagPartV3
+        MatrixDiagV3 MatrixSetDiagV3 MirrorPad OneHot SpaceToDepth ReverseSequence
         """,
         Facts(INEXACT | INDEX | BOOL),
     ),
+    "StridedSliceGrad": Facts(INEXACT),
+    **_each("BatchToSpaceND SpaceToBatchND", Facts(REAL | INDEX)),
     "ConjugateTranspose": Facts(COMPLEX),
     "DynamicStitch": Facts(INEXACT | INDEX),
-    "InvertPermutation": Facts(INDEX),
+    **_each("InvertPermutation ListDiff", Facts(INDEX)),
     "ZerosLike": Facts(PLAIN | LIST),
     "Range": Facts(FULL | INDEX),
-    "Cast": Facts(PLAIN | {tf.int16, tf.uint16}, limits.cast),
+    "Cast": Facts(PLAIN | {tf.int8, tf.int16, tf.uint16}, limits.cast),
     "Bitcast": Facts(NUMBER, jumps=INEXACT),
 }
 
 _ARITHMETIC = {
-    **_each("Add AddV2 Sub Mul Square", Facts(NUMBER)),
+    **_each("AddV2 Sub Mul Square", Facts(NUMBER)),
+    "Add": Facts(INEXACT | INDEX),
     "AddN": Facts(NUMBER | LIST),
-    "Neg": Facts(INEXACT | SIGNED),
+    "Neg": Facts(INEXACT | INDEX),
     "SquaredDifference": Facts(INEXACT | INDEX),
     **_each("RealDiv Reciprocal Inv ReciprocalGrad", Facts(INEXACT)),
     "Div": Facts(NUMBER),
-    **_each("FloorDiv FloorMod", Facts(ORDERED, jumps=REAL)),
-    **_each("Mod TruncateDiv TruncateMod", Facts(FULL | INDEX, jumps=REAL)),
-    "Pow": Facts(INEXACT | INDEX, jumps=COMPLEX),
-    **_each("DivNoNan MulNoNan Xdivy Xlogy Xlog1py", Facts(INEXACT, jumps=INEXACT)),
-    **_each("Abs Sign", Facts(INEXACT | SIGNED, jumps=INEXACT)),
+    # XLA multiplies by a constant's reciprocal, so that 49.0 // 49 is 0.
+    "FloorDiv": Facts(INTEGER),
+    "TruncateDiv": Facts(INDEX),
+    "FloorMod": Facts(ORDERED, jumps=REAL),
+    **_each("Mod TruncateMod", Facts(FULL | INDEX, jumps=REAL)),
+    "Pow": Facts(REAL | INDEX),
+    **_each("DivNoNan MulNoNan Xdivy", Facts(INEXACT, jumps=INEXACT)),
+    **_each("Xlogy Xlog1py", Facts(REAL, jumps=REAL)),
+    "Abs": Facts(REAL | INDEX, jumps=REAL),
+    "Sign": Facts(INEXACT | INDEX, jumps=INEXACT),
     **_each("Maximum Minimum", Facts(ORDERED, jumps=REAL)),
-    **_each("Ceil Floor Rint Round IsFinite IsInf IsNan Atan2", Facts(REAL, jumps=REAL)),
+    **_each("Ceil Floor Round IsFinite IsInf IsNan Atan2", Facts(REAL, jumps=REAL)),
+    "Rint": Facts(FULL, jumps=REAL),
     **_each("Equal NotEqual", Facts(PLAIN, jumps=INEXACT)),
     **_each("Greater GreaterEqual Less LessEqual", Facts(ORDERED, jumps=REAL)),
     **_each("LogicalAnd LogicalNot LogicalOr All Any", Facts(BOOL)),
@@ -102,11 +110,11 @@ _ARITHMETIC = {
 }
 
 _FUNCTIONS = {
-    **_each("Cos Cosh Exp Expm1 Sigmoid Sin Sinh Tan Tanh", Facts(INEXACT)),
-    **_each("Log Log1p Rsqrt Sqrt", Facts(INEXACT, jumps=COMPLEX)),
-    **_each("RsqrtGrad SigmoidGrad SqrtGrad TanhGrad", Facts(INEXACT)),
-    **_each("Acos Acosh Asin Asinh Atan Atanh Erf Erfc Lgamma Digamma", Facts(REAL)),
-    **_each("BesselI0e BesselI1e", Facts(FULL)),
+    **_each("Exp Tanh TanhGrad SqrtGrad", Facts(INEXACT)),
+    "Sqrt": Facts(INEXACT, jumps=COMPLEX),
+    **_each("Cos Cosh Expm1 Log Log1p Rsqrt RsqrtGrad Sigmoid SigmoidGrad Sin Sinh Tan", Facts(REAL)),
+    **_each("Acos Acosh Asin Asinh Atan Atanh Erf Erfc", Facts(REAL)),
+    **_each("BesselI0e BesselI1e Digamma Lgamma", Facts(FULL)),
     **_each("Softplus SoftplusGrad Softsign SoftsignGrad Softmax LogSoftmax", Facts(REAL)),
     **_each("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits", Facts(REAL)),
     **_each("Elu EluGrad Selu SeluGrad LeakyRelu LeakyReluGrad", Facts(REAL, jumps=REAL)),
@@ -114,7 +122,9 @@ _FUNCTIONS = {
 }
 
 _REDUCTIONS = {
-    **_each("Sum Mean Prod Cumsum Cumprod", Facts(NUMBER)),
+    **_each("Sum Prod", Facts(NUMBER)),
+    "Mean": Facts(INEXACT | INDEX, limits.mean_of_nothing),
+    **_each("Cumsum Cumprod", Facts(INEXACT | INDEX)),
     **_each("L2Loss EuclideanNorm", Facts(REAL)),
     **_each("Max Min", Facts(ORDERED, jumps=REAL)),
     **_each("ArgMax ArgMin", Facts(REAL | INDEX | BOOL, jumps=REAL)),
@@ -122,7 +132,8 @@ _REDUCTIONS = {
 }
 
 _PRODUCTS = {
-    **_each("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum", Facts(INEXACT | INDEX)),
+    **_each("MatMul BatchMatMul BatchMatMulV2 Einsum", Facts(INEXACT | INDEX)),
+    "BatchMatMulV3": Facts(FULL | COMPLEX | INDEX),
     **_each("BiasAdd BiasAddGrad", Facts(INEXACT | INDEX)),
     "Cross": Facts(REAL),
     "MirrorPadGrad": Facts(INEXACT),

@@ -43,7 +43,9 @@ def _shaped(node: "Node", given: tf.Tensor, shape: tf.Tensor, or_scalar: bool = 
         return given
     own = tf.shape(given, shape.dtype)
     # Each with its rank in front, and filled up to one length.
-    one, other = (tf.concat([tf.shape(a, a.dtype), a, tf.zeros_like(b)], 0) for a, b in ((own, shape), (shape, own)))
+    one, other = (
+        tf.concat([tf.shape(a, a.dtype), a, tf.zeros_like(b)], 0) for a, b in ((own, shape), (shape, own))
+    )
     fits = tf.reduce_all(tf.equal(one, other))
     if or_scalar:
         fits |= tf.equal(tf.rank(given), 0)
@@ -54,7 +56,9 @@ def _change(combine: Rule) -> Rule:
     return lambda node, value, change: [combine(value, _shaped(node, change, tf.shape(value)))]
 
 
-def _rows(node: "Node", value: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _rows(
+    node: "Node", value: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Flat indices, and one row of `updates` (which may be a scalar) for each."""
     row = tf.shape(value)[1:]
     shape = tf.concat([tf.shape(indices), row], 0)
@@ -95,8 +99,12 @@ def _scale_rows(scale: Rule) -> Rule:
             scaled = scale(x=rows, y=tf.gather(updates, tf.where(due < count, due, positions)))
             scaled = tf.raw_ops.Select(condition=due < count, x=scaled, y=rows)
             # Under XLA an index out of range gets this far, and has no round of its own.
-            done = tf.equal(due, positions) | tf.not_equal(tf.gather(indices, tf.minimum(due, positions)), indices)
-            return tf.ensure_shape(pending & ~done & (due < count), pending.shape), tf.ensure_shape(scaled, rows.shape)
+            done = tf.equal(due, positions) | tf.not_equal(
+                tf.gather(indices, tf.minimum(due, positions)), indices
+            )
+            return tf.ensure_shape(pending & ~done & (due < count), pending.shape), tf.ensure_shape(
+                scaled, rows.shape
+            )
 
         start = tf.ones_like(indices, tf.bool), tf.gather(value, indices)
         rows = tf.while_loop(lambda pending, _: tf.reduce_any(pending), apply, start)[1]
@@ -135,7 +143,9 @@ def _generator_draw(draw: Rule, takes_algorithm: bool = True) -> Rule:
     return write
 
 
-_SCATTERS = {name: getattr(tf.raw_ops, f"TensorScatter{name}") for name in ("Update", "Add", "Sub", "Min", "Max")}
+_SCATTERS = {
+    name: getattr(tf.raw_ops, f"TensorScatter{name}") for name in ("Update", "Add", "Sub", "Min", "Max")
+}
 
 WRITES: dict[str, Rule] = {
     "AssignVariableOp": lambda node, value, new: [new],
