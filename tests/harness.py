@@ -215,6 +215,14 @@ def graph_gradient(fn, *args):
     return tf.function(lambda *args: gradient(fn, *args))(*args)
 
 
+def tangent(fn, x, direction=None):
+    with tf.autodiff.ForwardAccumulator(
+        x, tf.ones_like(x) if direction is None else direction
+    ) as accumulator:
+        result = fn(x)
+    return accumulator.jvp(result)
+
+
 def _map_loop(lib, step, xs, **options):
     return lib.map_loop(step, xs, **options)
 

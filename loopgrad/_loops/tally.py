@@ -15,7 +15,7 @@ from loopgrad._tracing.step import INDEX, Mode, Step
 LENGTH, SIZE = "length", "size"
 # Among the totals, the shapes that results have had.
 _SHAPES = " shapes"
-_MOST_AXES, _NO_SHAPE = 16, -2
+_MOST_AXES, _NO_SHAPE = 32, -2
 Totals = dict[str, Values]
 
 
@@ -70,14 +70,20 @@ def result_shapes(
 def _alike(earlier: tf.Tensor, result: tf.Tensor, has_chunk_axis: bool) -> tuple[tf.Tensor, tf.Tensor]:
     """The shape of `result`, and `result` once that is found to be `earlier` or the first."""
     shape = tf.shape(result)[int(has_chunk_axis) :]
-    # Of a fixed length, since the graph optimizer takes an empty loop variable to stay empty.
-    padded = tf.concat([shape, tf.fill([_MOST_AXES], -1)], 0)[:_MOST_AXES]
+    padded = tf.pad(shape, [[0, _MOST_AXES - tf.size(shape)]], constant_values=-1)
+    padded.set_shape([_MOST_AXES])
     message = (
         "The body's results must have one shape in all the steps. Pad them to a common shape, or carry them "
         "in a TensorArray with infer_shape=False. One result's shape is"
     )
     same = check(tf.reduce_all(tf.equal(padded, earlier) | tf.equal(earlier, _NO_SHAPE)), message, shape)
-    return after([same], (padded, result))
+    # The graph optimizer would infer the shape from what the result is added to, and fold the check away.
+    agreed = tf.maximum(after([same], padded), earlier)
+    cut = tf.reshape(
+        result, tf.concat([tf.shape(result)[: int(has_chunk_axis)], agreed[: tf.size(shape)]], 0)
+    )
+    cut.set_shape(result.shape)
+    return agreed, cut
 
 
 class Tally:
