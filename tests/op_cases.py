@@ -151,7 +151,7 @@ add(
 
 # Reductions and products.
 add(
-    "Sum Mean Prod Max Min All Any EuclideanNorm",
+    "Sum Mean Prod Max Min All Any",
     lambda v, op: [op(v.m, 0), op(v.m, -1, keep_dims=True)],
     lambda v, op: op(v.m[:0], 0),
 )

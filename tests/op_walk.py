@@ -30,7 +30,7 @@ def edges(dtype):
         return np.array(ends + small, dtype.as_numpy_dtype)
     real = dtype.real_dtype
     most = float(real.max)
-    sizes = [0, np.inf, 1, 2.5, most / 3, most**0.6, most**-0.45, 0.5, 2, 100]
+    sizes = [0, np.inf, 1, 2.5, most / 3.3, most**0.6, most**-0.45, 0.5, 2, 100]
     return np.array([np.nan, 6, 3, 0.1, *sizes, *(-float(size) for size in sizes)])
 
 

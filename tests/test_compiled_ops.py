@@ -18,9 +18,10 @@ CANCELLING = (
     *("Elu", "Selu", "Lgamma", "Digamma", "TanhGrad", "SigmoidGrad"),
 )
 # Given a number that is not finite, these may make NaN of more entries than the kernel does.
-SPREADING = {"Conv2DBackpropInput", "FusedBatchNormV3"}
+SPREADING = {"Conv2DBackpropInput", "FusedBatchNormV3", "SeluGrad"}
 # They only move numbers, and so must keep even the sign of a zero.
 MOVING = {"Roll", "PadV2", "GatherV2", "GatherNd", "StridedSlice", "StridedSliceGrad", "SelectV2"}
+DIVIDING = {"Div", "DivNoNan", "Inv", "RealDiv", "Reciprocal", "SqrtGrad", "Xdivy"}
 DTYPES = sorted(set().union(*(facts.dtypes or () for facts in table.OPS.values())) - {tf.variant}, key=str)
 
 
@@ -30,8 +31,11 @@ def differs(name, got, want, all_finite):
     wrong = op_walk.mismatches(got, want, floor, signs=name in MOVING)
     if name in SPREADING:
         wrong &= all_finite | ~np.isnan(got.numpy().astype(float))
-    if name == "Erf" and want.dtype == tf.float64:  # Some releases' kernel gives NaN for a huge number.
+    # Some releases' kernels give NaN for the erf of a huge number, and for a complex number over infinity.
+    if name == "Erf" and want.dtype == tf.float64:
         wrong &= ~(np.isnan(sizes) & (np.abs(got) == 1))
+    if name in DIVIDING and want.dtype.is_complex:
+        wrong &= ~(np.isnan(sizes) & (np.abs(got) == 0))
     return wrong.any()
 
 

@@ -76,7 +76,7 @@ _MOVES = {
     "ZerosLike": Facts(PLAIN | LIST),
     "Range": Facts(FULL | INDEX),
     "Cast": Facts(PLAIN | {tf.int8, tf.int16, tf.uint16}, limits.cast),
-    "Bitcast": Facts(NUMBER, jumps=INEXACT),
+    "Bitcast": Facts(ORDERED, jumps=REAL),
 }
 
 _ARITHMETIC = {
@@ -113,8 +113,8 @@ _FUNCTIONS = {
     **_each("Exp Tanh TanhGrad SqrtGrad", Facts(INEXACT)),
     "Sqrt": Facts(INEXACT, jumps=COMPLEX),
     **_each("Cos Cosh Expm1 Log Log1p Rsqrt RsqrtGrad Sigmoid SigmoidGrad Sin Sinh Tan", Facts(REAL)),
-    **_each("Acos Acosh Asin Asinh Atan Atanh Erf Erfc", Facts(REAL)),
-    **_each("BesselI0e BesselI1e Digamma Lgamma", Facts(FULL)),
+    **_each("Asin Asinh Atan Atanh Erf Erfc", Facts(REAL)),
+    **_each("Acos Acosh BesselI0e BesselI1e Digamma Lgamma", Facts(FULL)),
     **_each("Softplus SoftplusGrad Softsign SoftsignGrad Softmax LogSoftmax", Facts(REAL)),
     **_each("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits", Facts(REAL)),
     **_each("Elu EluGrad Selu SeluGrad LeakyRelu LeakyReluGrad", Facts(REAL, jumps=REAL)),
@@ -123,9 +123,9 @@ _FUNCTIONS = {
 
 _REDUCTIONS = {
     **_each("Sum Prod", Facts(NUMBER)),
-    "Mean": Facts(INEXACT | INDEX, limits.mean_of_nothing),
-    **_each("Cumsum Cumprod", Facts(INEXACT | INDEX)),
-    **_each("L2Loss EuclideanNorm", Facts(REAL)),
+    "Mean": Facts(INEXACT, limits.mean_of_nothing),
+    **_each("Cumsum Cumprod", Facts(REAL | INDEX)),
+    "L2Loss": Facts(REAL),
     **_each("Max Min", Facts(ORDERED, jumps=REAL)),
     **_each("ArgMax ArgMin", Facts(REAL | INDEX | BOOL, jumps=REAL)),
     "TopKV2": Facts(INDEX),

@@ -38,8 +38,12 @@ def _required(condition: tf.Tensor, message: str, value: tf.Tensor) -> tf.Tensor
 
 def _shaped(node: "Node", given: tf.Tensor, shape: tf.Tensor, or_scalar: bool = False) -> tf.Tensor:
     """`given`, which the op refuses unless it has this shape, where arithmetic would broadcast it."""
-    known = tf.get_static_value(shape)
-    if (known is not None and given.shape == known.tolist()) or (or_scalar and given.shape.rank == 0):
+    message = f"{node.type} was given a tensor whose shape does not fit its variable."
+    if or_scalar and given.shape.rank == 0:
+        return given
+    if given.shape.is_fully_defined() and (known := _tensorflow.static_value(shape)) is not None:
+        if given.shape != known.tolist():
+            raise ValueError(message)
         return given
     own = tf.shape(given, shape.dtype)
     # Each with its rank in front, and filled up to one length.
@@ -49,7 +53,7 @@ def _shaped(node: "Node", given: tf.Tensor, shape: tf.Tensor, or_scalar: bool = 
     fits = tf.reduce_all(tf.equal(one, other))
     if or_scalar:
         fits |= tf.equal(tf.rank(given), 0)
-    return _required(fits, f"{node.type} was given a tensor whose shape does not fit its variable.", given)
+    return _required(fits, message, given)
 
 
 def _change(combine: Rule) -> Rule:
