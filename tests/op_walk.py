@@ -77,9 +77,9 @@ def scenarios(dtype):
             "scalar": tensor(),
             "image": tensor(2, 6, 6, 2),
             "mask": tf.constant(rng.random(SIDE**2) < 0.5),
-            "i": tf.constant(i),
-            "ids": tf.constant(ids, tf.int64),
-            "pairs": tf.constant(list(zip(ids, [1, 2, 1, 0, 1])), tf.int64),
+            "i": tf.constant(i, tf.int32),
+            "ids": tf.constant(np.int64(ids)),
+            "pairs": tf.constant(np.int64([ids, [1, 2, 1, 0, 1]]).T),
         }
         return found | {f"tame_{name}": tame(found[name]) for name in "xy"}
 
@@ -160,7 +160,7 @@ RELATIVE = {tf.float16: 4e-3, tf.bfloat16: 3e-2, tf.float32: 3e-6, tf.float64: 1
 
 
 def mismatches(got, want, floor=0.0, signs=False):
-    """Where two results differ by more than rounding. `floor` is the size of terms that may have cancelled."""
+    """Where two results differ by more than rounding. `floor` is the size of terms that cancel."""
     dtype, got, want = want.dtype, got.numpy(), want.numpy()
     if np.shape(got) != np.shape(want):
         return np.array(True)

@@ -206,9 +206,9 @@ IN_BODIES = {
     "branches": "StatelessIf StatelessCase OptionalFromValue OptionalGetValue OptionalNone",
     "loops": "StatelessWhile",
     "effects": "If Case While",
-    "draws": """RandomUniform RandomStandardNormal RandomUniformInt StatelessRandomGetKeyCounter RngReadAndSkip
-        RngSkip StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2
-        StatelessRandomUniformFullIntV2""",
+    "draws": """RandomUniform RandomStandardNormal RandomUniformInt StatelessRandomGetKeyCounter
+        RngReadAndSkip RngSkip StatelessRandomUniformV2 StatelessRandomNormalV2
+        StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2""",
     "nested": "Assert",
 }
 

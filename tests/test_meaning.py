@@ -99,7 +99,7 @@ def test_nan_stays_nan(length):
         return (
             *(tf.reduce_max(x), tf.reduce_min(x), tf.reduce_logsumexp(x), tf.nn.softmax(x)[0]),
             *(tf.clip_by_value(x, -1, 1)[1], tf.maximum(x[0], x)[1], tf.reduce_sum(tf.nn.relu(rows))),
-            tf.reduce_sum(x * tf.cast(x > 0, x.dtype)),
+            *(tf.reduce_sum(x * tf.cast(x > 0, x.dtype)), tf.math.log((-x) ** (x / 4))[0]),
         )
 
     x = np.arange(1, length + 1, dtype=np.float32)

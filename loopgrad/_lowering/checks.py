@@ -3,6 +3,7 @@
 Each rule takes the node and its inputs. None needs a rank or a shape to be known.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -65,8 +66,8 @@ def _ordered(*pairs: tuple[Any, Any]) -> Conditions:
     found = []
     for low, high in ((_wide(low), _wide(high)) for low, high in pairs):
         if tf.is_tensor(low) or tf.is_tensor(high) or np.any(low > high):
-            found.append(tf.reduce_all(tf.convert_to_tensor(low) <= tf.convert_to_tensor(high)))
-    return found
+            found.append(tf.less_equal(tf.convert_to_tensor(low), tf.convert_to_tensor(high)))
+    return [tf.reduce_all(functools.reduce(tf.logical_and, found))] if found else []
 
 
 def _less_one(value: Any) -> Any:

@@ -17,7 +17,7 @@ def foreign_assertion(node: Node, _: Program) -> str | None:
 
 
 def cast(node: Node, program: Program) -> str | None:
-    """What the kernel makes of a float beyond a narrow or unsigned type depends on its place in the tensor."""
+    """What the kernel makes of a float beyond a narrow or unsigned type varies along the tensor."""
     source, target = program.value_specs[node.inputs[0]].dtype, node.specs[0].dtype
     if node.flag("Truncate"):
         return "that truncates"

@@ -43,7 +43,10 @@ def gradient(node: Node, image: tf.Tensor, result: tf.Tensor, cotangent: tf.Tens
     best, winner = tf.zeros_like(cotangent), tf.zeros(result.shape, tf.int32)
     for number, tap in enumerate(windows.taps()):
         wins = tf.logical_and(windows.inside[tap], tf.logical_or(~seen, best < padded[tap]))
-        best, winner = tf.where(wins, padded[tap], best), tf.where(wins, tf.constant(number), winner)
+        best, winner = (
+            tf.where(wins, padded[tap], best),
+            tf.where(wins, tf.constant(number, tf.int32), winner),
+        )
         seen = seen | windows.inside[tap]
     parts = [
         tf.raw_ops.StridedSliceGrad(
@@ -51,7 +54,7 @@ def gradient(node: Node, image: tf.Tensor, result: tf.Tensor, cotangent: tf.Tens
             begin=[0, rows.start, columns.start],
             end=[image.shape[0], rows.stop, columns.stop],
             strides=[1, rows.step, columns.step],
-            dy=tf.where(tf.equal(winner, tf.constant(number)), cotangent, tf.zeros_like(cotangent)),
+            dy=tf.where(tf.equal(winner, tf.constant(number, tf.int32)), cotangent, tf.zeros_like(cotangent)),
         )
         for number, (_, rows, columns) in enumerate(windows.taps())
     ]

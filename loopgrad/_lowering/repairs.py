@@ -29,7 +29,7 @@ def repaired(node: Node, inputs: list[Any]) -> Results:
 
 
 def _like(value: float, tensor: tf.Tensor) -> tf.Tensor:
-    return tf.constant(value, tensor.dtype)
+    return tf.constant(np.array(value, tensor.dtype.as_numpy_dtype))
 
 
 def maximum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -82,9 +82,8 @@ def _cast(node: Node, x: tf.Tensor) -> Results:
     wraps = platform.machine().lower() in ("x86_64", "amd64") and not costs.on_gpu()
     if wraps and x.dtype.is_floating and target in (tf.int32, tf.int64):
         x = tf.cast(x, tf.float32) if x.dtype == tf.float16 else x
-        return [
-            tf.where(x < _like(-float(target.min), x), tf.cast(x, target), tf.constant(target.min, target))
-        ]
+        found = tf.cast(x, target)
+        return [tf.where(x < _like(-float(target.min), x), found, _like(target.min, found))]
     return None
 
 
@@ -102,6 +101,13 @@ def _modulus(_: Node, z: tf.Tensor) -> Results:
     """XLA passes over a NaN in one part."""
     found, total = tf.abs(z), tf.abs(tf.math.real(z)) + tf.abs(tf.math.imag(z))
     return [tf.where(tf.math.is_nan(total), total, found)]
+
+
+def _logarithm(_: Node, x: tf.Tensor) -> Results:
+    """XLA would make `b * log(abs(a))` of `log(a ** b)`, and `a` of `log(exp(a))`. A selection parts them."""
+    if x.op.type not in ("Pow", "Exp"):
+        return None
+    return [tf.math.log(tf.where(x >= _like(0, x), x, _like(math.nan, x)))]
 
 
 def _sigmoid(_: Node, x: tf.Tensor) -> Results:
@@ -151,6 +157,7 @@ _FOR_FLOATS: dict[str, Rule] = {
     "SeluGrad": lambda _, g, y: [
         g * tf.where(y >= _like(0, y), _like(_SELU_SCALE, y), y + _like(_SELU_SCALE_ALPHA, y))
     ],
+    "Log": _logarithm,
     "Sigmoid": _sigmoid,
     "MaxPool": lambda node, x: [_again(node, _at_least_finite(x))],
     "MaxPoolGrad": pools.gradient,

@@ -81,10 +81,11 @@ def _access(op: tf.Operation, shape: tf.TensorShape) -> Access | None:
         axes = tuple(axis for axis in range(shape.rank) if not whole[axis])
         return Access(result, axes, lambda: [_run(starts[a], result, a) for a in axes]) if axes else None
     if op.type.endswith("GatherNd"):
-        depth = index.shape[-1] if index.shape.rank else None
+        depth = index.shape[-1] if index.shape.rank else 0
         # A patch at an ignored index would be out of range.
-        unfit = not depth or indexing.ignores_bad_indices(op.node_def.attr)
-        return None if unfit else Access(result, tuple(range(depth)), None)
+        if not depth or indexing.ignores_bad_indices(op.node_def.attr):
+            return None
+        return Access(result, tuple(range(depth)), None)
     if op.type != "TensorListGetItem" and op.get_attr("batch_dims"):
         return None
     axis = tf.get_static_value(op.inputs[2]) if op.type == "GatherV2" else 0
