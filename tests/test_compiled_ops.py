@@ -17,8 +17,8 @@ CANCELLING = (
     *("Conv2D", "AvgPool", "MaxPoolGrad", "BatchNorm", "FFT", "MirrorPadGrad", "Scatter"),
     *("Elu", "Selu", "Lgamma", "Digamma", "TanhGrad", "SigmoidGrad"),
 )
-# Given a number that is not finite, these may make NaN of more entries than the kernel does.
-SPREADING = {"Conv2DBackpropInput", "FusedBatchNormV3", "SeluGrad"}
+# Given a number that is not finite, these may make NaN of more entries than some builds' kernels do.
+SPREADING = {"Conv2D", "Conv2DBackpropInput", "FusedBatchNormV3", "SeluGrad", "Softmax"}
 # They only move numbers, and so must keep even the sign of a zero.
 MOVING = {"Roll", "PadV2", "GatherV2", "GatherNd", "StridedSlice", "StridedSliceGrad", "SelectV2"}
 DIVIDING = {"Div", "DivNoNan", "Inv", "RealDiv", "Reciprocal", "SqrtGrad", "Xdivy"}

@@ -100,15 +100,12 @@ def _scale_rows(scale: Rule) -> Rule:
         def apply(pending: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             waiting = tf.where(pending, positions, count)
             due = tf.gather(tf.math.unsorted_segment_min(waiting, indices, tf.shape(value)[0]), indices)
-            scaled = scale(x=rows, y=tf.gather(updates, tf.where(due < count, due, positions)))
-            scaled = tf.raw_ops.Select(condition=due < count, x=scaled, y=rows)
-            # Under XLA an index out of range gets this far, and has no round of its own.
-            done = tf.equal(due, positions) | tf.not_equal(
-                tf.gather(indices, tf.minimum(due, positions)), indices
-            )
-            return tf.ensure_shape(pending & ~done & (due < count), pending.shape), tf.ensure_shape(
-                scaled, rows.shape
-            )
+            found = due < count
+            scaled = scale(x=rows, y=tf.gather(updates, tf.where(found, due, positions)))
+            scaled = tf.raw_ops.Select(condition=found, x=scaled, y=rows)
+            # Under XLA an index out of range gets this far, and its turn never comes.
+            left = pending & found & tf.not_equal(due, positions)
+            return tf.ensure_shape(left, pending.shape), tf.ensure_shape(scaled, rows.shape)
 
         start = tf.ones_like(indices, tf.bool), tf.gather(value, indices)
         rows = tf.while_loop(lambda pending, _: tf.reduce_any(pending), apply, start)[1]
