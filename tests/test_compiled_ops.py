@@ -17,10 +17,11 @@ CANCELLING = (
     *("Conv2D", "AvgPool", "MaxPoolGrad", "BatchNorm", "FFT", "MirrorPadGrad", "Scatter"),
     *("Elu", "Selu", "Lgamma", "Digamma", "TanhGrad", "SigmoidGrad"),
 )
-# Given a number that is not finite, these may make NaN of more entries than the kernel does.
-SPREADING = {"Conv2DBackpropInput", "FusedBatchNormV3"}
+# Given a number that is not finite, these may make NaN of more entries than some builds' kernels do.
+SPREADING = {"Conv2D", "Conv2DBackpropInput", "FusedBatchNormV3", "SeluGrad", "Softmax"}
 # They only move numbers, and so must keep even the sign of a zero.
 MOVING = {"Roll", "PadV2", "GatherV2", "GatherNd", "StridedSlice", "StridedSliceGrad", "SelectV2"}
+DIVIDING = {"Div", "DivNoNan", "Inv", "RealDiv", "Reciprocal", "SqrtGrad", "Xdivy"}
 DTYPES = sorted(set().union(*(facts.dtypes or () for facts in table.OPS.values())) - {tf.variant}, key=str)
 
 
@@ -30,8 +31,11 @@ def differs(name, got, want, all_finite):
     wrong = op_walk.mismatches(got, want, floor, signs=name in MOVING)
     if name in SPREADING:
         wrong &= all_finite | ~np.isnan(got.numpy().astype(float))
-    if name == "Erf" and want.dtype == tf.float64:  # Some releases' kernel gives NaN for a huge number.
+    # Some releases' kernels give NaN for the erf of a huge number, and for a complex number over infinity.
+    if name == "Erf" and want.dtype == tf.float64:
         wrong &= ~(np.isnan(sizes) & (np.abs(got) == 1))
+    if name in DIVIDING and want.dtype.is_complex:
+        wrong &= ~(np.isnan(sizes) & (np.abs(got) == 0))
     return wrong.any()
 
 
@@ -202,9 +206,9 @@ IN_BODIES = {
     "branches": "StatelessIf StatelessCase OptionalFromValue OptionalGetValue OptionalNone",
     "loops": "StatelessWhile",
     "effects": "If Case While",
-    "draws": """RandomUniform RandomStandardNormal RandomUniformInt StatelessRandomGetKeyCounter RngReadAndSkip
-        RngSkip StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2
-        StatelessRandomUniformFullIntV2""",
+    "draws": """RandomUniform RandomStandardNormal RandomUniformInt StatelessRandomGetKeyCounter
+        RngReadAndSkip RngSkip StatelessRandomUniformV2 StatelessRandomNormalV2
+        StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2""",
     "nested": "Assert",
 }
 
