@@ -4,7 +4,7 @@ BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-oldest lint bench notebooks
+.PHONY: demo test test-oldest fuzz lint bench notebooks
 
 demo: .venv/.base
 	$(BIN)/python -m loopgrad
@@ -16,6 +16,12 @@ test: .venv/.dev
 test-oldest: .venv-oldest/.ready
 	$(OLDEST)/pytest -q -n auto --maxprocesses 4 --dist worksteal tests/test_conformance.py \
 		tests/test_lowering.py::test_random_bodies
+
+# Random programs against unrolled loops, on all cores: make fuzz FIRST=5000 COUNT=100 PROCESSES=1
+FIRST ?= 0
+COUNT ?= 2000
+fuzz: .venv/.dev
+	PYTHONPATH=.:tests $(BIN)/python -m fuzz --first $(FIRST) --count $(COUNT) $(PROCESSES:%=--processes %)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

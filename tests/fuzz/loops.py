@@ -1,0 +1,118 @@
+"""The kinds of loop: how each draws its options, and how it is called.
+
+A call takes the library, the program, `xs`, the first carries and `body(carries, given) -> (carries,
+outputs)`, where `given` holds what `program.over` names. It returns the last carries and then the outputs.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import tensorflow as tf
+from harness import REDUCERS
+
+from fuzz.ops import untouched
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    call: Callable
+    # Takes a random.Random and the number of outputs.
+    draw_options: Callable
+    weight: float
+    has_carries: bool
+
+
+def _jit_compile(rng):
+    return {"jit_compile": rng.choices(["auto", False, True], [6, 3, 1])[0]}
+
+
+def _map_options(rng, _):
+    return _jit_compile(rng) | {"chunk_size": rng.choice([None, None, None, None, 1, 2, 3, 4])}
+
+
+def _reduce_options(rng, outputs):
+    names = rng.choices(["sum", *REDUCERS], [5, *[1] * len(REDUCERS)], k=outputs)
+    return _map_options(rng, outputs) | {"reduction": names}
+
+
+def _checkpoints(rng):
+    return {"checkpoints": rng.choice(["auto", "auto", "all", 1, 2, 3])}
+
+
+def _scan_options(rng, _):
+    return _jit_compile(rng) | _checkpoints(rng) | {"reverse": rng.random() < 0.3}
+
+
+def _while_options(rng, _):
+    # "stop" says whether the condition, maximum_iterations or both end the loop.
+    form = {"stop": rng.choice(["cond", "cap", "both"]), "arrays": rng.random() < 0.4}
+    return _jit_compile(rng) | _checkpoints(rng) | form
+
+
+def _over(program, xs):
+    if program.over == ("i",):
+        return program.length
+    return (xs,) if program.over == ("x",) else (tf.range(tf.shape(xs)[0]), xs)
+
+
+def _given(program, argument):
+    return {"i": argument} if program.over == ("i",) else dict(zip(program.over, argument))
+
+
+def _independent(name):
+    def call(lib, program, xs, _, body):
+        step = untouched(lambda argument: body((), _given(program, argument))[1])
+        return getattr(lib, name)(step, _over(program, xs), **program.options)
+
+    return call
+
+
+def _scan(lib, program, xs, init, body):
+    step = untouched(lambda carries, argument: body(carries, _given(program, argument)))
+    carries, outputs = lib.scan(step, init, _over(program, xs), **program.options)
+    return [*carries, *outputs]
+
+
+def _while_loop(lib, program, xs, init, body):
+    """Its outputs are written to TensorArrays, or else added up in carries."""
+    options, length = dict(program.options), program.length
+    stop, arrays = options.pop("stop"), options.pop("arrays") and length > 0
+    # Under XLA, "all" needs a bound.
+    if stop != "cond" or ("xla" in program.traits and options.get("checkpoints") == "all"):
+        options["maximum_iterations"] = length if stop == "cap" else length + 3
+
+    def array(shape):
+        return tf.TensorArray(tf.float64, length, element_shape=shape, clear_after_read=False)
+
+    def step(i, carries, totals, source):
+        given = {"i": i}
+        if "x" in program.over and length:
+            given["x"] = source[0].read(i) if arrays else xs[i]
+        elif "x" in program.over:
+            given["x"] = tf.reduce_sum(xs, 0)
+        carries, outputs = body(carries, given)
+        totals = [total.write(i, y) if arrays else total + y for total, y in zip(totals, outputs)]
+        return i + 1, carries, totals, source
+
+    totals = [array(shape) if arrays else tf.zeros(shape, tf.float64) for shape in program.output_shapes]
+    source = [array(program.shape).unstack(xs)] if arrays and "x" in program.over else []
+    cond = untouched(lambda i, *_: i < (100 if stop == "cap" else length))
+    _, carries, totals, _ = lib.while_loop(
+        cond, untouched(step), (tf.constant(0), init, totals, source), **options
+    )
+    return [*carries, *(total.stack() if arrays else total for total in totals)]
+
+
+def _recompute(lib, program, xs, init, body):
+    given = {name: tf.constant(1) if name == "i" else tf.reduce_sum(xs, 0) / 2 for name in program.over}
+    carries, outputs = lib.recompute(untouched(body))(init, given=given)
+    return [*carries, *outputs]
+
+
+LOOPS = {
+    "reduce_loop": Loop(_independent("reduce_loop"), _reduce_options, 6, has_carries=False),
+    "map_loop": Loop(_independent("map_loop"), _map_options, 3, has_carries=False),
+    "scan": Loop(_scan, _scan_options, 5, has_carries=True),
+    "while_loop": Loop(_while_loop, _while_options, 2.5, has_carries=True),
+    "recompute": Loop(_recompute, lambda rng, _: {}, 1.5, has_carries=True),
+}

@@ -1,0 +1,88 @@
+"""A few of the random programs of tests/fuzz, and that a fault in one is noticed. `make fuzz` runs more."""
+
+import os
+import time
+
+import pytest
+import tensorflow as tf
+from fuzz import runner, workers
+from fuzz.generator import calls_for
+
+import loopgrad
+
+
+def has_surrogate_in_scan(program, *_):
+    return program.loop == "scan" and any(step.op == "spike" for step in program.steps)
+
+
+def has_second_derivative_of_bias(program, *_):
+    last = program.steps[-1]
+    is_bias = last.op == "add" and program.outputs == (last.name,) and program.watched == last.operands[1:]
+    return is_bias and program.loop == "reduce_loop" and program.as_if_large and program.order == 2
+
+
+def has_another_cast_index(*calls):
+    return calls[0].position != calls[-1].position
+
+
+# Each of these gave a wrong gradient, in a way that is too rare for the first few seeds to be sure to meet.
+PINNED = {
+    102: has_surrogate_in_scan,
+    217: has_another_cast_index,
+    1797: has_second_derivative_of_bias,
+    1841: has_second_derivative_of_bias,
+}
+
+
+@pytest.mark.parametrize("seed", [*range(40), *PINNED])
+def test_random_program(seed):
+    outcome = runner.run(seed)
+    assert outcome.verdict in ("passed", "refused"), runner.report(seed, outcome)
+
+
+@pytest.mark.parametrize("seed", PINNED)
+def test_pinned_seed_keeps_its_meaning(seed):
+    assert PINNED[seed](*calls_for(seed)), "The generator has changed. Pin another seed of this kind."
+
+
+def _without_gradient(results):
+    return tf.nest.map_structure(tf.stop_gradient, results)
+
+
+def _slightly_off(results):
+    return tf.nest.map_structure(lambda y: y + 1e-6, results)
+
+
+def _crashing(_):
+    raise KeyError("slot")
+
+
+def _refusing(_):
+    raise loopgrad.LoopgradError("No page announces this.")
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (_without_gradient, "None, expected"),
+        (_slightly_off, "value 0"),
+        (_crashing, "raw crash"),
+        (_refusing, "undocumented refusal"),
+    ],
+)
+def test_a_fault_fails(monkeypatch, fault, words):
+    scan = loopgrad.scan
+    monkeypatch.setattr(loopgrad, "scan", lambda *args, **options: fault(scan(*args, **options)))
+    outcome = runner.run(102)
+    assert outcome.verdict == "failed" and words in outcome.detail
+
+
+def test_a_process_that_dies_fails_its_seed_and_the_rest_go_on():
+    results = list(workers.results([3, 4], processes=1, timeout=120, run=os._exit))
+    assert [(result.seed, result.outcome.verdict) for result in results] == [(3, "failed"), (4, "failed")]
+    assert "exit code 4" in results[1].outcome.detail
+
+
+def test_a_seed_that_hangs_fails():
+    (result,) = workers.results([600], processes=1, timeout=1, run=time.sleep)
+    assert result.outcome == runner.Outcome("failed", "no result after 1 s")
