@@ -27,7 +27,7 @@ _ATTRIBUTES = {
         "should_record_backprop",
         "could_possibly_record",
     ),
-    "ops": ("_gradient_registry", "get_dtype_conversion_mode"),
+    "ops": ("_gradient_registry", "get_dtype_conversion_mode", "EagerTensor"),
     "config": ("is_op_determinism_enabled",),
     "while_v2": ("_get_graph", "_WhileBodyGradFuncGraph"),
     "cond_v2": ("get_func_graphs",),
@@ -37,7 +37,7 @@ _ATTRIBUTES = {
     "ForwardAccumulator": ("_watch", "_pop_accumulator", "_push_accumulator"),
     "old_functions": ("_DefinedFunction",),
     "resource_variable_ops": ("variable_accessed",),
-    "random_seed": ("DEFAULT_GRAPH_SEED",),
+    "random_seed": ("DEFAULT_GRAPH_SEED", "_graph_to_seed_dict"),
     "autograph": ("convert",),
     "ag_ctx": ("ControlStatusCtx", "Status"),
     "gen_xla_ops": ("xla_optimization_barrier", "xla_dynamic_update_slice"),
@@ -122,7 +122,10 @@ set_handle_data = handle_data_util.set_handle_data
 
 def handle_data(tensor: tf.Tensor) -> Any:
     """What is known of a variant's content, or None."""
-    data = handle_data_util.get_resource_handle_data(tensor) if tensor.dtype == tf.variant else None
+    if tensor.dtype != tf.variant:
+        return None
+    symbolic = tf.is_symbolic_tensor(tensor)
+    data = handle_data_util.get_resource_handle_data(tensor) if symbolic else tensor._handle_data
     return data if data is not None and data.is_set and data.shape_and_type else None
 
 
@@ -344,7 +347,7 @@ def outside_controls(graph: tf.Graph) -> list[Any]:
 
 def automatic_seeds(graph: tf.Graph) -> int:
     """How many op seeds TensorFlow has handed out in a function, counting from 0."""
-    return graph._auto_random_seed
+    return random_seed._graph_to_seed_dict.get(graph, 0)
 
 
 def release_captures(graph: tf.Graph) -> None:

@@ -28,8 +28,13 @@ def test_ctc_with_dense_labels(mode):
 
 
 def test_old_style_functions_and_their_gradients():
-    square = old_functions.Defun(tf.float64)(lambda x: x * x)
-    add = old_functions.Defun(tf.int32, tf.int32)(lambda i, total: total + i)
+    @old_functions.Defun(tf.float64)
+    def square(x):
+        return x * x
+
+    @old_functions.Defun(tf.int32, tf.int32)
+    def add(i, total):
+        return total + i
 
     def body(x):
         (count,) = functional_ops.For(0, 4, 1, [tf.constant(0)], add)
@@ -39,7 +44,10 @@ def test_old_style_functions_and_their_gradients():
 
 
 def test_an_old_style_function_with_effects_is_refused():
-    draw = old_functions.Defun(tf.float32)(lambda x: x * tf.random.uniform([]))
+    @old_functions.Defun(tf.float32)
+    def draw(x):
+        return x * tf.random.uniform([])
+
     with pytest.raises(loopgrad.LoopgradError, match="cannot be replayed"):
         loopgrad.map_loop(lambda x: draw(x), tf.ones([2]))
 

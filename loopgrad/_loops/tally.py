@@ -79,11 +79,10 @@ def _alike(earlier: tf.Tensor, result: tf.Tensor, has_chunk_axis: bool) -> tuple
     same = check(tf.reduce_all(tf.equal(padded, earlier) | tf.equal(earlier, _NO_SHAPE)), message, shape)
     # The graph optimizer would infer the shape from what the result is added to, and fold the check away.
     agreed = tf.maximum(after([same], padded), earlier)
-    cut = tf.reshape(
-        result, tf.concat([tf.shape(result)[: int(has_chunk_axis)], agreed[: tf.size(shape)]], 0)
-    )
-    cut.set_shape(result.shape)
-    return agreed, cut
+    whole = tf.concat([tf.shape(result)[: int(has_chunk_axis)], agreed[: tf.size(shape)]], 0)
+    alike = tf.broadcast_to(result, whole)
+    alike.set_shape(result.shape)
+    return agreed, alike
 
 
 class Tally:

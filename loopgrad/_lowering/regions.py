@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._lowering import checks, kinds, shifts
+from loopgrad._lowering import checks, kinds
 from loopgrad._lowering.tiles import Tiled, dividing, row_axis
 from loopgrad._tracing import costs
 from loopgrad._tracing.program import Node, Program
@@ -28,7 +28,6 @@ class _WholeError(Exception):
 
 def in_tiles(program: Program) -> Sequence[Node]:
     """The program's nodes, with a `Tiled` one in place of each region."""
-    program = shifts.marked(program)
     least = 2 * costs.cached_bytes()
     large = {name for name, spec in program.value_specs.items() if costs.size(spec) >= least}
     if not large or costs.on_gpu():

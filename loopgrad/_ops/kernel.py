@@ -20,8 +20,9 @@ from loopgrad._tracing.reader import KERNEL_PREFIX, Reader
 from loopgrad._tracing.step import Mode, Step
 
 _INVALID = (
-    "In the body of a loopgrad loop an index is out of range, an integer is divided by zero, or another "
-    "check of an op or of a nested loop failed. Pass jit_compile=False to see which."
+    "In the body of a loopgrad loop an index is out of range, an integer is divided by zero or raised to "
+    "a negative power, or another check of an op or of a nested loop failed. Pass jit_compile=False to see "
+    "which."
 )
 
 

@@ -10,12 +10,14 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad import _tensorflow
+from loopgrad._cache import Cache
 from loopgrad._errors import UnsupportedError
 from loopgrad._tracing import reader, stateful
 
 # The search starts at the body and goes outwards. These bound its cost on every eager call.
 _MOST_OBJECTS, _MOST_ITEMS = 3000, 64
-_ATOMS = (str, bytes, int, float, complex, type, types.ModuleType, type(None))
+# A cache holds the traces of what the body calls.
+_ATOMS = (str, bytes, int, float, complex, type, types.ModuleType, type(None), Cache)
 
 
 def _references(holder: Any) -> Iterator[tuple[str, Any]]:

@@ -39,7 +39,7 @@ _ADDITIVE = _names("""
     SplitV Slice StridedSlice StridedSliceGrad GatherV2 GatherNd ScatterNd TensorScatterAdd
     TensorScatterUpdate UnsortedSegmentSum ReverseV2 Roll Select SelectV2 BiasAdd BiasAddGrad
     AvgPoolGrad MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3 MatrixBandPart FFT IFFT FFT2D IFFT2D RFFT
-    IRFFT OptionalFromValue OptionalGetValue XlaOptimizationBarrier
+    IRFFT OptionalFromValue OptionalGetValue XlaOptimizationBarrier XlaDynamicUpdateSlice
 """)
 # Linear in any one input, while the others are constant.
 _PRODUCTS = _names("""

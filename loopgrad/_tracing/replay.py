@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow
 from loopgrad._errors import UnsupportedError
-from loopgrad._lowering import checks, extremes, ops, optionals, pieces, regions, repairs
+from loopgrad._lowering import checks, extremes, ops, optionals, pieces, regions, repairs, shifts
 from loopgrad._lowering.tiles import Tiled
 from loopgrad._tensors import CHECK_NAME, Values
 from loopgrad._tracing import draws, indexing, variables
@@ -115,7 +115,7 @@ def unclustered() -> contextlib.AbstractContextManager[Any]:
 
 def _lowered(program: Program, frame: Frame) -> Iterable[Node]:
     if frame.xla:
-        return regions.in_tiles(extremes.pinned(program))
+        return regions.in_tiles(shifts.marked(extremes.pinned(program)))
     return pieces.in_pieces(program) if frame.in_pieces else program.nodes
 
 
@@ -162,6 +162,7 @@ def _emit(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
         frame.state[VALID] &= inputs[0]
         return []
     if frame.faithful and (same_draw := draws.portable(node)):
+        _check(node, inputs, frame)
         return same_draw(
             node, *([draws.seed(frame.key, node.site)] if node.kind is Kind.DRAW else []), *inputs
         )
@@ -172,6 +173,12 @@ def _emit(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     return _simple(node, inputs, frame)
 
 
+def _check(node: Node, inputs: list[Any], frame: Frame) -> None:
+    if VALID in frame.state and frame.faithful:
+        for condition in checks.conditions(node, inputs):
+            frame.state[VALID] &= condition
+
+
 def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     """An op with no effect but on a variable."""
     if node.kind is Kind.DRAW:
@@ -179,9 +186,7 @@ def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     handle = inputs[0] if node.kind in (Kind.READ, Kind.WRITE) else None
     if handle is not None:
         inputs = [frame[_static(handle).slot], *inputs[1:]]
-    if VALID in frame.state and frame.faithful:
-        for condition in checks.conditions(node, inputs):
-            frame.state[VALID] &= condition
+    _check(node, inputs, frame)
     if frame.blank and inputs:
         for axis, _, _ in indexing.lookups(node.type, node.attrs, inputs):
             inputs[0] = indexing.nonempty(inputs[0], axis)

@@ -89,13 +89,13 @@ class Trace:
         self._reader = reader.Reader()
         weakref.finalize(self, _tensorflow.release_captures, graph)
 
-    def read(self, view: View) -> Program:
+    def _add_captures(self, view: View) -> None:
+        """A custom gradient may close over tensors that the forward ops never used."""
         if self.graph.deferred_external_captures:
             raise UnsupportedError(
                 "The body closes over a value that is only known at call time, as a parameter server's "
                 "variables are. Read it before the loop and close over the tensor."
             )
-        # A custom gradient may close over tensors that the forward ops never used.
         for external, internal in self.graph.captures:
             is_handle = internal.dtype == tf.resource
             slot = self.captures.slot(external, _tensorflow.variable_spec(internal) if is_handle else None)
@@ -104,6 +104,9 @@ class Trace:
                 self.handles.add(slot)
         self.captures.adopt(self.graph.variables)
         self.captures.controls |= {id(op): op for op in _tensorflow.outside_controls(self.graph)}
+
+    def read(self, view: View) -> Program:
+        self._add_captures(view)
         return self._reader.read(
             view.inputs, list(view.outputs.values()), view.actors, view.loud, self.original
         )
@@ -132,6 +135,7 @@ class Trace:
         added = [op for op in self.graph.get_operations()[known:] if reader.may_act(op)]
         view.actors += added
         view.loud |= set(added)
+        self._add_captures(view)
         return view, notes
 
 
