@@ -87,13 +87,13 @@ def test_a_body_waits_for_an_op_outside_the_loop(loop):
         assert session.run(ys).tolist() == [5, 5]
 
 
-def test_an_op_that_is_only_waited_for_still_raises():
+def test_an_op_waits_for_a_group_of_assertions():
     def body(i):
-        with tf.control_dependencies([tf.gather(tf.ones([2]), i)]):
-            return tf.identity(i)
+        with tf.control_dependencies([tf.group(tf.debugging.assert_less(i, 2, "too far"))]):
+            return tf.gather(tf.range(2), i)
 
     assert loopgrad.map_loop(body, 2).numpy().tolist() == [0, 1]
-    with pytest.raises(tf.errors.InvalidArgumentError):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too far"):
         loopgrad.map_loop(body, 3)
 
 

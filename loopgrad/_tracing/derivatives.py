@@ -192,7 +192,16 @@ def _gradients(
         raise _named(error, path) from None
     finally:
         _varying.reset(token)
-    return [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
+    return [_dense(g) if isinstance(g, tf.IndexedSlices) else g for g in gradients]
+
+
+def _dense(gradient: tf.IndexedSlices) -> tf.Tensor:
+    if gradient.indices.shape.rank != 1 or gradient.indices.shape[0] is not None:
+        return tf.convert_to_tensor(gradient)
+    # They may come from a conditional. The graph optimizer then folds one branch's length into the
+    # derivative of TensorFlow's own conversion.
+    shape = tf.cast(gradient.dense_shape, gradient.indices.dtype)
+    return tf.scatter_nd(gradient.indices[:, None], gradient.values, shape)
 
 
 def _with_nested(ops: list[tf.Operation]) -> list[tf.Operation]:

@@ -33,13 +33,13 @@ _ZEROS = frozenset({"ZerosLike", "EmptyTensorList", "TensorListReserve", "Option
 # Each result is a sum of entries of the inexact inputs. StopGradient is not here, since a derivative with
 # respect to the cotangent would miss its term.
 _ADDITIVE = _names("""
-    Add AddV2 AddN Sub Neg Identity IdentityN Snapshot PreventGradient EnsureShape Cast
+    Add AddV2 AddN Sub Neg Identity Snapshot PreventGradient EnsureShape Cast
     CheckNumerics Reshape Squeeze ExpandDims Transpose ConjugateTranspose Conj Real Imag Complex Sum
     Mean Cumsum Tile BroadcastTo Fill Pad PadV2 MirrorPad MirrorPadGrad Pack Unpack ConcatV2 Split
     SplitV Slice StridedSlice StridedSliceGrad GatherV2 GatherNd ScatterNd TensorScatterAdd
     TensorScatterUpdate UnsortedSegmentSum ReverseV2 Roll Select SelectV2 BiasAdd BiasAddGrad
     AvgPoolGrad MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3 MatrixBandPart FFT IFFT FFT2D IFFT2D RFFT
-    IRFFT OptionalFromValue OptionalGetValue XlaOptimizationBarrier XlaDynamicUpdateSlice
+    IRFFT OptionalFromValue OptionalGetValue XlaDynamicUpdateSlice
 """)
 # Linear in any one input, while the others are constant.
 _PRODUCTS = _names("""
@@ -72,7 +72,7 @@ def _degrees(program: Program, inputs: Sequence[Degree]) -> list[Degree]:
         found = [degrees[name] for name in node.inputs]
         if node.bodies:
             results = _nested(node, found)
-        elif node.type == "IdentityN":
+        elif node.type in ("IdentityN", "XlaOptimizationBarrier"):
             results = found
         else:
             results = [_degree(node, found, program)] * len(node.outputs)

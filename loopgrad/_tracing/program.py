@@ -213,7 +213,7 @@ class Program:
                 node = _pruned_nested(node, wanted, muted) if node.bodies else _muted(node) if muted else node
                 if node.type == "IdentityN":
                     node = dataclasses.replace(node, inputs=_only(node.inputs, wanted))
-                # An op that another waits for may be there only to raise.
+                # What it waits for may stand for assertions, as a `tf.group` of them does.
                 live.update(node.inputs, () if muted or node.derived else node.controls)
                 kept.append(node)
         return dataclasses.replace(self, nodes=tuple(reversed(kept)), outputs=outputs)

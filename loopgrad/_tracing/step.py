@@ -26,7 +26,19 @@ Derived = tuple[Program, Sources, Any]
 
 
 def derivative_cache(size: int) -> Cache[Derived]:
-    return Cache(size, lambda derived: (derived[0].digest, *derived[1:]))
+    return Cache(size, lambda derived: (_comparable(derived[0]), *derived[1:]))
+
+
+def _comparable(program: Program) -> object:
+    """What two derivatives under one key have in common.
+
+    TensorFlow adds outputs to a function that it differentiates, and passes zeros for them the next time.
+    So where that has happened, only the constants tell whether a value was folded in.
+    """
+    if not any(node.derived and node.bodies for node in program.nodes):
+        return program.digest
+    values = (tf.make_ndarray(n.attrs["value"].tensor) for n in program.walk() if n.type == "Const")
+    return {(value.dtype, value.shape, value.tobytes()) for value in values if value.any()}
 
 
 derivatives = derivative_cache(256)
