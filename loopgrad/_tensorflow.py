@@ -1,6 +1,8 @@
 """Every private TensorFlow name that loopgrad uses, each with the reason that no public one will do."""
 
 import contextlib
+import contextvars
+import functools
 import gc
 import inspect
 import traceback
@@ -16,6 +18,8 @@ from loopgrad._errors import UnsupportedError
 
 TESTED_VERSIONS = "2.18 to 2.22"
 
+# What TensorFlow's operators ask before they promote dtypes as NumPy does.
+_PROMOTIONS = ("is_auto_dtype_conversion_enabled", "is_numpy_style_type_promotion")
 # Attributes of TensorFlow objects that the functions below reach for.
 _ATTRIBUTES = {
     "Graph": ("_get_function", "_override_gradient_function", "_set_control_flow_context"),
@@ -27,7 +31,8 @@ _ATTRIBUTES = {
         "should_record_backprop",
         "could_possibly_record",
     ),
-    "ops": ("_gradient_registry", "get_dtype_conversion_mode", "EagerTensor"),
+    "ops": ("_gradient_registry", "get_dtype_conversion_mode", "EagerTensor", "PromoMode", *_PROMOTIONS),
+    "weak_tensor": ("WeakTensor",),
     "config": ("is_op_determinism_enabled",),
     "while_v2": ("_get_graph", "_WhileBodyGradFuncGraph"),
     "cond_v2": ("get_func_graphs",),
@@ -68,7 +73,7 @@ try:
     from tensorflow.python.autograph.pyct import parser
     from tensorflow.python.eager import context, forwardprop_util, imperative_grad, record
     from tensorflow.python.eager.forwardprop import ForwardAccumulator
-    from tensorflow.python.framework import config, ops, random_seed, tensor_util
+    from tensorflow.python.framework import config, ops, random_seed, tensor_util, weak_tensor
     from tensorflow.python.framework import function as old_functions
     from tensorflow.python.framework.func_graph import FuncGraph
     from tensorflow.python.framework.ops import Graph, Operation  # noqa: F401
@@ -113,6 +118,8 @@ optimization_barrier = gen_xla_ops.xla_optimization_barrier
 update_slice = gen_xla_ops.xla_dynamic_update_slice
 # tf.nest has no paths, and error messages need them.
 leaf_paths = nest.yield_flat_paths
+# What `tf.constant(0.0)` gives under NumPy's promotion rules.
+WeakTensor = weak_tensor.WeakTensor
 
 
 # What shape inference knows of a variant's content: a list's elements, a sparse matrix's shape.
@@ -204,6 +211,33 @@ def without_op_callbacks() -> Iterator[None]:
             context.context().add_op_callback(callback)
 
 
+_promotion = contextvars.ContextVar("promotion", default=True)
+
+
+@functools.cache
+def _make_promotion_local() -> None:
+    """The setting is global, so turning it off for a while would turn it off for other threads too."""
+    for name in _PROMOTIONS:
+        setattr(ops, name, lambda is_set=getattr(ops, name): _promotion.get() and is_set())  # noqa: B008
+
+
+@contextlib.contextmanager
+def promotion(as_set: bool) -> Iterator[None]:
+    """Whether `experimental_enable_numpy_behavior` counts: it does for users' code, not for loopgrad's."""
+    if ops.get_dtype_conversion_mode() != ops.PromoMode.OFF:
+        _make_promotion_local()
+    token = _promotion.set(as_set)
+    try:
+        yield
+    finally:
+        _promotion.reset(token)
+
+
+def own_code(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """For a public function: neither AutoGraph nor NumPy's promotion rules apply to it."""
+    return tf.autograph.experimental.do_not_convert(promotion(False)(fn))
+
+
 def current_device() -> str:
     """What the enclosing `tf.device` scopes ask for, which may be nothing."""
     return context.context().device_name if tf.executing_eagerly() else tf.no_op().device
@@ -221,12 +255,15 @@ def _has_source(fn: Any) -> bool:
     return _sources[code]
 
 
-def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Convert `fn` although loopgrad's own code, which calls it, has AutoGraph switched off."""
+def users_code(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` under AutoGraph and the promotion rules, although `own_code` calls it."""
     if getattr(fn, "__name__", "") == "<lambda>" and not _has_source(fn):
-        return fn  # As AutoGraph would leave it, but with no warning: two lambdas often share a line.
+        # As AutoGraph would leave it, but with no warning: two lambdas often share a line.
+        return promotion(True)(fn)
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-    return autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(fn)
+    return promotion(True)(
+        autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(fn)
+    )
 
 
 def static_value(tensor: tf.Tensor) -> Any:

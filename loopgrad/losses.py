@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 import loopgrad
+from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError
 
 __all__ = ["linear_cross_entropy"]
@@ -14,7 +15,7 @@ _REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", 
 _HALVES = (tf.float16, tf.bfloat16)
 
 
-@tf.autograph.experimental.do_not_convert
+@_tensorflow.own_code
 def linear_cross_entropy(
     hidden: Any,
     kernel: Any,
@@ -78,10 +79,11 @@ def linear_cross_entropy(
     counted = tf.ones(tokens, tf.bool) if counted is None else counted
     wrong = _out_of_range(labels, counted, tf.shape(kernel, tf.int64)[class_axis])
     # XLA drops assertions. There, these NaNs reach the loss and its gradients instead.
-    weights *= tf.where(wrong, tf.constant(float("nan"), dtype), 1)
+    with _tensorflow.without_op_callbacks():
+        weights *= tf.where(wrong, tf.constant(float("nan"), dtype), 1)
     labels = tf.where(counted & ~wrong, labels, tf.zeros_like(labels))
 
-    @tf.autograph.experimental.do_not_convert
+    @_tensorflow.own_code
     def chunk_losses(chunk: tuple[tf.Tensor, ...]) -> tf.Tensor:
         rows, labels, counted, weights = chunk
         # An ignored token may hold anything, NaN included.

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import tensorflow as tf
-from harness import REDUCERS, Plain, assert_close, normal, taped
+from harness import LOOPS, REDUCERS, Plain, assert_close, normal, taped
 
 import loopgrad
 
@@ -148,6 +148,23 @@ def noisy_layers(strategy):
     np.testing.assert_allclose(norm.moving_mean.numpy(), 1 - 0.9**20, rtol=1e-4)
 
 
+def on_the_second_device():
+    """The gradient is taken outside the scope, and has to be computed inside it."""
+
+    def with_gradient(loop, x):
+        with tf.GradientTape() as tape, tf.device("CPU:1"):
+            tape.watch(x)
+            y = LOOPS[loop](loopgrad, tf.sin, x) if loop in LOOPS else loopgrad.recompute(tf.sin)(x)
+        return tape.gradient(y, x)
+
+    for loop in ("map_loop", "recompute"):
+        assert with_gradient(loop, tf.ones([3])).device.endswith("CPU:1")
+    for loop in (*LOOPS, "recompute"):
+        graph = tf.function(with_gradient).get_concrete_function(loop, tf.ones([3])).graph
+        devices = [op.device for op in graph.get_operations() if op.type.endswith("PartitionedCall")]
+        assert devices == ["/device:CPU:1"] * 2, devices
+
+
 def lose_a_worker(strategy):
     if strategy.cluster_resolver.task_id == 1:
         os._exit(0)
@@ -166,6 +183,7 @@ if __name__ == "__main__":
         mirrored = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         for check in (shared_range, inside_run, inside_fit, ready_made_parts, noisy_layers):
             check(mirrored)
+        on_the_second_device()
     else:
         options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=60)
         workers = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)

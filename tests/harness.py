@@ -1,5 +1,11 @@
 """Plain unrolled loops, and the execution modes in which loopgrad must agree with them."""
 
+import contextlib
+import os
+import pathlib
+import subprocess
+import sys
+
 import numpy as np
 import tensorflow as tf
 
@@ -202,6 +208,24 @@ def reachable_ops(function):
                     seen.add(name)
                     pending.append(library[name])
     return types
+
+
+@contextlib.contextmanager
+def started(script, argument, **environment):
+    """A process that runs a script of this folder."""
+    folder = pathlib.Path(__file__).parent
+    process = subprocess.Popen(
+        [sys.executable, folder / script, argument],
+        env={**os.environ, "PYTHONPATH": str(folder.parent), "CUDA_VISIBLE_DEVICES": "", **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.communicate()
 
 
 def gradient(fn, *args):

@@ -6,9 +6,10 @@ import inspect
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import MODES, REDUCERS, Plain, agrees, normal
+from harness import AS_IF_LARGE, MODES, REDUCERS, Plain, agrees, normal
 
 import loopgrad
+from loopgrad import _cache, _thresholds
 
 
 def reduce_loop(lib, x, w):
@@ -73,12 +74,27 @@ ARGUMENTS = normal(7, 2), normal(2, 2)
 REPORTS = {"check_gradients", "compare", "explain", "profile"}
 
 
+SETTINGS = {
+    "default": contextlib.nullcontext,
+    "verifying": _cache.verifying,
+    "large": lambda: _thresholds.replaced(AS_IF_LARGE),
+}
+
+
+@pytest.fixture(params=SETTINGS)
+def setting(request):
+    with SETTINGS[request.param]():
+        yield
+
+
+@pytest.mark.usefixtures("setting")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_values_and_two_derivatives(program, mode):
     agrees(program, *ARGUMENTS, mode=mode, order=2)
 
 
+@pytest.mark.usefixtures("setting")
 @pytest.mark.parametrize("mode", MODES)
 def test_numpy_op_has_one_derivative_outside_xla(mode):
     refused = (

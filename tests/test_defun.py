@@ -177,7 +177,7 @@ def test_the_gradient_of_what_forward_closes_over_is_never_dropped(mode, kind):
     if (mode, kind) == ("tape outside", "tensor"):
         # A function's gradient is built for all its arguments, before anyone says which are wanted.
         _, (_, closed_over, _) = MODES[mode](run, arguments, [variable], 1)
-        assert np.isnan(closed_over).all()
+        assert_close(closed_over, taped(tf.multiply)(*arguments)[1][1])
         return
     with pytest.raises(loopgrad.LoopgradError, match=f"closes over .*{kind}.*Pass it as an argument"):
         MODES[mode](run, arguments, [variable], 1)

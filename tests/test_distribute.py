@@ -1,45 +1,19 @@
 """tf.distribute, in processes that the tests start and stop. The checks are in distributed_checks.py."""
 
-import contextlib
 import json
-import os
-import pathlib
 import socket
-import subprocess
-import sys
 
 import pytest
 import tensorflow as tf
+from harness import started
 
 import loopgrad
 
-CHECKS = pathlib.Path(__file__).with_name("distributed_checks.py")
-
-
-@contextlib.contextmanager
-def started(role, **environment):
-    environment = {
-        **os.environ,
-        "PYTHONPATH": str(CHECKS.parent.parent),
-        "CUDA_VISIBLE_DEVICES": "",
-        **environment,
-    }
-    process = subprocess.Popen(
-        [sys.executable, CHECKS, role],
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.communicate()
+CHECKS = "distributed_checks.py"
 
 
 def test_mirrored_strategy():
-    with started("mirrored") as process:
+    with started(CHECKS, "mirrored") as process:
         output, _ = process.communicate(timeout=400)
     assert process.returncode == 0, output
 
@@ -51,8 +25,8 @@ def test_two_workers_agree_and_the_survivor_gets_an_error():
         cluster = {"worker": [f"127.0.0.1:{free.getsockname()[1]}" for free in (first, second)]}
     configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(2)]
     with (
-        started("worker", TF_CONFIG=configs[0]) as survivor,
-        started("worker", TF_CONFIG=configs[1]) as victim,
+        started(CHECKS, "worker", TF_CONFIG=configs[0]) as survivor,
+        started(CHECKS, "worker", TF_CONFIG=configs[1]) as victim,
     ):
         lost, _ = victim.communicate(timeout=400)
         assert "agreed" in lost, lost

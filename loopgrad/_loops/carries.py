@@ -87,7 +87,9 @@ class CompositeLeaf:
 
 
 def _is_composite(value: Any) -> bool:
-    return isinstance(value, tf.__internal__.CompositeTensor) and not isinstance(value, tf.Variable)
+    return isinstance(value, tf.__internal__.CompositeTensor) and not isinstance(
+        value, tf.Variable | _tensorflow.WeakTensor
+    )
 
 
 class Carry:

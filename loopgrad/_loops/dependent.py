@@ -22,7 +22,7 @@ from loopgrad._tracing.step import Step, commit
 from loopgrad._tracing.trace import trace_step
 
 
-@tf.autograph.experimental.do_not_convert
+@_tensorflow.own_code
 def scan(
     body: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -79,7 +79,7 @@ def scan(
     return carry.pack(outputs), tf.nest.pack_sequence_as(structure[0], ys)
 
 
-@tf.autograph.experimental.do_not_convert
+@_tensorflow.own_code
 def while_loop(
     cond: Callable[..., Any],
     body: Callable[..., Any],

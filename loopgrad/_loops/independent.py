@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad import _tensorflow
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
 from loopgrad._loops import records, reductions, shortcut, sizing
 from loopgrad._loops.options import Options, positive_or_word, shared_options
@@ -19,7 +20,7 @@ from loopgrad._tracing.step import Step, commit
 from loopgrad._tracing.trace import trace_step
 
 
-@tf.autograph.experimental.do_not_convert
+@_tensorflow.own_code
 def reduce_loop(
     body: Callable[[Any], Any],
     over: Any,
@@ -66,7 +67,7 @@ def reduce_loop(
     return _run(_Loop(body, parse_over(over), reduction, per_chunk, options, strategy), chunk_size)
 
 
-@tf.autograph.experimental.do_not_convert
+@_tensorflow.own_code
 def map_loop(
     body: Callable[[Any], Any],
     over: Any,

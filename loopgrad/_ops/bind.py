@@ -178,7 +178,7 @@ class _Op:
 
     def _gradients(self, cotangents: Values, wanted: frozenset[str]) -> list[Any]:
         # Where the forward pass ran, since another device's kernels may draw, round or pick signs otherwise.
-        with tf.device(None), tf.device(self.device):
+        with tf.device(None), tf.device(self.device), _tensorflow.promotion(False):
             found = self.backward(self.inputs, self.kept, cotangents, wanted) if cotangents and wanted else {}
         return [found.get(slot) if slot in wanted else None for slot in self.sources]
 

@@ -38,7 +38,7 @@ def require_backward(backward: Any) -> None:
 def call_body(body: Callable[..., Any], usage: str, *args: Any) -> Any:
     """Call a loop's `body` under AutoGraph. `usage` shows how the loop calls it."""
     try:
-        return _tensorflow.with_autograph(body)(*args)
+        return _tensorflow.users_code(body)(*args)
     except TypeError:
         # Only now, since a decorator may take other arguments than its signature says.
         try:
@@ -54,7 +54,7 @@ def call_body(body: Callable[..., Any], usage: str, *args: Any) -> Any:
 
 def like(fn: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """`wrapper` under the name and signature of `fn`, out of AutoGraph's way."""
-    wrapper = functools.update_wrapper(tf.autograph.experimental.do_not_convert(wrapper), fn, updated=())
+    wrapper = functools.update_wrapper(_tensorflow.own_code(wrapper), fn, updated=())
     # A tf.function that is given the wrapper as an argument would replace it with what it wraps.
     del wrapper.__wrapped__
     wrapper.__signature__ = _signature(fn)  # type: ignore[attr-defined]
@@ -159,7 +159,7 @@ class Call:
             for slot, tensor in self.arguments.tensors.items():
                 if tensor.dtype == tf.variant:
                     _tensorflow.copy_handle_data(tensor, values[slot])
-            result = self.invoke(fn or _tensorflow.with_autograph(self.fn), self.arguments.pack(values))
+            result = self.invoke(fn or _tensorflow.users_code(self.fn), self.arguments.pack(values))
             results[:] = [Packed(result, "y")]
             return results[0].tensors
 

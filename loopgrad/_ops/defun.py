@@ -65,9 +65,7 @@ def _pull(
 
     def function(values: Values) -> Values:
         given = result.pack({slot: values[name] for slot, name in names.items()}, others=False)
-        returned = _tensorflow.with_autograph(backward)(
-            call.arguments.pack(values), result.pack(values), given
-        )
+        returned = _tensorflow.users_code(backward)(call.arguments.pack(values), result.pack(values), given)
         found = contract.gradients(
             call, returned, values, lambda g, dtype: tf.convert_to_tensor(g, dtype_hint=dtype)
         )

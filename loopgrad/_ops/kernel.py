@@ -136,7 +136,7 @@ def kernel(
 
     def build() -> Kernel:
         # Outside the caller's graph, which the cache must not keep, and with its tapes paused.
-        with tf.init_scope(), _tensorflow.without_op_callbacks():
+        with tf.init_scope(), _tensorflow.without_op_callbacks(), _tensorflow.promotion(False):
             if decision.fallback is None:
                 return traced(decision.mode, decision.reason)
             try:

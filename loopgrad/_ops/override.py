@@ -61,7 +61,7 @@ def override_gradients(fn: Callable[..., Any], rules: Mapping[str, Callable[...,
         token = _enclosing.set((*_enclosing.get(), scope))
         try:
             with tf.compat.v1.device(mark), scope.entered():
-                return _tensorflow.with_autograph(fn)(*args, **kwargs)
+                return _tensorflow.users_code(fn)(*args, **kwargs)
         finally:
             _enclosing.reset(token)
 

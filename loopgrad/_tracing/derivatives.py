@@ -187,7 +187,10 @@ def _gradients(
             _tensorflow.set_gradient_rule(op, _update_slice_gradient)
     token = _varying.set((outputs[0].graph, varying))
     try:
-        gradients = tf.gradients(list(outputs), list(sources), list(cotangents), stop_gradients=list(stops))
+        with _tensorflow.promotion(any(reader.gradient_of(op) is Gradient.CUSTOM for op in path)):
+            gradients = tf.gradients(
+                list(outputs), list(sources), list(cotangents), stop_gradients=list(stops)
+            )
     except LookupError as error:
         raise _named(error, path) from None
     finally:
