@@ -180,9 +180,28 @@ def test_results_that_cannot_be_reduced(name):
 )
 def test_results_whose_shape_changes_are_not_broadcast(run):
     with pytest.raises(
-        (tf.errors.InvalidArgumentError, loopgrad.LoopgradError), match=r"[Ss]hape|chunk axis"
+        tf.errors.InvalidArgumentError, match=r"Pad them to a common shape|lacks the chunk axis"
     ):
         run()
+
+
+def test_a_function_with_the_wrong_number_of_arguments():
+    with refused(TypeError, "body(x)", "1 argument", "close over"):
+        loopgrad.map_loop(lambda a, b: a + b, (X, X))
+    with refused(TypeError, "body(carry, x)", "2 arguments"):
+        loopgrad.scan(lambda carry: (carry, None), 0.0, 2)
+    with refused(TypeError, "cond(*loop_vars)", "2 arguments"):
+        loopgrad.while_loop(lambda i: i < 2, lambda i, x: (i + 1, x), (0, X))
+
+
+def test_none_returned_under_an_if():
+    def body(carry, x):
+        if x > 0:
+            return carry, None
+        return carry + x, None
+
+    with refused(ValueError, "`return` under an `if`", "return them once"):
+        loopgrad.scan(body, 0.0, X[:, 0])
 
 
 def test_a_carry_that_changes_dtype():

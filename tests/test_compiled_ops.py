@@ -197,7 +197,7 @@ def test_a_common_body_and_its_gradients_stay_compiled(name):
     loop = loopgrad.explain(function, tf.TensorSpec([3, 4, 4])).loops[0]
     assert "not known" not in str(loop.notes)
     # XLA itself rejects some of TensorFlow's derivatives of control flow.
-    assert loop.compiled or name in ("branches", "loops"), loop.notes
+    assert loop.compiled or name == "loops", loop.notes
 
 
 # The ops that need a whole loop around them, by the body that has them.

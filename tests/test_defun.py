@@ -197,6 +197,25 @@ def test_a_trainable_closure_allows_the_gradient_of_the_argument(run):
     assert run(op, tf.constant(1.0)).numpy() == 3
 
 
+@pytest.mark.parametrize("loop", LOOPS)
+def test_and_so_it_does_in_a_loop_in_a_function(loop):
+    weight = tf.Variable(3.0)
+    op = loopgrad.defun(lambda x: x * weight, lambda inputs, y, dy: dy * weight)
+    assert graph_gradient(lambda xs: LOOPS[loop](loopgrad, op, xs), tf.ones([2])).numpy().tolist() == [3, 3]
+
+
+def test_a_closure_that_forward_cannot_differentiate_is_refused():
+    @tf.function
+    def run(x, weight):
+        def forward(x):
+            return tf.reshape(tf.numpy_function(np.multiply, [x, weight], x.dtype, stateful=False), x.shape)
+
+        return loopgrad.defun(forward, lambda inputs, y, dy: dy * weight)(x)
+
+    with pytest.raises(loopgrad.LoopgradError, match="Pass it as an argument"):
+        taped(run)(normal(2), normal(2, seed=1))
+
+
 def test_backward_sees_the_closed_over_value_that_forward_saw():
     scale, x = tf.Variable(3.0, trainable=False), tf.constant(1.0)
     with tf.GradientTape() as tape:

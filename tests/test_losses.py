@@ -70,10 +70,11 @@ def test_leading_dimensions_and_trailing_ones(tokens):
     assert chunked(normal(*tokens, 3), KERNEL, labels, reduction=None).shape == tokens
 
 
-def test_the_keras_mask_of_hidden_counts():
+@pytest.mark.parametrize("mask", [tf.sequence_mask([5, 3]), tf.constant([[True], [False]])])
+def test_the_keras_mask_of_hidden_counts(mask):
     def program(loss, hidden, kernel):
         hidden = tf.identity(hidden)
-        hidden._keras_mask = tf.sequence_mask([5, 3])
+        hidden._keras_mask = mask
         return loss(hidden, kernel, LABELS), loss(hidden, kernel, LABELS, ignore_class=2)
 
     agree(program, HIDDEN, KERNEL)

@@ -70,6 +70,7 @@ FAILING = {
         lambda i: tf.gather([1.0, 2], tf.cast(tf.sqrt(tf.cast(i, "float32")), "int32")),
         -1,
     ),
+    "an empty range to draw from": (lambda i: tf.random.uniform([], 1, i, tf.int32), 1),
     "in a branch": (lambda i: tf.cond(i < 5, lambda: 7 // i, lambda: i), 0),
 }
 
