@@ -95,7 +95,7 @@ add(
 add("ConcatOffset", lambda v, op: op(0, [[2, 3], [4, 3]]))
 add("BroadcastTo", lambda v, op: op(v.m, [2, 6, 4]))
 add("ConcatV2", lambda v, op: op([v.m, v.n], -1))
-add("EnsureShape PlaceholderWithDefault", lambda v, op: op(v.m, [6, 4]))
+add("EnsureShape", lambda v, op: op(v.m, [6, 4]))
 add("ExpandDims", lambda v, op: op(v.m, 1))
 add("Fill", lambda v, op: op([2, 3], v.scalar))
 add("Pack", lambda v, op: op([v.m, v.n], axis=1))

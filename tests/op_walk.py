@@ -127,7 +127,7 @@ def replayed(programs, names, compiled=True):
         found = []
         for program in programs:
             state = {"variable": inputs["m"], replay.VALID: inputs["true"]}
-            frame = replay.Frame({}, state, None, compiled, compiled)
+            frame = replay.Frame({}, state, {}, compiled, compiled)
             arguments = [*(inputs[name] for name in names), replay.Handle("variable")]
             found.append((replay.replay(program, arguments, frame), frame.state[replay.VALID]))
         return found

@@ -85,6 +85,11 @@ def numpy_promotion(mode):
         thread.start()
         thread.join()
     assert_close(products, [np.full(2, 2.0)])
+    square = loopgrad.defun(tf.square, lambda inputs, y, dy: 2 * dy * inputs[0])
+    with tf.GradientTape() as tape:
+        tape.watch(weak := tf.constant(2.0))
+        y = square(weak)
+    assert tape.gradient(y, weak) == 4
     # A weakly typed carry, which the body makes strong.
     assert (
         loopgrad.scan(lambda total, x: (total + x, None), tf.constant(0.0), tf.ones([3], tf.float32))[0] == 3

@@ -149,6 +149,36 @@ def _writing_an_array(lib, w):
     ]
 
 
+@pytest.mark.parametrize("run", [gradient, graph_gradient])
+@pytest.mark.parametrize(
+    ("start", "term", "loss", "expected"),
+    [
+        (0.0, lambda w, x: tf.sqrt(w * x), lambda w, total: tf.where(w > 0, total, 0.0), 0),
+        (1.0, lambda w, x: tf.exp(tf.tanh(w * 1e-6) - 79 - x), lambda w, total: tf.math.log(total), 1e-6),
+        (1e-30, lambda w, x: tf.math.log(w * x) * 1e10, lambda w, total: 1e-20 * total, 2e20),
+    ],
+    ids=["zero", "huge", "tiny"],
+)
+def test_an_extreme_cotangent_reaches_the_steps(start, term, loss, expected, run):
+    def program(w):
+        return loss(w, loopgrad.reduce_loop(lambda x: term(w, x), tf.constant([1.0, 2.0])))
+
+    np.testing.assert_allclose(run(program, tf.constant(start)), expected, rtol=1e-4)
+
+
+def test_a_gradient_function_that_tensorflow_cannot_take_out_of_a_branch():
+    def program(w, through):
+        @tf.custom_gradient
+        def square(x):
+            return x * x, lambda upstream: 2 * upstream * x
+
+        return loopgrad.map_loop(lambda i: tf.cond(i > 0, lambda: square(through(w)), lambda: w), 2)
+
+    with pytest.raises(loopgrad.LoopgradError, match=r"through tf\.identity"):
+        graph_gradient(lambda w: program(w, lambda x: x), tf.constant(3.0))
+    assert graph_gradient(lambda w: program(w, tf.identity), tf.constant(3.0)) == 7
+
+
 def test_forward_mode_through_an_array():
     def stacked(w):
         return _writing_an_array(loopgrad, w).stack()

@@ -174,10 +174,10 @@ def test_the_gradient_of_what_forward_closes_over_is_never_dropped(mode, kind):
         return loopgrad.defun(lambda x: x * weight, lambda inputs, y, dy: dy * weight)(x)
 
     arguments = [normal(2), normal(2, seed=1)]
-    if (mode, kind) == ("tape outside", "tensor"):
-        # A function's gradient is built for all its arguments, before anyone says which are wanted.
-        _, (_, closed_over, _) = MODES[mode](run, arguments, [variable], 1)
-        assert_close(closed_over, taped(tf.multiply)(*arguments)[1][1])
+    if mode == "tape outside":
+        # A function's gradient is built for all its inputs, before anyone says which are wanted.
+        _, (_, *closed_over) = MODES[mode](run, arguments, [variable], 1)
+        assert_close(closed_over[kind == "variable"], taped(tf.multiply)(*arguments)[1][1])
         return
     with pytest.raises(loopgrad.LoopgradError, match=f"closes over .*{kind}.*Pass it as an argument"):
         MODES[mode](run, arguments, [variable], 1)
@@ -214,6 +214,18 @@ def test_a_closure_that_forward_cannot_differentiate_is_refused():
 
     with pytest.raises(loopgrad.LoopgradError, match="Pass it as an argument"):
         taped(run)(normal(2), normal(2, seed=1))
+
+
+def test_a_composite_argument():
+    def gradient_with(backward):
+        square = loopgrad.defun(lambda ragged: ragged.values**2, backward)
+        return gradient(lambda x: square(tf.RaggedTensor.from_row_lengths(x, [2, 1])), normal(3))
+
+    assert_close(
+        gradient_with(lambda inputs, y, dy: inputs[0].with_values(2 * dy * inputs[0].values)), 2 * normal(3)
+    )
+    with pytest.raises(loopgrad.LoopgradError, match="ragged must have that argument's type"):
+        gradient_with(lambda inputs, y, dy: dy)
 
 
 def test_backward_sees_the_closed_over_value_that_forward_saw():

@@ -53,6 +53,11 @@ def test_explain_names_what_is_not_known(body, words):
     assert not loop.compiled and words in str(loop.notes)
 
 
+def test_a_roll_along_no_axis_raises():
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        tf.function(lambda xs: loopgrad.map_loop(lambda x: tf.roll(x, 1, 1), xs))(tf.ones([2, 3]))
+
+
 def test_a_singular_matrix_raises():
     with pytest.raises(tf.errors.InvalidArgumentError, match="not invertible"):
         mapped(tf.linalg.inv, [[[1.0, 2], [2, 4]]], compiled=False)
@@ -83,6 +88,39 @@ def test_a_compiled_loop_raises_where_the_kernel_does(name):
     assert_close(function(tf.constant([2, 2])), Plain.map_loop(body, tf.constant([2, 2])))
     with pytest.raises(tf.errors.InvalidArgumentError):
         function(tf.constant([bad, 2]))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_loop_that_runs_off_the_end_stops(nested):
+    def search(x):
+        loop = tf.while_loop if nested else loopgrad.while_loop
+        return loop(lambda i, _: x[i] < 9, lambda i, total: (i + 1, total + x[i]), (0, 0.0))[1]
+
+    def program(x):
+        return loopgrad.map_loop(search, x[None]) if nested else search(x)
+
+    assert "XLA: it compiles" in str(loopgrad.explain(program, tf.ones([3])))
+    assert tf.function(program)(tf.constant([1.0, 2, 9])) == 3
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        tf.function(program)(tf.ones([3]))
+
+
+def test_what_xla_would_simplify_away():
+    def body(x):
+        greatest = tf.reduce_max(tf.sqrt(x))
+        shift = tf.stop_gradient(tf.where(tf.math.is_finite(greatest), greatest, 0.0))
+        return (
+            tf.math.log(tf.reshape(x[0] ** x[1], [1])),
+            tf.math.xlogy(x[1], x[0] ** x[1]),
+            tf.cast(tf.abs(tf.sqrt(x)) >= 0, x.dtype),
+            tf.nn.softmax_cross_entropy_with_logits([1.0, 0], tf.math.log([1.0, 0] * x[1])),
+            (tf.reduce_sum(tf.exp(tf.sqrt(x) - shift)), shift),
+            tf.cast(x * 1e4, tf.float16) * 1e-4 * 1e-4 * x.shape[0],
+        )
+
+    xs = tf.constant([[-2.0, 3]])
+    for got, want in zip(*map(tf.nest.flatten, [mapped(body, xs), Plain.map_loop(body, xs)])):
+        np.testing.assert_allclose(got, want, rtol=1e-2)
 
 
 def test_a_division_by_zero_is_not_lost_in_a_tile():

@@ -402,5 +402,5 @@ def test_a_sum_of_unknown_rank_refuses_results_whose_shape_changes():
         )
 
     np.testing.assert_array_equal(total([2] * 200), [200, 200])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="same size and shape"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="one shape in all the steps"):
         total([1, 3, 3])

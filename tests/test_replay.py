@@ -139,6 +139,23 @@ def test_ops_with_one_seed_draw_alike(draw, place, global_seed):
     assert not any(np.array_equal(*pair) for pair in [(first, other), unseeded, (first[0], first[1])])
 
 
+@pytest.mark.parametrize("global_seed", [None, 7])
+@pytest.mark.parametrize("nested", [False, True])
+def test_two_calls_share_only_the_draws_that_have_one_seed(nested, global_seed):
+    def drawn(seed):
+        return loopgrad.map_loop(lambda _: [tf.random.uniform([9], seed=s) for s in (30, seed, None)], 2)
+
+    def both(_=None):
+        return drawn(40), drawn(50)
+
+    tf.random.set_seed(global_seed)
+    try:
+        first, second = loopgrad.map_loop(both, 2) if nested else tf.function(both)()
+    finally:
+        tf.random.set_seed(None)
+    assert list(map(np.array_equal, first, second)) == [True, False, False]
+
+
 @pytest.mark.parametrize("dtype", [tf.int32, tf.float32])
 def test_threads_lose_no_increment(dtype):
     counter, meeting = tf.Variable(0, dtype=dtype), threading.Barrier(2, timeout=60)

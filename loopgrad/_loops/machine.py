@@ -68,7 +68,10 @@ class GraphMachine:
         return self._before(self.length, point)
 
     def _before(self, stop: Count, point: Point) -> tf.Tensor:
-        return (point[POSITION] < stop) & point[GO] if GO in point else point[POSITION] < stop
+        if GO not in point:
+            return point[POSITION] < stop
+        # After a failed check, such as that of an index which XLA has clamped, the condition may never fail.
+        return (point[POSITION] < stop) & point[GO] & point.get(VALID, True)
 
     def advance(self, point: Point, count: Count) -> Point:
         if isinstance(count, int) and count == 1:

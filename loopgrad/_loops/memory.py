@@ -87,7 +87,7 @@ def rehearse(
             tape.watch([source for source in sources if source.dtype != tf.variant])
             targets = [target for target in run() if target is not None and is_differentiable(target.dtype)]
         try:
-            return tape.gradient(targets, sources, [tf.zeros_like(t) for t in targets]) if targets else []
+            return tape.gradient(targets, sources, [_unit(t) for t in targets]) if targets else []
         except LoopgradError:  # Nobody may ever ask for this derivative.
             return []
 
@@ -103,6 +103,10 @@ def rehearse(
 
     tf.function(function, autograph=False).get_concrete_function(dict(specs))
     return ledger
+
+
+def _unit(target: tf.Tensor) -> tf.Tensor:
+    return tf.zeros_like(target) if target.dtype == tf.variant else tf.ones_like(target)
 
 
 def order_of(inputs: Values) -> int:

@@ -5,7 +5,9 @@ asks for the gradient: the forward kernel is then replaced by one that computes 
 asks, or is differentiated from outside, pays nothing.
 """
 
+import dataclasses
 import math
+from typing import Any
 
 import tensorflow as tf
 
@@ -44,6 +46,11 @@ def _narrows(step: Step, dtype: tf.DType) -> bool:
 def _range(dtype: tf.DType) -> int:
     """The greatest binary exponent."""
     return math.frexp(float(dtype.real_dtype.max))[1]
+
+
+def _is_moderate(cotangent: Any) -> Any:
+    """Whether scaling afterwards is as good. It does not undo an overflow or an underflow, nor does 0."""
+    return (abs(cotangent) >= 2.0**-24) & (abs(cotangent) <= 2.0**24)
 
 
 class _Shortcut:
@@ -132,7 +139,12 @@ class _Shortcut:
         slot = next(iter(cotangents))
         if len(cotangents) == 1 and slot in self.candidates and self.saved is None:
             self._replace(slot, wanted, inputs)
-        if len(cotangents) > 1 or self.saved is None or self.saved[:2] != (slot, wanted):
+        if (
+            len(cotangents) > 1
+            or self.saved is None
+            or self.saved[:2] != (slot, wanted)
+            or _tensorflow.is_vectorizing()
+        ):
             return self.sweep.backward(inputs, kept, cotangents, wanted)
         return self._scaled(self.saved[2], inputs, kept, cotangents, wanted)
 
@@ -140,15 +152,24 @@ class _Shortcut:
         self, gradients: Values, inputs: Values, kept: Values, cotangents: Values, wanted: frozenset[str]
     ) -> Values:
         ((slot, cotangent),) = cotangents.items()
-        with _tensorflow.stop_recording():
-            is_one = tf.get_static_value(cotangent) == 1 and (
-                tf.executing_eagerly() or cotangent.op.type == "Const"
-            )
-            scaled = {
-                n: g if is_one else tf.stop_gradient(g) * tf.cast(cotangent, g.dtype)
-                for n, g in gradients.items()
-            }
-        # These are the results that the backward sweep would give, so they have its derivatives.
         pulled = self.sweep.pulled(frozenset([slot]), wanted)
-        bound = pulled.bind(pulled.complete(self.sweep.pulled_inputs(inputs, kept, cotangents)), scaled)
-        return gradients_from(pulled.collectors, bound)
+        inputs = pulled.complete(self.sweep.pulled_inputs(inputs, kept, cotangents))
+
+        def scaled() -> Values:
+            return {name: tf.stop_gradient(g) * tf.cast(cotangent, g.dtype) for name, g in gradients.items()}
+
+        def recomputed() -> Values:
+            # It hardly ever runs, so it counts neither for `explain` nor for a limit.
+            options = dataclasses.replace(pulled.options, ledger=pulled.options.ledger[:1])
+            return dataclasses.replace(pulled, options=options).compute(inputs)
+
+        with _tensorflow.stop_recording():
+            known = _tensorflow.static_value(cotangent)
+            if known == 1 and (tf.executing_eagerly() or cotangent.op.type == "Const"):
+                results = gradients
+            elif known is not None:
+                results = scaled() if _is_moderate(float(known)) else recomputed()
+            else:
+                results = tf.cond(_is_moderate(cotangent), scaled, recomputed)
+        # These are the results that the backward sweep would give, so they have its derivatives.
+        return gradients_from(pulled.collectors, pulled.bind(inputs, results))

@@ -62,6 +62,8 @@ def _roll(node: Node, value: tf.Tensor, shifts: tf.Tensor, axes: tf.Tensor) -> R
     shifts, axes = _tensorflow.static_value(shifts), _tensorflow.static_value(axes)
     if shifts is None or axes is None or not (value.shape.num_elements() and value.dtype.is_floating):
         return None
+    if not all(-value.shape.rank <= axis < value.shape.rank for axis in axes.reshape(-1)):
+        return None
     for shift, axis in zip(shifts.reshape(-1), axes.reshape(-1) % value.shape.rank):
         length = value.shape[axis]
         moved, others = int(shift) % length, [[0, 0]] * value.shape.rank

@@ -103,16 +103,28 @@ def _modulus(_: Node, z: tf.Tensor) -> Results:
     return [tf.where(tf.math.is_nan(total), total, found)]
 
 
-def _logarithm(_: Node, x: tf.Tensor) -> Results:
+def _logarithm(node: Node, *inputs: tf.Tensor) -> Results:
     """XLA would make `b * log(abs(a))` of `log(a ** b)`, and `a` of `log(exp(a))`. A selection parts them."""
-    if x.op.type not in ("Pow", "Exp"):
-        return None
-    return [tf.math.log(tf.where(x >= _like(0, x), x, _like(math.nan, x)))]
+    *factors, x = inputs
+    return [_again(node, *factors, tf.where(x >= _like(0, x), x, _like(math.nan, x)))]
 
 
-def _sigmoid(_: Node, x: tf.Tensor) -> Results:
-    """In float16, XLA's formula gives 0 for all below 0.0002."""
-    return [tf.cast(tf.sigmoid(tf.cast(x, tf.float32)), x.dtype)] if x.dtype == tf.float16 else None
+def _cross_entropy(_: Node, logits: tf.Tensor, labels: tf.Tensor) -> Results:
+    """XLA takes 0 times an infinite logit for 0."""
+    loss, slopes = tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=labels)
+    undefined = tf.reduce_any(tf.equal(labels, _like(0, labels)) & tf.math.is_inf(logits), -1)
+    return [tf.where(undefined, _like(math.nan, loss), loss), slopes]
+
+
+def _not_in_half(function: Callable[..., tf.Tensor]) -> Rule:
+    """In float16, XLA's sigmoid is 0 below 0.0002, and the constants that it gathers underflow."""
+
+    def rule(_: Node, *inputs: tf.Tensor) -> Results:
+        if inputs[0].dtype != tf.float16:
+            return None
+        return [tf.cast(function(*(tf.cast(x, tf.float32) for x in inputs)), tf.float16)]
+
+    return rule
 
 
 def _shift(node: Node, x: tf.Tensor, count: tf.Tensor) -> Results:
@@ -158,7 +170,14 @@ _FOR_FLOATS: dict[str, Rule] = {
         g * tf.where(y >= _like(0, y), _like(_SELU_SCALE, y), y + _like(_SELU_SCALE_ALPHA, y))
     ],
     "Log": _logarithm,
-    "Sigmoid": _sigmoid,
+    "Xlogy": _logarithm,
+    "SoftmaxCrossEntropyWithLogits": _cross_entropy,
+    "Sigmoid": _not_in_half(tf.sigmoid),
+    "Mul": _not_in_half(tf.multiply),
+    "RealDiv": _not_in_half(tf.realdiv),
+    # XLA takes a square or an absolute value to be at least 0, even if it is NaN.
+    "GreaterEqual": lambda _, x, y: [(x > y) | tf.equal(x, y)],
+    "LessEqual": lambda _, x, y: [(x < y) | tf.equal(x, y)],
     "MaxPool": lambda node, x: [_again(node, _at_least_finite(x))],
     "MaxPoolGrad": pools.gradient,
     "MaxPoolGradGrad": pools.tangent,

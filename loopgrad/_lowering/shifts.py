@@ -13,6 +13,8 @@ from loopgrad._tracing.program import Node, Program
 MARK = "_loopgrad_shift"
 # What `tf.reduce_logsumexp` does to the maximum, in order. The selection replaces NaN by zero in any case.
 _CHAIN = (("Select", "SelectV2"), ("StopGradient",), ("Sub",), ("Exp",), ("Sum",))
+_HANDS_ON = ("Select", "SelectV2", "StopGradient", "Reshape", "Squeeze")
+_SHIFTS = ("IsFinite", "Shape", "ZerosLike", "Sub", "Add", "AddV2")
 
 
 def marked(program: Program) -> Program:
@@ -24,10 +26,16 @@ def marked(program: Program) -> Program:
         for name in node.inputs:
             users[name].append(node)
 
+    def only_shifts(name: str) -> bool:
+        return name not in program.outputs and all(
+            only_shifts(user.outputs[0]) if user.type in _HANDS_ON else user.type in _SHIFTS
+            for user in users[name]
+        )
+
     def is_shift(node: Node) -> bool:
         name = node.outputs[0]
         kinds = {user.type for user in users[name]} - {"Shape", "ZerosLike", *_CHAIN[0]}
-        if kinds != {"IsFinite"} or name in program.outputs:
+        if kinds != {"IsFinite"} or not only_shifts(name):
             return False
         reached = [node]
         for types in _CHAIN:

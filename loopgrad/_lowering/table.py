@@ -56,7 +56,7 @@ _MOVES = {
     **_each(
         """
         BroadcastTo ConcatV2 EnsureShape ExpandDims Fill GatherNd GatherV2 OnesLike Pack Pad PadV2
-        PlaceholderWithDefault Reshape ReverseV2 Roll Select SelectV2 Slice Snapshot Split SplitV Squeeze
+        Reshape ReverseV2 Roll Select SelectV2 Slice Snapshot Split SplitV Squeeze
         StridedSlice TensorStridedSliceUpdate Tile Transpose Unpack
         """,
         Facts(PLAIN),

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -68,13 +69,22 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(lambda *args, **kwargs: None)
 
 
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """A slot for a tensor, None for a Python value, or one of either for each part of a composite tensor."""
+
+    slots: tuple[str | None, ...]
+    composite: tf.TypeSpec | None
+
+
 class Packed:
     """A nest whose tensors have slots. Its other leaves pass by the trace."""
 
     def __init__(self, nest: Any, prefix: str, read_variables: bool = True) -> None:
         def prepared(leaf: Any) -> Any:
             is_array = isinstance(leaf, np.ndarray) and leaf.dtype != object
-            return tf.convert_to_tensor(leaf) if is_array or (read_variables and is_variable(leaf)) else leaf
+            is_read = read_variables and (is_variable(leaf) or isinstance(leaf, _tensorflow.WeakTensor))
+            return tf.convert_to_tensor(leaf) if is_array or is_read else leaf
 
         nest = tf.nest.map_structure(prepared, nest)
         leaves = tf.nest.flatten(nest, expand_composites=True)
@@ -84,6 +94,15 @@ class Packed:
         self.tensors = {slot: leaf for slot, leaf in zip(self._slots, leaves) if slot}
         self.others = [None if slot else leaf for slot, leaf in zip(self._slots, leaves)]
         self.structure = tf.nest.map_structure(_outline, nest)
+
+    def slots_by_leaf(self) -> Any:
+        """The nest with a `Leaf` in place of each of its own."""
+        slots = iter(self._slots)
+
+        def leaf(spec: Any) -> Leaf:
+            return Leaf(tuple(next(slots) for _ in tf.nest.flatten(spec, expand_composites=True)), spec)
+
+        return tf.nest.map_structure(leaf, self.structure)
 
     def pack(self, values: Values, others: bool = True) -> Any:
         """The nest with these tensors. A missing one is None, as are the other leaves unless `others`."""
@@ -216,7 +235,7 @@ class Tracer:
     def __init__(self, fn: Callable[..., Any], input_signature: Any, read_variables: bool) -> None:
         self.fn, self.read_variables = fn, read_variables
         self.input_signature = checked_signature(input_signature)
-        self._traces: Cache[tuple[Step, Packed, Any]] = Cache(16, lambda entry: entry[0].key)
+        self._traces: Cache[tuple[Step, Packed, Any]] = Cache(16, lambda entry: entry[0].trace.digest)
 
     def __call__(self, args: Any, kwargs: Any) -> tuple[Call, Step, Packed]:
         call = Call(self.fn, args, kwargs, self.input_signature, self.read_variables)

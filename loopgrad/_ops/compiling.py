@@ -103,13 +103,14 @@ def _refuse_uncompilable(steps: Sequence[Step]) -> None:
 
 
 def _against_compiling(steps: Sequence[Step], specs: Mapping[str, tf.TensorSpec]) -> str | None:
-    for node, owner in _interpreted(steps):
+    for node, _ in _interpreted(steps):
         if node.kind in (Kind.ONCE, Kind.STORED) and not replay.is_own_check(node):
             return f"XLA would drop or reject the {node.type} op"
         if draws.is_random(node) and not draws.portable(node):
             return f"XLA would change the numbers that {node.type} draws"
         if node.type.startswith("PyFunc"):
             return "the body runs Python code"
+    for node, owner in _interpreted(steps):
         if reason := meaning.obstacle(node, owner):
             return reason
     if any(spec.dtype in (tf.variant, tf.string, tf.resource) for spec in specs.values()):

@@ -6,13 +6,13 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._errors import LoopgradTypeError, LoopgradValueError
-from loopgrad._ops.calls import Call
+from loopgrad._ops.calls import Call, Leaf
 from loopgrad._tensors import Values, after, check, is_inexact, leaves_with_names
 
 
 def gradients(call: Call, returned: Any, inputs: Values, convert: Callable[[Any, tf.DType], Any]) -> Values:
     """The gradients in `returned` by slot. `convert` makes a tensor or an array of each."""
-    slots = call.arguments.pack({slot: _Slot(slot) for slot in call.arguments.tensors})
+    slots = call.arguments.slots_by_leaf()
     found = {}
     for name, argument, gradient in zip(call.names, slots, _one_each(call, returned, slots)):
         if gradient is None:
@@ -24,15 +24,23 @@ def gradients(call: Call, returned: Any, inputs: Values, convert: Callable[[Any,
                 f"None, but is {tf.nest.map_structure(lambda _: '...', gradient)!r}."
             )
         leaves = tf.__internal__.nest.flatten_up_to(argument, gradient, check_types=False)
-        for (place, slot), leaf in zip(leaves_with_names(argument, name), leaves):
-            dtype = call.specs[slot].dtype if isinstance(slot, _Slot) else None
-            if leaf is not None and dtype is not None and is_inexact(dtype):
-                found[str(slot)] = _fitting(place, convert(leaf, dtype), inputs[slot], dtype)
+        for (place, leaf), given in zip(leaves_with_names(argument, name), leaves):
+            for slot, part in zip(leaf.slots, _parts(place, leaf, given)):
+                if slot and part is not None and is_inexact(dtype := call.specs[slot].dtype):
+                    found[slot] = _fitting(place, convert(part, dtype), inputs[slot], dtype)
     return found
 
 
-class _Slot(str):
-    """Marks a tensor's place among the arguments, where a plain string is a Python value."""
+def _parts(name: str, leaf: Leaf, gradient: Any) -> list[Any]:
+    if leaf.composite is None or gradient is None:
+        return [gradient]
+    parts = tf.nest.flatten(gradient, expand_composites=True)
+    if not isinstance(gradient, leaf.composite.value_type) or len(parts) != len(leaf.slots):
+        raise LoopgradTypeError(
+            f"backward's gradient for {name} must have that argument's type, {leaf.composite}, or be None, "
+            f"but is a {type(gradient).__name__}."
+        )
+    return parts
 
 
 def _alike(argument: Any, gradient: Any) -> bool:

@@ -13,7 +13,7 @@ from loopgrad._ops.bind import bind
 from loopgrad._ops.closures import Closure
 from loopgrad._tensors import Values, is_inexact
 from loopgrad._tracing.derivatives import cotangent_slot, gradient_slot
-from loopgrad._tracing.step import KEY, Step, commit
+from loopgrad._tracing.step import Step, commit
 from loopgrad._tracing.trace import trace_step
 
 
@@ -78,7 +78,7 @@ def _pull(
     given = {
         name: cotangents[s] if s in cotangents else tf.zeros_like(outputs[s]) for s, name in names.items()
     }
-    values = {slot: tensor for slot, tensor in inputs.items() if slot != KEY} | outputs | given
+    values = {slot: tensor for slot, tensor in inputs.items() if slot not in step.keys} | outputs | given
     found = apply_and_commit(pulled, values, "defun_backward")
     gradients = {slot: found[name] for slot in wanted if (name := gradient_slot(step, slot)) in found}
     return gradients | closure.gradients(inputs, cotangents, wanted)

@@ -72,19 +72,20 @@ class Kernel:
         """
         with _tensorflow.stop_recording():
             handles = {slot: _tensorflow.anonymous_variable(inputs[slot]) for slot in slots}
+            dtypes = {slot: inputs[slot].dtype for slot in slots}
+            rest = {slot: inputs[slot] for slot in self.slots if slot not in slots}
 
-            def overwriting() -> Values:
-                read = {
-                    s: tf.raw_ops.ReadVariableOp(resource=h, dtype=inputs[s].dtype)
-                    for s, h in handles.items()
-                }
+            def overwriting(inputs: Values) -> Values:
+                read = {s: tf.raw_ops.ReadVariableOp(resource=h, dtype=dtypes[s]) for s, h in handles.items()}
                 outputs = self.unchecked(inputs | read)
                 for slot, handle in handles.items():
                     tf.raw_ops.AssignVariableOp(resource=handle, value=outputs.pop(slot))
                 return outputs
 
             overwriting.__name__ = KERNEL_PREFIX + "in_place"
-            return checked(tf.function(overwriting, jit_compile=True, autograph=False)())
+            function = tf.function(overwriting, jit_compile=True, autograph=False)
+            # Calling it directly would capture the arguments in an XLA context, which a tf.cond gets wrong.
+            return checked(function.get_concrete_function(rest)(rest))
 
 
 def checked(outputs: Values) -> Values:

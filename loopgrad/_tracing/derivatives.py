@@ -2,12 +2,14 @@
 
 import contextvars
 import dataclasses
+import os
+import traceback
 from collections.abc import Collection, Iterator, Sequence
 
 import tensorflow as tf
 
 from loopgrad import _tensorflow
-from loopgrad._errors import LoopgradError
+from loopgrad._errors import LoopgradError, UnsupportedError
 from loopgrad._tensors import Values, is_differentiable, shape_of
 from loopgrad._tracing import connections, patches, reader, stateful
 from loopgrad._tracing.program import Gradient
@@ -193,6 +195,14 @@ def _gradients(
             )
     except LookupError as error:
         raise _named(error, path) from None
+    except AssertionError as error:
+        if os.path.basename(traceback.extract_tb(error.__traceback__)[-1].filename) != "cond_v2.py":
+            raise
+        raise UnsupportedError(
+            "TensorFlow cannot differentiate a tf.cond in the body, because a gradient function in a branch, "
+            "such as that of tanh in float64, closes over a tensor from outside the body. Pass that tensor "
+            "through tf.identity inside the branch."
+        ) from error
     finally:
         _varying.reset(token)
     return [_dense(g) if isinstance(g, tf.IndexedSlices) else g for g in gradients]

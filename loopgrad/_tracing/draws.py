@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from loopgrad import _tensorflow
-
 if TYPE_CHECKING:
     from loopgrad._tracing.program import Node
 
@@ -18,21 +16,23 @@ _PHILOX, _AUTO_SELECT = 1, 3
 _SCRAMBLING_KEY = 0x02461E293EC8F720
 
 
-def fresh_key(op_seed: int | None) -> tf.Tensor:
-    """The one stateful draw that a call makes. All its steps' numbers follow from it."""
-    halves = tf.random.uniform([2], tf.int32.min, tf.int32.max, tf.int32, seed=op_seed)
+def key_slot(node: "Node") -> str:
+    """The input from which a draw's numbers follow."""
+    return f"key{node.seeds or ''}"
+
+
+def fresh_key(seeds: tuple[int, int] | None) -> tf.Tensor:
+    """The one stateful draw that a call makes for its ops with these seeds, or for those with none."""
+    first, second = seeds or tf.compat.v1.random.get_seed(None)
+    halves = tf.raw_ops.RandomUniformInt(
+        shape=[2], minval=tf.int32.min, maxval=tf.int32.max, seed=first, seed2=second
+    )
     key = tf.bitcast(halves, tf.int64)
     replica = tf.distribute.get_replica_context()
     # Workers that set the same global seed draw the same key.
     if replica is not None and replica.num_replicas_in_sync > 1:
         key = fold(key, replica.replica_id_in_sync_group, "replica")
     return key
-
-
-def own_seed(node: "Node") -> int | None:
-    """The `seed=` that the user gave this op, where no global seed makes the call repeatable anyway."""
-    unseeded_globally = node.attrs["seed"].i == _tensorflow.DEFAULT_GRAPH_SEED
-    return node.attrs["seed2"].i if unseeded_globally else None
 
 
 def fold(key: tf.Tensor, counter: Any, place: object) -> tf.Tensor:

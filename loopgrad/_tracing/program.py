@@ -39,8 +39,11 @@ class Node:
     device: str = ""
     controls: tuple[str, ...] = ()
     bodies: tuple["Program", ...] = ()
-    # Numbers the draws, stored ops and loops of one body, alike in all its derivatives.
+    # Numbers the draws and stored ops of one body, alike in all its derivatives. For a loop that draws, it
+    # is the depth.
     site: int = 0
+    # For a draw that was given a seed, these take the place of its site.
+    seeds: tuple[int, int] | None = None
     # The generator that a stateless random op names.
     algorithm: int | None = None
     # Whether a gradient function made the op, and whether its effects have happened already.
@@ -173,7 +176,13 @@ class Program:
                 [known.get(name) for name in node.outputs],
                 [_hash_attr(function.definition) for function in node.functions],
                 node.algorithm,
-                (node.site, node.device, node.gradient.name, node.derived and node.kind is Kind.STORED),
+                (
+                    node.site,
+                    node.seeds,
+                    node.device,
+                    node.gradient.name,
+                    node.derived and node.kind is Kind.STORED,
+                ),
                 # A read depends on the writes before it.
                 history if node.kind is not Kind.PURE else "",
                 len(hashes) if node.name in ignored else 0,

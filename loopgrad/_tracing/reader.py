@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from loopgrad import _tensorflow
 from loopgrad._tensors import spec_of
-from loopgrad._tracing import stateful
+from loopgrad._tracing import draws, stateful
 from loopgrad._tracing.program import Gradient, Node, Program
 from loopgrad._tracing.stateful import Kind
 
@@ -69,6 +69,8 @@ class Reader:
     def __init__(self) -> None:
         self._sites: dict[Hashable, int] = {}
         self._nodes: dict[tf.Operation, Node] = {}
+        # The ops that only hide a constant from gradient functions. A program has the constant itself.
+        self.hiders: set[tf.Operation] = set()
 
     def read(
         self,
@@ -80,7 +82,7 @@ class Reader:
     ) -> Program:
         """The program from `inputs` to `outputs`, with the effects of the `loud` ops among the `actors`."""
         nodes = []
-        order = ancestors([*actors, *(t.op for t in outputs)], {t.op for t in inputs.values()})
+        order = ancestors([*actors, *(t.op for t in outputs)], {t.op for t in inputs.values()} | self.hiders)
         for op in order:
             # Differentiating changes an op that holds others, so only the rest can be remembered.
             node = self._nodes.get(op) or self._node(op, (), op not in original)
@@ -118,22 +120,24 @@ class Reader:
         else:
             kept = {name: attr for name, attr in attrs.items() if name not in _STALE_ATTRS}
             functions = _old_style_functions(op, kept)
-        numbered = kind in (Kind.DRAW, Kind.STORED) or (
-            op.type in stateful.LOOPS and any(n.kind is Kind.DRAW for body in bodies for n in body.walk())
-        )
-        stream = _stream(op, path) if kind is Kind.DRAW else path
+        seeds, site = _given_seeds(op) if kind is Kind.DRAW else None, 0
+        if kind is Kind.STORED or (kind is Kind.DRAW and not seeds):
+            site = self._sites.setdefault(_stream(op, path), len(self._sites) + 1)
+        elif op.type in stateful.LOOPS and any(n.kind is Kind.DRAW for body in bodies for n in body.walk()):
+            site = len(path)
         return Node(
             name=op.name,
             type="Identity" if op.type == "PlaceholderWithDefault" else op.type,
             kind=kind,
             attrs=kept,
-            inputs=tuple(tensor.name for tensor in op.inputs),
+            inputs=tuple((t.op.inputs[0] if t.op in self.hiders else t).name for t in op.inputs),
             outputs=tuple(tensor.name for tensor in op.outputs),
             specs=tuple(spec_of(tensor) for tensor in op.outputs),
             device=op.device,
             controls=tuple(other.name for other in op.control_inputs),
             bodies=bodies,
-            site=self._sites.setdefault(stream, len(self._sites) + 1) if numbered else 0,
+            site=site,
+            seeds=seeds,
             algorithm=_algorithm(op),
             derived=derived,
             gradient=gradient_of(op),
@@ -151,14 +155,20 @@ def _old_style_functions(op: tf.Operation, attrs: Mapping[str, Any]) -> tuple[An
     return (*functions, called) if called else tuple(functions)
 
 
-def _stream(op: tf.Operation, path: tuple[str, ...]) -> Hashable:
-    """Names the sequence of numbers that a random op draws. Ops that were given one seed share it."""
+def _given_seeds(op: tf.Operation) -> tuple[int, int] | None:
+    """The seeds of a random op that was given a `seed=`. All ops that have them draw alike."""
     seeds = op.get_attr("seed"), op.get_attr("seed2")
-    if seeds == (0, 0):
-        return path
-    # Under a global seed, each function numbers its unseeded ops from 0.
-    is_given = not 0 <= seeds[1] < _tensorflow.automatic_seeds(op.graph)
-    return seeds if is_given or seeds[0] == _tensorflow.DEFAULT_GRAPH_SEED else (path[:-1], seeds)
+    # Under a global seed, each function numbers its other ops from 0. A loaded one does not say how far.
+    is_loaded = "_output_shapes" in op.node_def.attr
+    count = len(op.graph.get_operations()) if is_loaded else _tensorflow.automatic_seeds(op.graph)
+    is_given = seeds[0] == _tensorflow.DEFAULT_GRAPH_SEED or not 0 <= seeds[1] < count
+    return seeds if is_given and seeds != (0, 0) else None
+
+
+def _stream(op: tf.Operation, path: tuple[str, ...]) -> Hashable:
+    """Names a site. A given seed that looks like an automatic one is shared within its function."""
+    is_seeded = op.type in draws.TWINS and op.get_attr("seed")
+    return (path[:-1], op.get_attr("seed2")) if is_seeded else path
 
 
 def _algorithm(op: tf.Operation) -> int | None:

@@ -48,7 +48,7 @@ class Frame:
     fixed: Mapping[str, tf.Tensor]
     # Changed in place as ops write: variables, logs of stored results and their cursors.
     state: Values
-    key: tf.Tensor | None = None
+    keys: Mapping[str, tf.Tensor]
     xla: bool = False
     # Under XLA, keep the meaning of TensorFlow's own kernels: their draws, errors and NaNs.
     faithful: bool = False
@@ -163,14 +163,16 @@ def _emit(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
         return []
     if frame.faithful and (same_draw := draws.portable(node)):
         _check(node, inputs, frame)
-        return same_draw(
-            node, *([draws.seed(frame.key, node.site)] if node.kind is Kind.DRAW else []), *inputs
-        )
+        return same_draw(node, *([_seed(node, frame)] if node.kind is Kind.DRAW else []), *inputs)
     if frame.xla and draws.is_random(node):
         # tape.jacobian and tf.vectorized_map rewrite a compiled function into a plain one. A compiled call
         # inside it stays as it is, and so keeps XLA's numbers.
         return _in_function(functools.partial(_simple, node, inputs), frame, compiled=True)
     return _simple(node, inputs, frame)
+
+
+def _seed(node: Node, frame: Frame) -> tf.Tensor:
+    return draws.seed(frame.keys[draws.key_slot(node)], node.site)
 
 
 def _check(node: Node, inputs: list[Any], frame: Frame) -> None:
@@ -182,7 +184,7 @@ def _check(node: Node, inputs: list[Any], frame: Frame) -> None:
 def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     """An op with no effect but on a variable."""
     if node.kind is Kind.DRAW:
-        return draws.TWINS[node.type](node, draws.seed(frame.key, node.site), *inputs)
+        return draws.TWINS[node.type](node, _seed(node, frame), *inputs)
     handle = inputs[0] if node.kind in (Kind.READ, Kind.WRITE) else None
     if handle is not None:
         inputs = [frame[_static(handle).slot], *inputs[1:]]
@@ -329,16 +331,21 @@ def _loop(node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
         arguments = list(inputs)
         for i, value in zip(moving, values):
             arguments[i] = value
-        key = draws.fold(frame.key, turn, node.site) if node.site else frame.key
-        inner = frame.fork(state=dict(state), key=key)
+        keys = {slot: draws.fold(key, turn, node.site) for slot, key in frame.keys.items() if node.site}
+        inner = frame.fork(state=dict(state), keys=keys)
         return replay(program, arguments, inner), inner.state
 
     def proceed(turn: tf.Tensor, values: Sequence[Any], state: Values) -> tuple[Any, ...]:
         (go,), state = run(cond, turn, values, state)
-        return turn, tf.reshape(go, []), list(values), state
+        # After a failed check, such as that of an index which XLA has clamped, it might never end.
+        go = tf.reshape(go, []) & state[VALID] if VALID in state else tf.reshape(go, [])
+        return turn, go, list(values), state
 
     # A condition with effects runs at the end of the body, where they can be carried on.
-    carried = any(inner.acts for inner in cond.nodes)
+    carried = any(
+        inner.acts or (VALID in frame.state and checks.may_fail(inner, owner))
+        for inner, owner in cond.walk_with_owners()
+    )
 
     def step(turn: tf.Tensor, go: tf.Tensor, values: Sequence[Any], state: Values) -> tuple[Any, ...]:
         results, state = run(body, turn, values, state)

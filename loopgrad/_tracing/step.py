@@ -11,13 +11,13 @@ from loopgrad._cache import Cache
 from loopgrad._tensors import Values
 from loopgrad._tracing import draws, replay
 from loopgrad._tracing.program import RECALL, Gradient, Program
-from loopgrad._tracing.stateful import Kind
+from loopgrad._tracing.stateful import LOOPS, Kind
 
 if TYPE_CHECKING:
     from loopgrad._tracing.trace import Trace, View
 
-# The slots of the call's random key, and of the position of the step's first slice.
-KEY, INDEX = "key", "index"
+# The slot of the position of the step's first slice.
+INDEX = "index"
 
 # The slots of a step's outputs, each with the inputs to which its cotangent may go.
 Sources = Mapping[str, frozenset[str]]
@@ -110,9 +110,12 @@ class Step:
         """The slots that `run` reads."""
         slots = {label for i, label in enumerate(self.program.labels) if self.program.uses(i)}
         slots |= {replay.log_slot(site) for site, recalled in self.logs.items() if recalled}
-        if any(node.kind is Kind.DRAW for node in self.program.walk()):
-            slots |= {KEY}
-        return frozenset(slots)
+        return frozenset(slots).union(self.keys)
+
+    @functools.cached_property
+    def keys(self) -> dict[str, tuple[int, int] | None]:
+        """The slots of its random keys, each with the seeds that its ops were given."""
+        return {draws.key_slot(node): node.seeds for node in self.program.walk() if node.kind is Kind.DRAW}
 
     def quiet(self, outputs: Iterable[str] | None = None) -> "Step":
         """The step for a second run: no effects, stored results read back, and only these outputs."""
@@ -127,27 +130,24 @@ class Step:
 
     @functools.cached_property
     def has_own_checks(self) -> bool:
-        """Whether a derivative may fail where the step that it came from did not."""
-        derived = (node for node in self.program.walk() if node.derived)
-        return self.trace.has_custom_gradient or any(map(replay.is_own_check, derived))
+        """Whether a derivative may fail where the body did not, or would loop for ever where that fails."""
+        return self.trace.has_custom_gradient or any(
+            node.type in LOOPS or (node.derived and replay.is_own_check(node)) for node in self.program.walk()
+        )
 
     def complete(self, values: Values) -> Values:
         """`values` with whatever else the step needs from outside, read or drawn now."""
         captures = self.trace.captures
         missing = {s: captures.read(s) for s in self.specs if s in captures.externals and s not in values}
-        if KEY in self.inputs and KEY not in values:
-            seeds = (draws.own_seed(node) for node in self.program.walk() if node.kind is Kind.DRAW)
-            missing[KEY] = draws.fresh_key(next((seed for seed in seeds if seed is not None), None))
+        missing |= {slot: draws.fresh_key(seeds) for slot, seeds in self.keys.items() if slot not in values}
         return values | missing
 
     def evaluate(
         self, values: Values, state: Values, mode: Mode, given: Values | None = None, blank: bool = False
     ) -> tuple[dict[str, Any], Values]:
         """Write the step into the current graph. Returns all its values by name, and the new state."""
-        key = values.get(KEY)
-        if key is not None and INDEX in values:
-            key = draws.fold(key, values[INDEX], "step")
-        frame = replay.Frame(values, dict(state), key, mode.xla, mode.compiled, mode.in_pieces, blank)
+        keys = {slot: draws.fold(values[slot], values.get(INDEX, 0), "step") for slot in self.keys}
+        frame = replay.Frame(values, dict(state), keys, mode.xla, mode.compiled, mode.in_pieces, blank)
         arguments = [
             replay.Handle(slot) if slot in self.trace.handles else values.get(slot) for slot in self.specs
         ]

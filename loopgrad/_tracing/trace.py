@@ -81,6 +81,8 @@ class Trace:
         # Equal for bodies whose derivatives are sure to be equal. None if Python code has a say in them.
         self.identity: Hashable = None
         self.has_custom_gradient = False
+        # The body's digest, before any of its constants became an input.
+        self.digest = ""
         # The constants whose values are no part of the identity, until they are hidden from gradients.
         self.to_hide: list[tf.Tensor] = []
         self.derivatives = derivative_cache(64)
@@ -115,7 +117,7 @@ class Trace:
         """A copy of `parent` after `build` has changed it. The new ops' effects belong to it."""
         view = View(dict(parent.inputs), dict(parent.outputs), list(parent.actors), set(parent.loud))
         while self.to_hide:
-            self.original.add(constants.hide(self.to_hide.pop(), self.original))
+            self._reader.hiders.add(constants.hide(self.to_hide.pop(), self.original))
         known = len(self.graph.get_operations())
 
         def run() -> Any:
@@ -191,6 +193,7 @@ def trace_step(
     actors = [op for op in graph.get_operations() if reader.may_act(op)]
     view = View(dict(zip(specs, graph.inputs)), dict(zip(slots, graph.outputs)), actors, set(actors))
     program = trace.read(view)
+    trace.digest = program.digest
     if tf.executing_eagerly() and (changing := constants.changing(program)):
         view.inputs |= {captures.slot(value): graph.get_tensor_by_name(n) for n, value in changing.items()}
         program = trace.read(view)
