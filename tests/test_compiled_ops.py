@@ -29,6 +29,10 @@ def differs(name, got, want, all_finite):
     sizes = np.abs(want.numpy().astype(complex))
     floor = 2 * max([1, *sizes[sizes < 1e30]]) if any(word in name for word in CANCELLING) else 0
     wrong = op_walk.mismatches(got, want, floor, signs=name in MOVING)
+    if want.dtype == tf.bfloat16:
+        # oneDNN has its own kernels on some processors, and they disagree with the others on these.
+        wrong &= all_finite or name not in ("MaxPool", "Conv2DBackpropFilter")
+        wrong &= name != "Softmax" or ~(sizes < 1e-3)
     if name in SPREADING:
         wrong &= all_finite | ~np.isnan(got.numpy().astype(float))
     # Some releases' kernels give NaN for the erf of a huge number, and for a complex number over infinity.

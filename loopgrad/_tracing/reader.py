@@ -39,9 +39,14 @@ def ancestors(roots: Iterable[tf.Operation], stops: set[tf.Operation]) -> list[t
             elif op not in seen:
                 seen.add(op)
                 stack.append((op, True))
-                before = [tensor.op for tensor in op.inputs] + op.control_inputs
+                before = [tensor.op for tensor in op.inputs] + _controls(op)
                 stack.extend((other, False) for other in reversed(before) if other not in seen)
     return order
+
+
+def _controls(op: tf.Operation) -> list[tf.Operation]:
+    """TensorFlow's own order differs between two traces of one function."""
+    return sorted(op.control_inputs, key=lambda other: other.name)
 
 
 def may_act(op: tf.Operation) -> bool:
@@ -134,7 +139,7 @@ class Reader:
             outputs=tuple(tensor.name for tensor in op.outputs),
             specs=tuple(spec_of(tensor) for tensor in op.outputs),
             device=op.device,
-            controls=tuple(other.name for other in op.control_inputs),
+            controls=tuple(other.name for other in _controls(op)),
             bodies=bodies,
             site=site,
             seeds=seeds,
@@ -159,15 +164,16 @@ def _given_seeds(op: tf.Operation) -> tuple[int, int] | None:
     """The seeds of a random op that was given a `seed=`. All ops that have them draw alike."""
     seeds = op.get_attr("seed"), op.get_attr("seed2")
     # Under a global seed, each function numbers its other ops from 0. A loaded one does not say how far.
-    is_loaded = "_output_shapes" in op.node_def.attr
+    is_loaded = not op.traceback
     count = len(op.graph.get_operations()) if is_loaded else _tensorflow.automatic_seeds(op.graph)
-    is_given = seeds[0] == _tensorflow.DEFAULT_GRAPH_SEED or not 0 <= seeds[1] < count
+    # TensorFlow turns the seeds (0, 0) into (0, 2^31 - 1).
+    is_given = seeds[0] == _tensorflow.DEFAULT_GRAPH_SEED or not 0 <= seeds[1] % tf.int32.max < count
     return seeds if is_given and seeds != (0, 0) else None
 
 
 def _stream(op: tf.Operation, path: tuple[str, ...]) -> Hashable:
     """Names a site. A given seed that looks like an automatic one is shared within its function."""
-    is_seeded = op.type in draws.TWINS and op.get_attr("seed")
+    is_seeded = op.type in draws.TWINS and (op.get_attr("seed") or op.get_attr("seed2"))
     return (path[:-1], op.get_attr("seed2")) if is_seeded else path
 
 
