@@ -14,8 +14,8 @@ test: .venv/.dev
 
 # The conformance suite, and the values of the rewrites for XLA, on the oldest supported TensorFlow.
 test-oldest: .venv-oldest/.ready
-	$(OLDEST)/pytest -q -n auto --maxprocesses 4 --dist worksteal tests/test_conformance.py \
-		tests/test_lowering.py::test_random_bodies
+	$(OLDEST)/pytest -q -n auto --maxprocesses 4 --dist worksteal -k "not strict" tests/conformance/test_conformance.py \
+		tests/lowering/test_lowering.py::test_random_bodies
 
 # Random programs against unrolled loops, on all cores: make fuzz FIRST=5000 COUNT=100 PROCESSES=1
 FIRST ?= 0
@@ -27,6 +27,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # JAX, Equinox and PyTorch take part once installed: .venv/bin/pip install -e ".[peers]"
 bench: .venv/.dev

@@ -11,7 +11,7 @@ import psutil
 import tensorflow as tf
 
 import loopgrad
-from loopgrad._ops.kernel import kernels
+from loopgrad._runtime.kernel import kernels
 
 
 def _gradient(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:

@@ -13,8 +13,9 @@ import time
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._profiling.profile import profile
-from loopgrad._tables import Table, format_bytes, format_seconds
+from loopgrad._planning.units import format_bytes
+from loopgrad._tools.profiling.profile import profile
+from loopgrad._tools.tables import Table, format_seconds
 
 
 def array(count):

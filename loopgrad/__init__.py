@@ -1,17 +1,17 @@
 """Differentiate TensorFlow loops in a small fraction of the memory."""
 
 from loopgrad import keras, losses
-from loopgrad._checking.check import check_gradients
-from loopgrad._errors import GradientCheckError, LoopgradError
-from loopgrad._loops.dependent import scan, while_loop
-from loopgrad._loops.independent import map_loop, reduce_loop
-from loopgrad._ops.defun import defun
-from loopgrad._ops.numpy_op import numpy_op
-from loopgrad._ops.override import override_gradients
-from loopgrad._ops.recompute import recompute
-from loopgrad._profiling.compare import Comparison, compare
-from loopgrad._profiling.explain import Explanation, explain
-from loopgrad._profiling.profile import Profile, profile
+from loopgrad._api.custom.defun import defun
+from loopgrad._api.custom.numpy_op import numpy_op
+from loopgrad._api.custom.override import override_gradients
+from loopgrad._api.custom.recompute import recompute
+from loopgrad._api.loops.reduce import map_loop, reduce_loop
+from loopgrad._api.loops.scan import scan, while_loop
+from loopgrad._base.errors import GradientCheckError, LoopgradError
+from loopgrad._tools.checking.check import check_gradients
+from loopgrad._tools.explain import Explanation, explain
+from loopgrad._tools.profiling.compare import Comparison, compare
+from loopgrad._tools.profiling.profile import Profile, profile
 
 __version__ = "0.1.0"
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-import loopgrad
-from loopgrad import _tensorflow
-from loopgrad._errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._api.loops.reduce import map_loop, reduce_loop
+from loopgrad._base import tf_private
+from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
 
 __all__ = ["linear_cross_entropy"]
 
@@ -15,7 +15,7 @@ _REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", 
 _HALVES = (tf.float16, tf.bfloat16)
 
 
-@_tensorflow.own_code
+@tf_private.own_code
 def linear_cross_entropy(
     hidden: Any,
     kernel: Any,
@@ -79,11 +79,11 @@ def linear_cross_entropy(
     counted = tf.ones(tokens, tf.bool) if counted is None else counted
     wrong = _out_of_range(labels, counted, tf.shape(kernel, tf.int64)[class_axis])
     # XLA drops assertions. There, these NaNs reach the loss and its gradients instead.
-    with _tensorflow.without_op_callbacks():
+    with tf_private.without_op_callbacks():
         weights *= tf.where(wrong, tf.constant(float("nan"), dtype), 1)
     labels = tf.where(counted & ~wrong, labels, tf.zeros_like(labels))
 
-    @_tensorflow.own_code
+    @tf_private.own_code
     def chunk_losses(chunk: tuple[tf.Tensor, ...]) -> tf.Tensor:
         rows, labels, counted, weights = chunk
         # An ignored token may hold anything, NaN included.
@@ -99,11 +99,11 @@ def linear_cross_entropy(
 
     rows = tf.reshape(hidden, [-1, tf.shape(hidden)[-1] if width is None else width])
     over = (rows, *(tf.reshape(tensor, [-1]) for tensor in (labels, counted, weights)))
-    loop = loopgrad.map_loop if reduction in ("none", None) else loopgrad.reduce_loop
+    loop = map_loop if reduction in ("none", None) else reduce_loop
     loss = loop(
         chunk_losses, over, chunk_size=chunk_size, memory_limit=memory_limit, name="linear_cross_entropy"
     )
-    return tf.ensure_shape(tf.reshape(loss, tokens), hidden.shape[:-1]) if loop is loopgrad.map_loop else loss
+    return tf.ensure_shape(tf.reshape(loss, tokens), hidden.shape[:-1]) if loop is map_loop else loss
 
 
 def _check_options(

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 import loopgrad
-from loopgrad._thresholds import Thresholds
+from loopgrad._planning.target import Target
 
 # Sends tensors of a few entries, and loops of a few steps, down the paths that large ones take.
-AS_IF_LARGE = Thresholds(
+AS_IF_LARGE = Target(
     seconds_worth_compiling=0,
     patched_entries=0,
     cached_bytes=8,
@@ -212,11 +212,12 @@ def reachable_ops(function):
 
 @contextlib.contextmanager
 def started(script, argument, **environment):
-    """A process that runs a script of this folder."""
+    """A process that runs a script, whose path is relative to this folder."""
     folder = pathlib.Path(__file__).parent
+    path = os.pathsep.join(map(str, (folder.parent, folder)))
     process = subprocess.Popen(
         [sys.executable, folder / script, argument],
-        env={**os.environ, "PYTHONPATH": str(folder.parent), "CUDA_VISIBLE_DEVICES": "", **environment},
+        env={**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -1,1 +1,1 @@
-"""Other ways to write a step's ops, which mean the same and run better."""
+"""Passes from program to program, which keep the meaning or run better. `passes.py` lists them."""

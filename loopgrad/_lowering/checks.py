@@ -1,6 +1,7 @@
-"""The conditions under which TensorFlow's own kernels raise, which XLA does not test.
+"""Tests the conditions under which TensorFlow's own kernels raise, which XLA does not.
 
-Each rule takes the node and its inputs. None needs a rank or a shape to be known.
+Each rule takes the node and its inputs, and gives scalars that are all true unless the kernel would raise.
+None needs a rank or a shape to be known.
 """
 
 import functools
@@ -10,8 +11,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._tracing import indexing
-from loopgrad._tracing.program import Node, Program
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import CHECK_NAME, element
+from loopgrad._ir import slices
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Node, Program
+from loopgrad._lowering.expansions import before
+from loopgrad._planning.target import Target
 
 Conditions = list[tf.Tensor]
 
@@ -20,9 +26,24 @@ _DIVISIONS = frozenset({"Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "Tr
 _ANY_RANK = 512
 
 
-def conditions(node: Node, inputs: list[Any]) -> Conditions:
-    """Scalars that are all true unless the kernel would raise. A variable's value stands for its handle."""
-    return _RULES[node.type](node, *inputs) if _has_rule(node) else []
+def added(program: Program, _: Target) -> Program:
+    """The program with one of loopgrad's own assertions before each op that may fail."""
+
+    def rewrite(node: Node) -> list[Node]:
+        if not may_fail(node, program):
+            return [node]
+        holds = before(node, f"{node.name} holds", tf.TensorSpec([], tf.bool), _holds)
+        return [
+            holds,
+            Node(f"{node.name}/{CHECK_NAME}", "Assert", Kind.ONCE, FrozenDict(), holds.outputs, (), ()),
+            node,
+        ]
+
+    return program.rewritten(rewrite)
+
+
+def _holds(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    return [functools.reduce(tf.logical_and, _RULES[node.type](node, *inputs) or [tf.constant(True)])]
 
 
 def may_fail(node: Node, program: Program) -> bool:
@@ -43,7 +64,7 @@ def may_fail(node: Node, program: Program) -> bool:
 def _has_rule(node: Node) -> bool:
     if node.type in _DIVISIONS or node.type == "Pow":
         return node.specs[0].dtype.is_integer
-    return node.type in _RULES and not indexing.ignores_bad_indices(node.attrs)
+    return node.type in _RULES and not slices.ignores_bad_indices(node.attrs)
 
 
 def _wide(value: Any) -> Any:
@@ -99,10 +120,10 @@ def _picks(node: Node, shape: Any, begin: tf.Tensor) -> Conditions:
     """A strided slice cuts its ranges to size, and raises only for a single entry."""
     rank, singles, found = shape.shape[0], node.attrs["shrink_axis_mask"].i, []
     length = begin.shape[0] or max(singles, node.attrs["ellipsis_mask"].i).bit_length()
-    for cut in indexing.cuts(node.attrs, _ANY_RANK if rank is None else rank, length):
+    for cut in slices.cuts(node.attrs, _ANY_RANK if rank is None else rank, length):
         if cut.single:
             size = shape[cut.axis - _ANY_RANK if cut.axis > _ANY_RANK // 2 else cut.axis]
-            index = indexing.element(begin, cut.position)
+            index = element(begin, cut.position)
             found += _ordered((-size, index), (index, _less_one(size)))
     return found
 

@@ -4,48 +4,20 @@ XLA's CPU backend has a fast kernel for one order of axes. It rearranges a gradi
 order only outside loops, and inside them falls back on code that is ten times slower.
 """
 
-import math
-
 import tensorflow as tf
 
-from loopgrad._tracing import costs
-from loopgrad._tracing.program import Node, Program
-
-# With more pairs of channels than this the products dominate, and TensorFlow's own kernel is faster at them.
-_MOST_PAIRS = 128 * 128
-# For each result pixel and tap of the kernel, XLA is this much slower, however few the channels. A graph
-# takes longer to start each convolution.
-_SECONDS_PER_TAP, _SECONDS_TO_START = 8e-9, 6e-5
+from loopgrad._ir.program import Node, Program
+from loopgrad._lowering.expansions import Expanded, Rule, expand
+from loopgrad._planning import costs
+from loopgrad._planning.target import Target
 
 
-def slow_one(program: Program) -> str | None:
-    """The type of a convolution in the program that makes XLA slower than a graph, if there is one."""
-    losses = [(_seconds_lost(node, owner), node.type) for node, owner in program.walk_with_owners()]
-    return max(losses)[1] if sum(seconds for seconds, _ in losses) > 0 else None
-
-
-def _seconds_lost(node: Node, program: Program) -> float:
-    """About how much longer the op takes under XLA. It is negative for all but convolutions."""
-    if not node.type.startswith("Conv2D"):
-        return math.inf if "Conv" in node.type and "Convert" not in node.type else -costs.op_seconds(node)
-    given = [program.value_specs[name] for name in node.inputs]
-    image = node.specs[0] if node.type.endswith("Input") else given[0]
-    kernel = node.specs[0] if node.type.endswith("Filter") else given[1]
-    result = node.specs[0] if node.type == "Conv2D" else given[2]
-    # The fast kernel has no double precision.
-    is_fast = _is_plain(node, image.shape, kernel.shape) and image.dtype != tf.float64
-    if not is_fast or kernel.shape[2:].num_elements() > _MOST_PAIRS:
-        return math.inf
-    taps = (result.shape[:3].num_elements() or 0) * kernel.shape[:2].num_elements()
-    return _SECONDS_PER_TAP * taps - _SECONDS_TO_START - costs.op_seconds(node)
-
-
-def _is_plain(node: Node, image: tf.TensorShape, kernel: tf.TensorShape) -> bool:
-    """Whether it is ungrouped, with channels last, and not both strided and dilated."""
-    known = image.num_elements() and kernel.num_elements()
-    steps = zip(node.attrs["strides"].list.i, node.attrs["dilations"].list.i)
-    channels_last = node.attrs["data_format"].s == b"NHWC"
-    return bool(known) and channels_last and image[3] == kernel[2] and all(1 in pair for pair in steps)
+def rewritten(program: Program, _: Target) -> Program:
+    rules: dict[str, Rule] = {
+        "Conv2DBackpropInput": _image_gradient,
+        "Conv2DBackpropFilter": _kernel_gradient,
+    }
+    return expand(program, lambda node: rules.get(node.type))
 
 
 class _Geometry:
@@ -75,8 +47,8 @@ class _Geometry:
 
 def _geometry(node: Node, *shapes: tf.TensorShape) -> _Geometry | None:
     image, kernel, result = shapes
-    rewritten = _is_plain(node, image, kernel) and result.num_elements() and not costs.on_gpu()
-    return _Geometry(node, *shapes) if rewritten else None
+    applies = costs.is_plain_convolution(node, image, kernel) and result.num_elements()
+    return _Geometry(node, *shapes) if applies else None
 
 
 def _convolved(
@@ -98,9 +70,7 @@ def _convolved(
     )
 
 
-def image_gradient(
-    node: Node, _: tf.Tensor, kernel: tf.Tensor, cotangent: tf.Tensor
-) -> list[tf.Tensor] | None:
+def _image_gradient(node: Node, _: tf.Tensor, kernel: tf.Tensor, cotangent: tf.Tensor) -> Expanded:
     """The pixels within one stride each see their own taps of the kernel, and come out as channels."""
     shape = node.specs[0].shape
     if (geometry := _geometry(node, shape, kernel.shape, cotangent.shape)) is None:
@@ -122,9 +92,7 @@ def image_gradient(
     return [tf.reshape(found, [-1, counts[0] * down, counts[1] * across, ins])[tuple(crop)]]
 
 
-def kernel_gradient(
-    node: Node, image: tf.Tensor, _: tf.Tensor, cotangent: tf.Tensor
-) -> list[tf.Tensor] | None:
+def _kernel_gradient(node: Node, image: tf.Tensor, _: tf.Tensor, cotangent: tf.Tensor) -> Expanded:
     """The batch and the channels change places, and so do the strides and the dilations."""
     if (geometry := _geometry(node, image.shape, node.specs[0].shape, cotangent.shape)) is None:
         return None

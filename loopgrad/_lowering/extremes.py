@@ -5,50 +5,45 @@ comparison and round it differently. Then no entry wins, and the gradient is NaN
 """
 
 import dataclasses
+from collections.abc import Iterator
 
 import tensorflow as tf
 
-from loopgrad._lowering.kinds import PIN
-from loopgrad._tracing import costs
-from loopgrad._tracing.program import Node, Program
-from loopgrad._tracing.stateful import Kind
-
-_EXTREMES = frozenset(f"{kind}{end}" for kind in ("", "Segment", "UnsortedSegment") for end in ("Max", "Min"))
-# Their results are computed once in any case.
-_SETTLED = frozenset({PIN, "Const", *costs.PRODUCTS})
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._ir import ops
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Node, Program
+from loopgrad._planning.target import Target
 
 
 def _reduced(program: Program) -> set[str]:
     """The values whose extremes the program takes, itself or in a function or branch."""
-    found = {node.inputs[0] for node in program.nodes if node.type in _EXTREMES}
+    found = {node.inputs[0] for node in program.nodes if ops.has(node, ops.EXTREME)}
     for node in program.nodes:
         for body in node.bodies:
             found |= {node.arguments[body.origins[name]] for name in _reduced(body) if name in body.origins}
     return found
 
 
-def pinned(program: Program) -> Program:
+def pinned(program: Program, _: Target) -> Program:
     """The program with each such tensor behind a `PIN` node. The comparison may be in another function."""
     handed = (node.inputs for node in program.nodes if node.type in ("Equal", "Identity") or node.bodies)
     names = _reduced(program) & set(program.outputs).union(*handed) - {""}
-    if not names or costs.on_gpu():
-        return program
-    nodes = []
-    for node in program.nodes:
+
+    def rewrite(node: Node) -> Iterator[Node]:
+        is_computed_once = node.type in (ops.PIN, "Const") or ops.has(node, ops.PRODUCT)
         loose = {
             name: spec
             for name, spec in zip(node.outputs, node.specs)
-            if name in names and spec.dtype.is_floating and node.type not in _SETTLED
+            if name in names and spec.dtype.is_floating and not is_computed_once
         }
         outputs = tuple(f"{name} loose" if name in loose else name for name in node.outputs)
-        nodes.append(dataclasses.replace(node, outputs=outputs) if loose else node)
+        yield dataclasses.replace(node, outputs=outputs) if loose else node
         for name, spec in loose.items():
-            nodes.append(Node(f"{name} pin", PIN, Kind.PURE, {}, (f"{name} loose",), (name,), (spec,)))
-    return dataclasses.replace(program, nodes=tuple(nodes))
+            pin = Node(f"{name} pin", ops.PIN, Kind.PURE, FrozenDict(), (f"{name} loose",), (name,), (spec,))
+            yield dataclasses.replace(pin, expansion=lambda _, tensor: [computed_once(tensor)])
 
-
-def pin(_: Node, tensor: tf.Tensor) -> list[tf.Tensor]:
-    return [computed_once(tensor)]
+    return program.rewritten(rewrite)
 
 
 def computed_once(tensor: tf.Tensor) -> tf.Tensor:

@@ -1,22 +1,19 @@
 """Uses of a known op in which XLA changes its meaning. Each gives words that follow "the ... op", or None."""
 
 import math
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from loopgrad._tensors import CHECK_NAME, is_inexact
-from loopgrad._tracing.program import Node, Program
-from loopgrad._tracing.stateful import LOOPS
+from loopgrad._base.tensors import is_inexact
+from loopgrad._ir import ops
+from loopgrad._ir.program import Node, Program
 
 # The rewrite of a max-pool's gradient has ops for each entry of the window.
 _MOST_TAPS = 64
 
 
-def foreign_assertion(node: Node, _: Program) -> str | None:
-    return None if node.name.rpartition("/")[2].startswith(CHECK_NAME) else "of the body"
-
-
-def cast(node: Node, program: Program) -> str | None:
+def _cast(node: Node, program: Program) -> str | None:
     """What the kernel makes of a float beyond a narrow or unsigned type varies along the tensor."""
     source, target = program.value_specs[node.inputs[0]].dtype, node.specs[0].dtype
     if node.flag("Truncate"):
@@ -27,12 +24,12 @@ def cast(node: Node, program: Program) -> str | None:
     return None
 
 
-def mean_of_nothing(node: Node, program: Program) -> str | None:
+def _mean_of_nothing(node: Node, program: Program) -> str | None:
     given = program.value_specs[node.inputs[0]]
     return "of an empty tensor" if not given.dtype.is_floating and given.shape.num_elements() == 0 else None
 
 
-def growing_list(node: Node, program: Program) -> str | None:
+def _growing_list(node: Node, program: Program) -> str | None:
     """To XLA a list always has the greatest length that it was made for."""
     if node.flag("resize_if_index_out_of_bounds"):
         return "on a TensorArray of dynamic size"
@@ -41,19 +38,19 @@ def growing_list(node: Node, program: Program) -> str | None:
         position = maker.outputs.index(name)
         if maker.type in ("EmptyTensorList", "TensorListPushBack", "TensorListPopBack") and position == 0:
             return "on a list that grows"
-        if maker.type not in LOOPS | {"Identity", "TensorListSetItem"}:
+        if not ops.has(maker, ops.LOOP) and maker.type not in ("Identity", "TensorListSetItem"):
             break
         name = maker.inputs[position]
     return None
 
 
-def channels(node: Node, _: Program | None = None) -> str | None:
+def _channels(node: Node, _: Program | None = None) -> str | None:
     return None if node.attrs["data_format"].s in (b"NHWC", b"NDHWC") else "with channels first"
 
 
 def odd_window(node: Node, _: Program | None = None) -> str | None:
     sizes, strides = node.attrs["ksize"].list.i, node.attrs["strides"].list.i
-    if reason := channels(node):
+    if reason := _channels(node):
         return reason
     if node.attrs["padding"].s == b"EXPLICIT":
         return "with explicit padding"
@@ -61,3 +58,14 @@ def odd_window(node: Node, _: Program | None = None) -> str | None:
         return "across channels or examples"
     large = node.type.startswith("MaxPoolGrad") and math.prod(sizes) > _MOST_TAPS
     return f"with a window of more than {_MOST_TAPS} entries" if large else None
+
+
+LIMITS: dict[str, Callable[[Node, Program], str | None]] = {
+    "Assert": lambda node, _: None if node.is_own_check else "of the body",
+    "Cast": _cast,
+    "Mean": _mean_of_nothing,
+    **{f"Conv2D{end}": _channels for end in ("", "BackpropFilter", "BackpropInput")},
+    **{f"AvgPool{end}": odd_window for end in ("", "Grad", "3D", "3DGrad")},
+    **{f"MaxPool{end}": odd_window for end in ("", "Grad", "GradGrad")},
+    **{f"TensorList{end}": _growing_list for end in ("GetItem", "SetItem", "Gather", "Stack", "Length")},
+}

@@ -4,29 +4,28 @@ XLA and TensorFlow's own kernels round differently. If the forward pass was comp
 recomputed its values with the other kernels could take another branch, or find another winner.
 """
 
+import dataclasses
 import itertools
-from collections.abc import Iterator
 
 import tensorflow as tf
 
-from loopgrad._lowering import checks, meaning
-from loopgrad._tracing import costs, draws
-from loopgrad._tracing.program import Node, Program
-from loopgrad._tracing.stateful import Kind
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._ir import ops
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Node, Program
+from loopgrad._lowering import checks, meaning, portable_draws
+from loopgrad._planning.target import Target
 
-# The type of a node whose body is compiled.
-PIECE = "Piece"
 
-
-def in_pieces(program: Program) -> Iterator[Node]:
-    """The program's nodes, with a `PIECE` in place of each run of those that compile."""
+def grouped(program: Program, _: Target) -> Program:
+    """The program with a `PIECE` in place of each run of nodes that compile."""
     # Every piece has its own copy of a constant, since XLA picks its algorithms by their values.
     constants = {node.outputs[0]: node for node in program.nodes if node.type == "Const"}
-    yield from constants.values()
-    others = [node for node in program.nodes if node.type != "Const"]
-    for compiles, run in itertools.groupby(others, lambda node: _compiles(node, program)):
-        nodes = list(run)
-        yield from [_piece(nodes, constants, program)] if compiles else nodes
+    nodes, others = list(constants.values()), (node for node in program.nodes if node.type != "Const")
+    for compiles, group in itertools.groupby(others, lambda node: _compiles(node, program)):
+        run = list(group)
+        nodes += [_piece(run, constants, program)] if compiles else run
+    return dataclasses.replace(program, nodes=tuple(nodes))
 
 
 def _compiles(node: Node, program: Program) -> bool:
@@ -35,7 +34,7 @@ def _compiles(node: Node, program: Program) -> bool:
         node.kind in (Kind.PURE, Kind.READ, Kind.DRAW)
         and all(s.shape.is_fully_defined() and s.dtype not in (tf.variant, tf.string) for s in specs)
         and all(spec.dtype != tf.resource for spec in node.specs)
-        and (not draws.is_random(node) or draws.portable(node) is not None)
+        and not portable_draws.changes_draw(node)
         and not meaning.obstacle(node, program)
         and not checks.may_fail(node, program)
     )
@@ -46,8 +45,7 @@ def _piece(nodes: list[Node], constants: dict[str, Node], program: Program) -> N
     taken = dict.fromkeys(name for node in nodes for name in node.inputs if name and name not in made)
     inputs = tuple(name for name in taken if name not in constants)
     needed = set(program.outputs).union(*(node.inputs for node in set(program.nodes).difference(nodes)))
-    # A segment may keep the products.
-    outputs = tuple(n for n in made if n in needed or program.producers[n].type in costs.PRODUCTS)
+    outputs = tuple(name for name in made if name in needed)
 
     def specs(names: tuple[str, ...]) -> tuple[tf.TensorSpec, ...]:
         return tuple(program.value_specs[name] for name in names)
@@ -55,5 +53,12 @@ def _piece(nodes: list[Node], constants: dict[str, Node], program: Program) -> N
     own = (*(constants[name] for name in taken if name in constants), *nodes)
     body = Program(own, inputs, inputs, specs(inputs), outputs)
     return Node(
-        f"{nodes[0].name} piece", PIECE, Kind.NESTED, {}, inputs, outputs, specs(outputs), bodies=(body,)
+        f"{nodes[0].name} piece",
+        ops.PIECE,
+        Kind.NESTED,
+        FrozenDict(),
+        inputs,
+        outputs,
+        specs(outputs),
+        bodies=(body,),
     )

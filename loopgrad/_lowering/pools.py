@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
+from loopgrad._ir.program import Node
 from loopgrad._lowering import limits
-from loopgrad._tracing.program import Node
+from loopgrad._lowering.expansions import Expanded
 
 
 class _Windows:
@@ -35,7 +36,7 @@ def _windows(node: Node, image: tf.Tensor, result: tf.Tensor) -> _Windows | None
     return _Windows(node, image.shape, result.shape) if known and not limits.odd_window(node) else None
 
 
-def gradient(node: Node, image: tf.Tensor, result: tf.Tensor, cotangent: tf.Tensor) -> list[tf.Tensor] | None:
+def gradient(node: Node, image: tf.Tensor, result: tf.Tensor, cotangent: tf.Tensor) -> Expanded:
     """A window's first entry wins until a later one is greater."""
     if (windows := _windows(node, image, result)) is None:
         return None
@@ -61,7 +62,7 @@ def gradient(node: Node, image: tf.Tensor, result: tf.Tensor, cotangent: tf.Tens
     return [tf.slice(tf.add_n(parts), [before for before, _ in windows.pads], image.shape)]
 
 
-def tangent(node: Node, image: tf.Tensor, result: tf.Tensor, change: tf.Tensor) -> list[tf.Tensor] | None:
+def tangent(node: Node, image: tf.Tensor, result: tf.Tensor, change: tf.Tensor) -> Expanded:
     """A window's first entry that equals its result wins."""
     if (windows := _windows(node, image, result)) is None:
         return None

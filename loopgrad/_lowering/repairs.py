@@ -1,43 +1,46 @@
-"""Ops whose meaning XLA changes, written so that it keeps the meaning.
+"""Ops whose meaning XLA changes, written so that it keeps the meaning."""
 
-Each rule takes the node and its inputs, and gives the results, or None to leave the op as it is.
-"""
-
+import functools
 import math
 import platform
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from loopgrad._base.tensors import is_inexact
+from loopgrad._ir import slices
+from loopgrad._ir.program import Node, Program
 from loopgrad._lowering import pools, shifts
-from loopgrad._tracing import costs, indexing
-from loopgrad._tracing.program import Node
-
-Results = list[tf.Tensor] | None
-Rule = Callable[..., Results]
+from loopgrad._lowering.expansions import Expanded, Rule, as_it_is, expand
+from loopgrad._planning.target import Target
 
 _SELU_SCALE, _SELU_SCALE_ALPHA = 1.0507009873554805, 1.7580993408473768
 
 
-def repaired(node: Node, inputs: list[Any]) -> Results:
-    """The op's results, or None to leave it as it is. A variable's value stands for its handle."""
-    if node.type in _FOR_FLOATS and inputs[0].dtype.is_floating:
-        return _FOR_FLOATS[node.type](node, *inputs)
-    return _FOR_ALL[node.type](node, *inputs) if node.type in _FOR_ALL else None
+def repaired(program: Program, target: Target) -> Program:
+    exempt = shifts.in_logsumexp(program)
+
+    def rule_for(node: Node) -> Rule | None:
+        if node in exempt:
+            return as_it_is
+        if node.type in _FOR_FLOATS and program.value_specs[node.inputs[0]].dtype.is_floating:
+            return _FOR_FLOATS[node.type]
+        return functools.partial(_cast, target) if node.type == "Cast" else _FOR_ALL.get(node.type)
+
+    return expand(program, rule_for)
 
 
 def _like(value: float, tensor: tf.Tensor) -> tf.Tensor:
     return tf.constant(np.array(value, tensor.dtype.as_numpy_dtype))
 
 
-def maximum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+def _maximum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """`tf.maximum` of floats, which is NaN if either is, under XLA too."""
     return tf.where((x < y) | tf.math.is_nan(y), y, x)
 
 
-def minimum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+def _minimum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return tf.where((y < x) | tf.math.is_nan(y), y, x)
 
 
@@ -45,9 +48,7 @@ def _relu(x: tf.Tensor) -> tf.Tensor:
     return tf.where(x < _like(0, x), _like(0, x), x)
 
 
-def _extreme(node: Node, x: tf.Tensor, axes: tf.Tensor) -> Results:
-    if node.flag(shifts.MARK):
-        return None
+def _extreme(node: Node, x: tf.Tensor, axes: tf.Tensor) -> Expanded:
     options = {"axis": axes, "keep_dims": node.flag("keep_dims")}
     found = getattr(tf.raw_ops, node.type)(input=x, **options)
     return [tf.where(tf.raw_ops.Any(input=tf.math.is_nan(x), **options), _like(math.nan, x), found)]
@@ -59,14 +60,8 @@ def _at_least_finite(x: tf.Tensor) -> tf.Tensor:
     return tf.where(x > least, x, least)
 
 
-def _position(node: Node, x: tf.Tensor, axis: tf.Tensor) -> Results:
+def _position(node: Node, x: tf.Tensor, axis: tf.Tensor) -> Expanded:
     return [tf.argmax(_at_least_finite(x if node.type == "ArgMax" else -x), axis, node.specs[0].dtype)]
-
-
-def _again(node: Node, *inputs: tf.Tensor) -> tf.Tensor:
-    """The node's own op, on these inputs."""
-    graph = tf.compat.v1.get_default_graph()
-    return graph.create_op(node.type, list(inputs), attrs=dict(node.attrs), name=node.type).outputs[0]
 
 
 def _indicator(mask: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
@@ -74,42 +69,42 @@ def _indicator(mask: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.where(mask, tf.ones([], dtype), tf.zeros([], dtype))
 
 
-def _cast(node: Node, x: tf.Tensor) -> Results:
-    target = node.specs[0].dtype
-    if x.dtype.is_bool and (target.is_floating or target.is_complex):
-        return [_indicator(x, target)]
+def _cast(target: Target, node: Node, x: tf.Tensor) -> Expanded:
+    dtype = node.specs[0].dtype
+    if x.dtype.is_bool and is_inexact(dtype):
+        return [_indicator(x, dtype)]
     # XLA saturates, as other processors do. An x86 gives the least integer, which is no valid index.
-    wraps = platform.machine().lower() in ("x86_64", "amd64") and not costs.on_gpu()
-    if wraps and x.dtype.is_floating and target in (tf.int32, tf.int64):
+    wraps = platform.machine().lower() in ("x86_64", "amd64") and not target.on_gpu
+    if wraps and x.dtype.is_floating and dtype in (tf.int32, tf.int64):
         x = tf.cast(x, tf.float32) if x.dtype == tf.float16 else x
-        found = tf.cast(x, target)
-        return [tf.where(x < _like(-float(target.min), x), found, _like(target.min, found))]
+        found = tf.cast(x, dtype)
+        return [tf.where(x < _like(-float(dtype.min), x), found, _like(dtype.min, found))]
     return None
 
 
 def _gradient(formula: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> Rule:
     """These kernels conjugate, and give 0 for a zero cotangent even where the slope is infinite."""
 
-    def rule(_: Node, y: tf.Tensor, cotangent: tf.Tensor) -> Results:
+    def rule(_: Node, y: tf.Tensor, cotangent: tf.Tensor) -> Expanded:
         zero = _like(0, y)
         return [tf.where(tf.equal(cotangent, zero), zero, formula(tf.math.conj(y), cotangent))]
 
     return rule
 
 
-def _modulus(_: Node, z: tf.Tensor) -> Results:
+def _modulus(_: Node, z: tf.Tensor) -> Expanded:
     """XLA passes over a NaN in one part."""
     found, total = tf.abs(z), tf.abs(tf.math.real(z)) + tf.abs(tf.math.imag(z))
     return [tf.where(tf.math.is_nan(total), total, found)]
 
 
-def _logarithm(node: Node, *inputs: tf.Tensor) -> Results:
+def _logarithm(node: Node, *inputs: tf.Tensor) -> Expanded:
     """XLA would make `b * log(abs(a))` of `log(a ** b)`, and `a` of `log(exp(a))`. A selection parts them."""
     *factors, x = inputs
-    return [_again(node, *factors, tf.where(x >= _like(0, x), x, _like(math.nan, x)))]
+    return as_it_is(node, *factors, tf.where(x >= _like(0, x), x, _like(math.nan, x)))
 
 
-def _cross_entropy(_: Node, logits: tf.Tensor, labels: tf.Tensor) -> Results:
+def _cross_entropy(_: Node, logits: tf.Tensor, labels: tf.Tensor) -> Expanded:
     """XLA takes 0 times an infinite logit for 0."""
     loss, slopes = tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=labels)
     undefined = tf.reduce_any(tf.equal(labels, _like(0, labels)) & tf.math.is_inf(logits), -1)
@@ -119,7 +114,7 @@ def _cross_entropy(_: Node, logits: tf.Tensor, labels: tf.Tensor) -> Results:
 def _not_in_half(function: Callable[..., tf.Tensor]) -> Rule:
     """In float16, XLA's sigmoid is 0 below 0.0002, and the constants that it gathers underflow."""
 
-    def rule(_: Node, *inputs: tf.Tensor) -> Results:
+    def rule(_: Node, *inputs: tf.Tensor) -> Expanded:
         if inputs[0].dtype != tf.float16:
             return None
         return [tf.cast(function(*(tf.cast(x, tf.float32) for x in inputs)), tf.float16)]
@@ -127,12 +122,12 @@ def _not_in_half(function: Callable[..., tf.Tensor]) -> Rule:
     return rule
 
 
-def _shift(node: Node, x: tf.Tensor, count: tf.Tensor) -> Results:
+def _shift(node: Node, x: tf.Tensor, count: tf.Tensor) -> Expanded:
     """The kernels clamp the count."""
-    return [_again(node, x, tf.clip_by_value(count, _like(0, x), _like(8 * x.dtype.size - 1, x)))]
+    return as_it_is(node, x, tf.clip_by_value(count, _like(0, x), _like(8 * x.dtype.size - 1, x)))
 
 
-def _power(_: Node, x: tf.Tensor, power: tf.Tensor) -> Results:
+def _power(_: Node, x: tf.Tensor, power: tf.Tensor) -> Expanded:
     """XLA looks at only six bits of an integer power."""
     if not x.dtype.is_integer or ((known := tf.get_static_value(power)) is not None and np.all(known < 64)):
         return None
@@ -143,8 +138,8 @@ def _power(_: Node, x: tf.Tensor, power: tf.Tensor) -> Results:
     return [result]
 
 
-def _gather_or_zero(node: Node, whole: tf.Tensor, indices: tf.Tensor) -> Results:
-    if not indexing.ignores_bad_indices(node.attrs):
+def _gather_or_zero(node: Node, whole: tf.Tensor, indices: tf.Tensor) -> Expanded:
+    if not slices.ignores_bad_indices(node.attrs):
         return None
     limits = tf.shape(whole, tf.int64)[: tf.shape(indices)[-1]]
     wide = tf.cast(indices, tf.int64)
@@ -155,14 +150,14 @@ def _gather_or_zero(node: Node, whole: tf.Tensor, indices: tf.Tensor) -> Results
 
 
 _FOR_FLOATS: dict[str, Rule] = {
-    "Maximum": lambda _, x, y: [maximum(x, y)],
-    "Minimum": lambda _, x, y: [minimum(x, y)],
+    "Maximum": lambda _, x, y: [_maximum(x, y)],
+    "Minimum": lambda _, x, y: [_minimum(x, y)],
     "Max": _extreme,
     "Min": _extreme,
     "ArgMax": _position,
     "ArgMin": _position,
     "Relu": lambda _, x: [_relu(x)],
-    "Relu6": lambda _, x: [minimum(_relu(x), _like(6, x))],
+    "Relu6": lambda _, x: [_minimum(_relu(x), _like(6, x))],
     "ReluGrad": lambda _, g, x: [g * _indicator(x > _like(0, x), g.dtype)],
     "Relu6Grad": lambda _, g, x: [g * _indicator((x > _like(0, x)) & (x < _like(6, x)), g.dtype)],
     "EluGrad": lambda _, g, y: [tf.where(y < _like(0, y), (y + _like(1, y)) * g, g)],
@@ -178,13 +173,12 @@ _FOR_FLOATS: dict[str, Rule] = {
     # XLA takes a square or an absolute value to be at least 0, even if it is NaN.
     "GreaterEqual": lambda _, x, y: [(x > y) | tf.equal(x, y)],
     "LessEqual": lambda _, x, y: [(x < y) | tf.equal(x, y)],
-    "MaxPool": lambda node, x: [_again(node, _at_least_finite(x))],
+    "MaxPool": lambda node, x: as_it_is(node, _at_least_finite(x)),
     "MaxPoolGrad": pools.gradient,
     "MaxPoolGradGrad": pools.tangent,
 }
 
 _FOR_ALL: dict[str, Rule] = {
-    "Cast": _cast,
     "LeftShift": _shift,
     "RightShift": _shift,
     "Pow": _power,

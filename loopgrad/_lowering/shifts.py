@@ -4,23 +4,16 @@ A NaN reaches such a sum by itself, so the maximum is spared the second reductio
 """
 
 import collections
-import dataclasses
 
-import tensorflow as tf
+from loopgrad._ir.program import Node, Program
 
-from loopgrad._tracing.program import Node, Program
-
-MARK = "_loopgrad_shift"
 # What `tf.reduce_logsumexp` does to the maximum, in order. The selection replaces NaN by zero in any case.
 _CHAIN = (("Select", "SelectV2"), ("StopGradient",), ("Sub",), ("Exp",), ("Sum",))
 _HANDS_ON = ("Select", "SelectV2", "StopGradient", "Reshape", "Squeeze")
 _SHIFTS = ("IsFinite", "Shape", "ZerosLike", "Sub", "Add", "AddV2")
 
 
-def marked(program: Program) -> Program:
-    """The program with `MARK` set on each such node."""
-    if not any(node.type == "Max" for node in program.nodes):
-        return program
+def in_logsumexp(program: Program) -> set[Node]:
     users = collections.defaultdict(list)
     for node in program.nodes:
         for name in node.inputs:
@@ -43,11 +36,4 @@ def marked(program: Program) -> Program:
             reached = [user for user in reached if user.type != "Sub" or user.inputs[0] == node.inputs[0]]
         return bool(reached)
 
-    mark = {MARK: tf.compat.v1.AttrValue(b=True)}
-    nodes = (
-        dataclasses.replace(node, attrs={**node.attrs, **mark})
-        if node.type == "Max" and is_shift(node)
-        else node
-        for node in program.nodes
-    )
-    return dataclasses.replace(program, nodes=tuple(nodes))
+    return {node for node in program.nodes if node.type == "Max" and is_shift(node)}

@@ -1,1 +1,1 @@
-"""Checkpoint schedules and memory budgets, as integer arithmetic. Nothing here knows of tensors."""
+"""Checkpoint schedules and budgets, in integers, and the target that they are made for."""

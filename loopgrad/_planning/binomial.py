@@ -1,101 +1,118 @@
 """Binomial checkpointing: the fewest body runs for a given number of stored carries.
 
-Griewank and Walther, "Algorithm 799: Revolve" (2000). With s places, and no step taken more than r
+Griewank and Walther, "Algorithm 799: Revolve" (2000). With s snapshots, and no step taken more than r
 times, at most beta(s, r) = C(s + r, s) steps can be reversed.
 """
 
 import dataclasses
 import math
 
-from loopgrad._planning.machine import Adjoint, Int, Machine, Point, Reverser, State, Store
+from loopgrad._planning.schedule import (
+    Adjoint,
+    BackwardExecutor,
+    Checkpoints,
+    Executor,
+    Int,
+    Layout,
+    LoopVars,
+    Schedule,
+    State,
+)
+from loopgrad._planning.target import Target
 
 
-def plain_steps(steps: int, places: int) -> int:
+def plain_steps(steps: int, snapshots: int) -> int:
     """p(n, s) = r n - C(s + r, s + 1): the undifferentiated steps that reversing n steps takes."""
-    if places == 1:
+    if snapshots == 1:
         return steps * (steps - 1) // 2
     repeats = 0
-    while math.comb(places + repeats, places) < steps:
+    while math.comb(snapshots + repeats, snapshots) < steps:
         repeats += 1
-    return repeats * steps - math.comb(places + repeats, places + 1)
+    return repeats * steps - math.comb(snapshots + repeats, snapshots + 1)
 
 
-def stride(machine: Machine, steps: Int, places: Int) -> Int:
-    """How far from a checkpoint the next belongs, to reverse `steps` with `places` that include its own.
+def stride(executor: Executor, steps: Int, snapshots: Int) -> Int:
+    """How far from a checkpoint the next belongs, to reverse `steps` with `snapshots` that include its own.
 
     With r the least such that beta(s, r) >= n, the longest optimal first part is
     min(beta(s, r - 1), n - beta(s - 1, r - 1)), and beta(s - 1, r - 1) = beta(s, r - 1) - beta(s, r - 2).
     """
-    n, s = machine.wide(steps), machine.wide(places)
-    _, before, last, _ = machine.loop(
-        # With one place the search would take n turns, and the answer is known.
+    n, s = executor.wide(steps), executor.wide(snapshots)
+    _, before, last, _ = executor.loop(
+        # With one snapshot the search would take n turns, and the answer is known.
         lambda r, before, last, reach: (reach < n) & (s > 1),
         lambda r, before, last, reach: (r + 1, last, reach, reach * (s + r + 1) // (r + 1)),
-        (machine.wide(1), machine.wide(0), machine.wide(1), s + 1),
+        (executor.wide(1), executor.wide(0), executor.wide(1), s + 1),
     )
-    return machine.narrow(machine.where(s > 1, machine.minimum(last, n - last + before), n - 1))
+    return executor.narrow(executor.where(s > 1, executor.minimum(last, n - last + before), n - 1))
 
 
-def put(machine: Machine, vector: Int, size: int, index: Int, value: Int) -> Int:
-    return machine.where((machine.range(size) <= index) & (machine.range(size) >= index), value, vector)
+def put(executor: Executor, vector: Int, size: int, index: Int, value: Int) -> Int:
+    return executor.where((executor.range(size) <= index) & (executor.range(size) >= index), value, vector)
 
 
 @dataclasses.dataclass(frozen=True)
-class Binomial:
+class Binomial(Schedule):
     """For a length that is known when the loop starts.
 
-    The checkpoints form a stack. Entry i is before step `positions[i]`, and lies in place `order[i]`.
+    The checkpoints form a stack. Entry i is before step `positions[i]`, and is saved at `order[i]`.
     """
 
-    stored: int
+    snapshots: int
+    overwrites = True
 
     def __str__(self) -> str:
-        return f"binomial, {self.stored} checkpoints"
+        return f"binomial, {self.snapshots} checkpoints"
 
     def body_runs(self, steps: int) -> int | None:
-        return plain_steps(steps + 1, self.stored)
+        return plain_steps(steps + 1, self.snapshots)
 
-    def forward(self, machine: Machine, point: Point, steps: Int) -> tuple[Point, Store, dict[str, Int]]:
-        # This is the first descent of reversing n + 1 steps, of which the last does nothing.
-        def descend(point: Point, store: Store, positions: Int, count: Int) -> State:
-            position = machine.position(point)
-            store = machine.save(store, count, point)
-            point = machine.advance(point, stride(machine, steps + 1 - position, self.stored - count))
-            return point, store, put(machine, positions, self.stored, count, position), count + 1
-
-        order = machine.range(self.stored)
-        point, store, positions, count = machine.loop(
-            lambda point, *_: machine.unfinished(point),
-            descend,
-            (point, machine.store(self.stored, point), order * 0, 0),
+    def is_ruinous(self, steps: int, target: Target) -> bool:
+        return plain_steps(steps + 1, self.snapshots) > max(
+            target.ruinous_runs, target.ruinous_repeats * steps
         )
-        return point, store, {"positions": positions, "order": order, "count": count}
+
+    def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
+        # This is the first descent of reversing n + 1 steps, of which the last does nothing.
+        def descend(state: State, saved: Checkpoints, positions: Int, count: Int) -> LoopVars:
+            position = executor.position(state)
+            saved = executor.save(saved, count, state)
+            state = executor.advance(state, stride(executor, steps + 1 - position, self.snapshots - count))
+            return state, saved, put(executor, positions, self.snapshots, count, position), count + 1
+
+        order = executor.range(self.snapshots)
+        state, saved, positions, count = executor.loop(
+            lambda state, *_: executor.unfinished(state),
+            descend,
+            (state, executor.reserve(state), order * 0, 0),
+        )
+        return state, saved, {"positions": positions, "order": order, "count": count}
 
     def backward(
-        self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
-    ) -> tuple[Adjoint, Store]:
-        def reverse(step: Int, adjoint: Adjoint, store: Store, positions: Int, top: Int) -> State:
-            def next_stride(point: Point, top: Int) -> Int:
-                return stride(machine, step + 1 - machine.position(point), self.stored - top)
+        self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
+    ) -> tuple[Adjoint, Checkpoints]:
+        def reverse(step: Int, adjoint: Adjoint, saved: Checkpoints, positions: Int, top: Int) -> LoopVars:
+            def next_stride(state: State, top: Int) -> Int:
+                return stride(executor, step + 1 - executor.position(state), self.snapshots - top)
 
-            def descend(point: Point, ahead: Int, store: Store, positions: Int, top: Int) -> State:
-                point, top = machine.advance(point, ahead), top + 1
-                store = machine.save(store, machine.take(notes["order"], top), point)
-                positions = put(machine, positions, self.stored, top, machine.position(point))
-                return point, next_stride(point, top), store, positions, top
+            def descend(state: State, ahead: Int, saved: Checkpoints, positions: Int, top: Int) -> LoopVars:
+                state, top = executor.advance(state, ahead), top + 1
+                saved = executor.save(saved, executor.take(layout["order"], top), state)
+                positions = put(executor, positions, self.snapshots, top, executor.position(state))
+                return state, next_stride(state, top), saved, positions, top
 
-            point = machine.load(store, machine.take(notes["order"], top), machine.take(positions, top))
-            point, _, store, positions, top = machine.loop(
-                lambda point, ahead, *_: machine.position(point) + ahead < step,
+            state = executor.load(saved, executor.take(layout["order"], top), executor.take(positions, top))
+            state, _, saved, positions, top = executor.loop(
+                lambda state, ahead, *_: executor.position(state) + ahead < step,
                 descend,
-                (point, next_stride(point, top), store, positions, top),
+                (state, next_stride(state, top), saved, positions, top),
             )
-            # The state before `step` itself is used at once, so it needs no place.
-            left = step - machine.position(point)
-            adjoint = machine.pull(adjoint, machine.advance(point, left))
-            return adjoint, store, positions, machine.where(left > 0, top, top - 1)
+            # The state before `step` itself is used at once, so it is not saved.
+            left = step - executor.position(state)
+            adjoint = executor.reverse_step(adjoint, executor.advance(state, left))
+            return adjoint, saved, positions, executor.where(left > 0, top, top - 1)
 
-        adjoint, store, *_ = machine.count_down(
-            steps, reverse, adjoint, store, notes["positions"], notes["count"] - 1
+        adjoint, saved, *_ = executor.count_down(
+            steps, reverse, adjoint, saved, layout["positions"], layout["count"] - 1
         )
-        return adjoint, store
+        return adjoint, saved

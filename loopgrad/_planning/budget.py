@@ -4,22 +4,24 @@ import bisect
 from collections.abc import Callable
 
 from loopgrad._planning import choice
-from loopgrad._planning.machine import Schedule
-from loopgrad._planning.segments import KeepAll, TwoLevel
-
-# The size at which a body is first traced, and the one used if its shapes are unknown.
-TRIAL_CHUNK = 32
-_LARGEST_CHUNK = 2**16
-# A CPU is fastest while a chunk stays in its last cache. A GPU needs far more work to be kept busy.
-_CPU_BYTES, _GPU_BYTES = 2**24, 2**29
+from loopgrad._planning.schedule import Schedule
+from loopgrad._planning.segments import KeepAll
+from loopgrad._planning.target import Target
 
 
-def fastest_chunk(step_bytes: Callable[[int], int], length: int | None, on_gpu: bool) -> int:
+def dividing(length: int, size: int) -> int | None:
+    """The largest divisor of `length` that is at most `size`, and more than half of it."""
+    return next((near for near in range(size, size // 2, -1) if length % near == 0), None)
+
+
+def fastest_chunk(step_bytes: Callable[[int], int], length: int | None, target: Target) -> int:
     """The largest chunk that stays in cache, or that nearly matches what a step holds at any size."""
-    most = min(length or _LARGEST_CHUNK, _LARGEST_CHUNK)
+    most = min(length or target.largest_chunk, target.largest_chunk)
     sizes = [2**power for power in range(most.bit_length()) if 2**power < most] + [most]
     fixed = step_bytes(1)
-    room = fixed + max(_GPU_BYTES if on_gpu else _CPU_BYTES, fixed * 3 // 4)
+    room = fixed + max(
+        target.gpu_working_bytes if target.on_gpu else target.cpu_working_bytes, fixed * 3 // 4
+    )
     size = sizes[bisect.bisect_right(sizes, room, lo=1, key=step_bytes) - 1]
     # A size that divides the length spares tracing and compiling a short chunk.
     return next((near for near in range(size, size * 3 // 4, -1) if length and length % near == 0), size)
@@ -33,19 +35,24 @@ def chunk_within(limit: int, needs: Callable[[int], int], size: int) -> tuple[in
 
 
 def schedule_within(
-    limit: int, needs: Callable[[Schedule], int], preferred: Schedule, length: choice.Length, carry_bytes: int
+    limit: int,
+    needs: Callable[[Schedule], int],
+    preferred: Schedule,
+    length: choice.Length,
+    carry_bytes: int,
+    target: Target,
 ) -> tuple[Schedule, int]:
     """The fastest schedule that fits, and its need. The smallest if none does."""
     candidates = [preferred]
-    if isinstance(preferred, TwoLevel) and length.exact:
+    if preferred.segment and length.exact:
         if preferred.with_products:
             candidates.append(choice.two_level(length.exact))
-        elif length.exact * carry_bytes <= _CPU_BYTES:
+        elif length.exact * carry_bytes <= target.cpu_working_bytes:
             candidates.insert(0, KeepAll(length.exact))
     for schedule in candidates:
         if (schedule.stored or 0) * carry_bytes <= limit and (needed := needs(schedule)) <= limit:
             return schedule, needed
-    least, carry_bytes = choice.least_checkpoints(length), max(carry_bytes, 1)
+    least, carry_bytes = choice.least_checkpoints(length, target), max(carry_bytes, 1)
     count = max(min(limit // carry_bytes, preferred.stored or least), least)
     # The need is about linear in the count, with a slope that depends on how the loop runs.
     slope, last = 2 * carry_bytes, None

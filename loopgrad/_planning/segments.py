@@ -2,24 +2,32 @@
 
 import dataclasses
 
-from loopgrad._planning.machine import Adjoint, Int, Machine, Point, Reverser, State, Store
+from loopgrad._planning.schedule import (
+    Adjoint,
+    BackwardExecutor,
+    Checkpoints,
+    Executor,
+    Int,
+    Layout,
+    LoopVars,
+    Schedule,
+    State,
+)
 
 
-def _checkpoint_every(machine: Machine, point: Point, length: int, size: int | None) -> tuple[Point, Store]:
-    def segment(place: Int, point: Point, store: Store) -> State:
-        store = machine.save(store, place, point)
-        return place + 1, machine.advance(point, length), store
+def _checkpoint_every(executor: Executor, state: State, length: int) -> tuple[State, Checkpoints]:
+    def segment(index: Int, state: State, saved: Checkpoints) -> LoopVars:
+        saved = executor.save(saved, index, state)
+        return index + 1, executor.advance(state, length), saved
 
-    state = (0, point, machine.store(size, point))
-    _, point, store = machine.loop(lambda _, point, __: machine.unfinished(point), segment, state)
-    return point, store
+    start = (0, state, executor.reserve(state))
+    _, state, saved = executor.loop(lambda _, state, __: executor.unfinished(state), segment, start)
+    return state, saved
 
 
 @dataclasses.dataclass(frozen=True)
-class KeepAll:
-    """One carry a step. `stored` is the loop's length or a bound on it, if there is one."""
-
-    stored: int | None
+class KeepAll(Schedule):
+    """One carry a step. `snapshots` is the loop's length or a bound on it, if there is one."""
 
     def __str__(self) -> str:
         return "every carry kept"
@@ -27,60 +35,58 @@ class KeepAll:
     def body_runs(self, steps: int) -> int:
         return steps
 
-    def forward(self, machine: Machine, point: Point, steps: Int) -> tuple[Point, Store, dict[str, Int]]:
-        return *_checkpoint_every(machine, point, 1, self.stored), {}
+    def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
+        return *_checkpoint_every(executor, state, 1), {}
 
     def backward(
-        self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
-    ) -> tuple[Adjoint, Store]:
-        return machine.count_down(
-            steps, lambda step, adjoint: (machine.pull(adjoint, machine.load(store, step, step)),), adjoint
-        )[0], store
+        self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
+    ) -> tuple[Adjoint, Checkpoints]:
+        return executor.count_down(
+            steps,
+            lambda step, adjoint: (executor.reverse_step(adjoint, executor.load(saved, step, step)),),
+            adjoint,
+        )[0], saved
 
 
 @dataclasses.dataclass(frozen=True)
-class TwoLevel:
+class TwoLevel(Schedule):
     """A checkpoint before each segment, and the carries of the segment being reversed.
 
     `with_products` keeps that segment's matrix products too, so that differentiating a step does not
     compute them a third time (Gruslys et al., "Memory-efficient backpropagation through time", 2016).
     """
 
-    segments: int
-    length: int
+    snapshots: int
+    segment: int
     with_products: bool = False
 
     def __str__(self) -> str:
         kept = ", products kept" if self.with_products else ""
-        return f"two levels, {self.segments} segments of {self.length}{kept}"
-
-    @property
-    def stored(self) -> int:
-        return self.segments + self.length
+        return f"two levels, {self.snapshots} segments of {self.segment}{kept}"
 
     def body_runs(self, steps: int) -> int:
         return 2 * steps
 
-    def forward(self, machine: Machine, point: Point, steps: Int) -> tuple[Point, Store, dict[str, Int]]:
-        return *_checkpoint_every(machine, point, self.length, self.segments), {}
+    def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
+        return *_checkpoint_every(executor, state, self.segment), {}
 
     def backward(
-        self, machine: Reverser, adjoint: Adjoint, store: Store, notes: dict[str, Int], steps: Int
-    ) -> tuple[Adjoint, Store]:
-        def reverse(segment: Int, count: Int, adjoint: Adjoint, inner: Store) -> State:
-            def pull(i: Int, adjoint: Adjoint) -> State:
-                return (machine.pull(adjoint, machine.load(inner, i, start + i)),)
+        self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
+    ) -> tuple[Adjoint, Checkpoints]:
+        def reverse(segment: Int, count: Int, adjoint: Adjoint, inner: Checkpoints) -> LoopVars:
+            def reverse_step(i: Int, adjoint: Adjoint) -> LoopVars:
+                return (executor.reverse_step(adjoint, executor.load_segment(inner, i, start + i)),)
 
-            start = segment * self.length
-            inner = machine.advance_saving(inner, machine.load(store, segment, start), count)
+            start = segment * self.segment
+            inner = executor.advance_saving(inner, executor.load(saved, segment, start), count)
             return (
                 segment - 1,
-                self.length,
-                *machine.count_down(count, pull, adjoint, most=self.length),
+                self.segment,
+                *executor.count_down(count, reverse_step, adjoint, most=self.segment),
                 inner,
             )
 
-        last = (steps - 1) // self.length
-        inner = machine.segment_store(self.length, machine.load(store, 0, 0), self.with_products)
-        state = (last, steps - last * self.length, adjoint, inner)
-        return machine.loop(lambda segment, *_: segment >= 0, reverse, state)[2], store
+        last = (steps - 1) // self.segment
+        inner = executor.reserve_segment(executor.load(saved, 0, 0))
+        initial = (last, steps - last * self.segment, adjoint, inner)
+        return executor.loop(lambda segment, *_: segment >= 0, reverse, initial)[2], saved

@@ -1,10 +1,10 @@
-"""Sizes as people type them."""
+"""Sizes as people type and read them."""
 
 import math
 import numbers
 import re
 
-from loopgrad._errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
 
 _NUMBER = r"\d{1,3}(?:,\d{3})+(?:\.\d*)?|\d+(?:_\d+)*(?:\.\d*)?(?:e[+-]?\d+)?|\.\d+"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(ib|i|b)?|b|bytes?)?")
@@ -25,3 +25,14 @@ def parse(size: object) -> int:
     if not 1 <= count < math.inf:
         raise LoopgradValueError(f"memory_limit must be {_EXAMPLES}, but is {size!r}.")
     return int(count)
+
+
+def format_bytes(count: float | None) -> str:
+    """Three significant digits in decimal units, such as "1.25 GB". `None` is "unknown"."""
+    if count is None:
+        return "unknown"
+    for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
+        if abs(count) < 999.5 or unit == "PB":
+            break
+        count /= 1000
+    return f"{count:.3g} {unit}"

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad import _tensorflow
-from loopgrad._tensors import Values, after, is_inexact
+from loopgrad._base import tf_private
+from loopgrad._base.tensors import Values, after, is_inexact
 
 
 class Captures:
@@ -58,33 +58,34 @@ class Captures:
         if not self.is_variable(slot):
             return external
         if slot in self.variables:
-            _tensorflow.variable_accessed(self.variables[slot])
+            tf_private.variable_accessed(self.variables[slot])
         with self.waiting():
             value = tf.raw_ops.ReadVariableOp(resource=external, dtype=self._value_specs[slot].dtype)
         value.set_shape(self._value_specs[slot].shape)
         return value
 
-    def commit(self, outputs: Values, increased: Values) -> Values:
-        """Write the variables among `outputs`, and return the rest, which wait for that.
+    def read_all(self) -> Values:
+        return {slot: self.read(slot) for slot in self.externals}
+
+    def commit(self, variables: Values, increased: Values, outputs: Values) -> Values:
+        """Write the `variables`, and return the `outputs`, which wait for that.
 
         `increased` has the first values of those that were only added to. They get the difference, so that
         what other threads have added meanwhile is not lost.
         """
-        written = [slot for slot in outputs if self.is_variable(slot)]
         writes = [
-            _add_difference(self.externals[slot], increased[slot], outputs[slot])
+            _add_difference(self.externals[slot], increased[slot], value)
             if slot in increased
-            else tf.raw_ops.AssignVariableOp(resource=self.externals[slot], value=outputs[slot])
-            for slot in written
+            else tf.raw_ops.AssignVariableOp(resource=self.externals[slot], value=value)
+            for slot, value in variables.items()
         ]
-        rest = {slot: value for slot, value in outputs.items() if slot not in written}
         # A function orders its own effects. A tf.compat.v1 graph runs only what its results need.
-        return rest if tf.inside_function() else after(writes, rest)
+        return outputs if tf.inside_function() else after(writes, outputs)
 
 
 def _add_difference(handle: tf.Tensor, old: tf.Tensor, new: tf.Tensor) -> tf.Operation | None:
     """What rounding leaves over is added too, so that a variable which nobody else writes ends at `new`."""
-    with _tensorflow.stop_recording(), _tensorflow.without_op_callbacks():
+    with tf_private.stop_recording(), tf_private.without_op_callbacks():
         if not is_inexact(new.dtype):
             return tf.raw_ops.AssignAddVariableOp(resource=handle, value=new - old)
         # Equal infinities differ by NaN, and a difference may overflow.

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from loopgrad._tensors import is_differentiable
+from loopgrad._base.tensors import is_differentiable
+from loopgrad._ir.program import Gradient
 from loopgrad._tracing import reader
-from loopgrad._tracing.program import Gradient
 
 
 def sources(inputs: Mapping[str, tf.Tensor], outputs: Iterable[tf.Tensor]) -> dict[str, frozenset[str]]:

@@ -8,13 +8,14 @@ from collections.abc import Collection, Iterator, Sequence
 
 import tensorflow as tf
 
-from loopgrad import _tensorflow
-from loopgrad._errors import LoopgradError, UnsupportedError
-from loopgrad._tensors import Values, is_differentiable, shape_of
-from loopgrad._tracing import connections, patches, reader, stateful
-from loopgrad._tracing.program import Gradient
-from loopgrad._tracing.step import INDEX, Step
-from loopgrad._tracing.trace import View
+from loopgrad._base import source, tf_private
+from loopgrad._base.errors import LoopgradError, UnsupportedError
+from loopgrad._base.tensors import Values, is_differentiable, shape_of
+from loopgrad._ir.program import Gradient
+from loopgrad._ir.slots import INDEX
+from loopgrad._ir.step import Step, cotangent_slot, gradient_slot, tangent_slot
+from loopgrad._tracing import connections, patches, reader
+from loopgrad._tracing.trace import TracedStep, View
 
 # While a body is differentiated: its graph, and the tensors in it that the wanted inputs reach.
 _varying: contextvars.ContextVar[tuple[tf.Graph, set[str]] | None] = contextvars.ContextVar(
@@ -24,21 +25,6 @@ _varying: contextvars.ContextVar[tuple[tf.Graph, set[str]] | None] = contextvars
 
 class NoGradientError(LoopgradError, LookupError, NotImplementedError):
     """An op on the differentiated path has no gradient."""
-
-
-def cotangent_slot(step: Step, slot: str) -> str:
-    """Where the vector-Jacobian product of `step` takes the cotangent of output `slot`."""
-    return f"d{step.order}:{slot}"
-
-
-def gradient_slot(step: Step, slot: str) -> str:
-    """Where that product returns the gradient of input `slot`."""
-    return f"g{step.order}:{slot}"
-
-
-def tangent_slot(step: Step, slot: str) -> str:
-    """Where the Jacobian-vector product of `step` takes or returns the tangent of `slot`."""
-    return f"t{step.order}:{slot}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,14 +43,15 @@ class Part:
 
     slot: str
     source: str
-    # For a patch, the axes that the coordinates in `slot + "@"` run over.
-    axes: tuple[int, ...] | None = None
+    # For a patch, the output that has its coordinates, and the axes that they run over.
+    coordinates: str = ""
+    axes: tuple[int, ...] = ()
     # Whether no two steps touch the same entry.
     disjoint: bool = False
 
 
 def pull_back(
-    step: Step,
+    traced: TracedStep,
     seeds: Sequence[Given],
     wanted: Collection[str],
     *,
@@ -72,25 +59,26 @@ def pull_back(
     zeros: Collection[str] = (),
     kept: Collection[str] = (),
     with_forward: bool = False,
-) -> tuple[Step, tuple[Part, ...]]:
-    """The vector-Jacobian product of `step`, and its outputs. An unconnected input has none.
+) -> tuple[TracedStep, tuple[Part, ...]]:
+    """The vector-Jacobian product of a step, and its outputs. An unconnected input has none.
 
     Args:
-      step: What to differentiate.
+      traced: What to differentiate.
       seeds: The outputs that have a cotangent.
       wanted: The inputs whose gradients to return.
       patched: Those of them whose gradient may come as patches.
       zeros: Those that get zeros if they are unconnected.
-      kept: Outputs of `step`, or ones that the seeds add, which the new step has too.
-      with_forward: Whether the new step also has the outputs and the effects of `step`.
+      kept: Outputs of the step, or ones that the seeds add, which the new step has too.
+      with_forward: Whether the new step also has the outputs and the effects of the old.
     """
+    step = traced.step
     slots = tuple(
         sorted(s for s, spec in step.specs.items() if s in wanted and is_differentiable(spec.dtype))
     )
 
     def build(view: View) -> tuple[Part, ...]:
         outputs = [view.outputs[seed.slot] for seed in seeds]
-        with _tensorflow.without_op_callbacks():
+        with tf_private.without_op_callbacks():
             cotangents = [seed.cotangent(step, view) for seed in seeds]
         path = set(reader.ancestors([output.op for output in outputs], set()))
         reads = {s: patches.accesses(view.inputs[s], path, outputs) if s in patched else [] for s in slots}
@@ -99,7 +87,7 @@ def pull_back(
         sources = [t for slot in slots for t in (view.inputs[slot], *(read.result for read in reads[slot]))]
         found = iter(_gradients(outputs, sources, cotangents, stops))
         if not with_forward:
-            view.outputs, view.loud = {s: t for s, t in view.outputs.items() if s in kept}, set()
+            view.outputs, view.effective = {s: t for s, t in view.outputs.items() if s in kept}, set()
         parts: list[Part] = []
         for slot in slots:
             whole = next(found)
@@ -110,17 +98,18 @@ def pull_back(
         return tuple(parts)
 
     options = (frozenset(patched).intersection(slots), frozenset(zeros), frozenset(kept), with_forward)
-    return step.derive(("pull back", tuple(seeds), slots, options), build)
+    return traced.derive(("pull back", tuple(seeds), slots, options), build)
 
 
 def push_forward(
-    step: Step, of: Collection[str], varied: Collection[str], zeros: Collection[str]
-) -> tuple[Step, frozenset[str]]:
-    """A quiet `step` that also takes tangents of the `varied` inputs, and which outputs among `of` get one.
+    traced: TracedStep, of: Collection[str], varied: Collection[str], zeros: Collection[str]
+) -> tuple[TracedStep, frozenset[str]]:
+    """A step without effects that also takes tangents of the `varied` inputs, and which among `of` get one.
 
     The vector-Jacobian product is linear in the cotangent, so its own gradient with respect to the
     cotangent is the Jacobian-vector product. The outputs in `zeros` get a tangent even if unconnected.
     """
+    step = traced.step
     slots = tuple(slot for slot in step.specs if slot in varied)
 
     def build(view: View) -> frozenset[str]:
@@ -132,11 +121,11 @@ def push_forward(
         pushed = _gradients([g for g, _ in pairs], cotangents, [t for _, t in pairs])
         moved = {s: _or_zeros(t, outputs[s]) for s, t in zip(outputs, pushed) if t is not None or s in zeros}
         view.outputs |= {tangent_slot(step, slot): tangent for slot, tangent in moved.items()}
-        view.loud = set()
+        view.effective = set()
         return frozenset(moved)
 
-    derived, moved = step.derive(("push forward", frozenset(of), slots, frozenset(zeros)), build)
-    return derived.quiet(), moved
+    derived, moved = traced.derive(("push forward", frozenset(of), slots, frozenset(zeros)), build)
+    return derived.without_effects(), moved
 
 
 def _value_shape(tensor: tf.Tensor) -> object:
@@ -165,11 +154,9 @@ def _patch_outputs(
         coordinates, updates = zip(*(access.patch(shape, gradient) for access, gradient in group))  # type: ignore[arg-type]
         index = view.inputs.get(INDEX)
         disjoint = len(group) == 1 and any(picker is index for picker in group[0][0].pickers)
-        part = Part(f"{gradient_slot(step, slot)}{list(axes)}", slot, axes, disjoint)
-        view.outputs[part.slot], view.outputs[part.slot + "@"] = (
-            tf.concat(updates, 0),
-            tf.concat(coordinates, 0),
-        )
+        name = f"{gradient_slot(step, slot)}{list(axes)}"
+        part = Part(name, slot, f"{name} coordinates", axes, disjoint)
+        view.outputs |= {part.slot: tf.concat(updates, 0), part.coordinates: tf.concat(coordinates, 0)}
         yield part
 
 
@@ -185,11 +172,11 @@ def _gradients(
     before = reader.ancestors([output.op for output in outputs], set())
     path = _with_nested([op for op in before if any(tensor.name in varying for tensor in op.inputs)])
     for op in path:
-        if op.type == "XlaDynamicUpdateSlice" and _tensorflow.gradient_rule(op) is None:
-            _tensorflow.set_gradient_rule(op, _update_slice_gradient)
+        if op.type == "XlaDynamicUpdateSlice" and tf_private.gradient_rule(op) is None:
+            tf_private.set_gradient_rule(op, reader.GradientRule(_update_slice_gradient, Gradient.BUILT_IN))
     token = _varying.set((outputs[0].graph, varying))
     try:
-        with _tensorflow.promotion(any(reader.gradient_of(op) is Gradient.CUSTOM for op in path)):
+        with tf_private.promotion(any(reader.gradient_of(op) is Gradient.CUSTOM for op in path)):
             gradients = tf.gradients(
                 list(outputs), list(sources), list(cotangents), stop_gradients=list(stops)
             )
@@ -217,30 +204,27 @@ def _dense(gradient: tf.IndexedSlices) -> tf.Tensor:
     return tf.scatter_nd(gradient.indices[:, None], gradient.values, shape)
 
 
-def _with_nested(ops: list[tf.Operation]) -> list[tf.Operation]:
-    for op in ops:
+def _with_nested(path: list[tf.Operation]) -> list[tf.Operation]:
+    for op in path:
         if reader.is_transparent(op):
-            ops += [inner for graph in _tensorflow.subgraphs(op) for inner in graph.get_operations()]
-    return ops
+            path += [inner for graph in tf_private.subgraphs(op) for inner in graph.get_operations()]
+    return path
 
 
 def _update_slice_gradient(op: tf.Operation, cotangent: tf.Tensor) -> list[tf.Tensor | None]:
     """Under XLA, TensorFlow writes the gradient of a slice with an op that has none of its own."""
     _, update, start = op.inputs
-    rest = _tensorflow.update_slice(cotangent, tf.zeros_like(update), start)
+    rest = tf_private.update_slice(cotangent, tf.zeros_like(update), start)
     part = tf.slice(cotangent, start, tf.shape(update, start.dtype))
     part.set_shape(update.shape)
     return [rest, part, None]
-
-
-_update_slice_gradient.gradient = Gradient.BUILT_IN  # type: ignore[attr-defined]
 
 
 def _named(error: LookupError, path: Sequence[tf.Operation]) -> LookupError:
     for op in path:
         if f"'{op.name}' (op type: {op.type})" in str(error):
             return NoGradientError(
-                f"The {op.type} op at {stateful.source_line(op)} has no gradient, and lies on the "
+                f"The {op.type} op at {source.line_of(op)} has no gradient, and lies on the "
                 "differentiated path. Give it one with loopgrad.defun or loopgrad.override_gradients, "
                 "or put tf.stop_gradient around its result."
             )

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from loopgrad import _thresholds
-from loopgrad._tensors import dimension
-from loopgrad._tracing import indexing, reader
-from loopgrad._tracing.program import Gradient
+from loopgrad._base.tensors import dimension, element
+from loopgrad._ir import ops, slices
+from loopgrad._ir.program import Gradient
+from loopgrad._tracing import reader
 
 _HANDS_ON = ("Identity", "PlaceholderWithDefault", "ReadVariableOp", "TensorListFromTensor")
-_ONLY_MEASURES = ("Shape", "ShapeN", "Size", "Rank", "VariableShape", "TensorListLength")
 
 
 @dataclasses.dataclass
@@ -45,16 +44,14 @@ class Access:
 def accesses(whole: tf.Tensor, path: set[tf.Operation], outputs: Sequence[tf.Tensor]) -> list[Access]:
     """How the ops in `path` read moving parts of `whole`. Patches gain nothing if it has any other use."""
     shape = reader.input_spec(whole).shape
-    if not shape.rank or (
-        shape.is_fully_defined() and shape.num_elements() < _thresholds.current().patched_entries
-    ):
+    if not shape.rank:
         return []
     found, aliases = [], [whole]
     for alias in aliases:
         if any(alias is output for output in outputs):
             return []
         for op in dict.fromkeys(alias.consumers()):
-            if op not in path or op.type in _ONLY_MEASURES:
+            if op not in path or ops.has(op, ops.MEASURES):
                 continue
             if op.inputs[0] is not alias or reader.gradient_of(op) is not Gradient.BUILT_IN:
                 return []
@@ -72,20 +69,20 @@ def _is_constant(tensor: tf.Tensor) -> bool:
 
 
 def _access(op: tf.Operation, shape: tf.TensorShape) -> Access | None:
-    if op.type not in indexing.INDEXERS | {"TensorListGetItem"} or _is_constant(op.inputs[1]):
+    if not (ops.has(op, ops.INDEXES) or op.type == "TensorListGetItem") or _is_constant(op.inputs[1]):
         return None
     result, index = op.outputs[0], op.inputs[1]
     if op.type == "StridedSlice":
         return _strided_slice(op, shape.rank)
     if op.type == "Slice":
-        starts = [indexing.element(index, axis) for axis in range(shape.rank)]
+        starts = [element(index, axis) for axis in range(shape.rank)]
         whole = [size is not None and size == result.shape[axis] for axis, size in enumerate(shape)]
         axes = tuple(axis for axis in range(shape.rank) if not whole[axis])
         return Access(result, axes, lambda: [_run(starts[a], result, a) for a in axes]) if axes else None
     if op.type.endswith("GatherNd"):
         depth = index.shape[-1] if index.shape.rank else 0
         # A patch at an ignored index would be out of range.
-        if not depth or indexing.ignores_bad_indices(op.node_def.attr):
+        if not depth or slices.ignores_bad_indices(op.node_def.attr):
             return None
         return Access(result, tuple(range(depth)), None)
     if op.type != "TensorListGetItem" and op.get_attr("batch_dims"):
@@ -103,18 +100,18 @@ def _strided_slice(op: tf.Operation, rank: int) -> Access | None:
     strides = tf.get_static_value(op.inputs[3])
     if strides is None or (strides <= 0).any():
         return None
-    cuts = indexing.cuts(op.node_def.attr, rank, len(strides))
+    cuts = slices.cuts(op.node_def.attr, rank, len(strides))
     cuts = [c for c in cuts if c.single or not (c.from_start and c.to_end and strides[c.position] == 1)]
 
-    def entries(cut: indexing.Cut) -> tf.Tensor:
+    def entries(cut: slices.Cut) -> tf.Tensor:
         length = tf.cast(dimension(whole, cut.axis), tf.int64)
-        start = tf.cast(indexing.element(begin, cut.position), tf.int64)
+        start = tf.cast(element(begin, cut.position), tf.int64)
         start = tf.where(start < 0, start + length, start)
         if cut.single:
             return start
         start = 0 if cut.from_start else tf.maximum(start, 0)
         return _run(start, op.outputs[0], cut.result_axis, int(strides[cut.position]))
 
-    pickers = [indexing.element(begin, cut.position) for cut in cuts if cut.single]
+    pickers = [element(begin, cut.position) for cut in cuts if cut.single]
     axes = tuple(cut.axis for cut in cuts)
     return Access(op.outputs[0], axes, lambda: [entries(cut) for cut in cuts], pickers) if cuts else None

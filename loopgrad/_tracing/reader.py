@@ -1,16 +1,19 @@
 """Reads a TensorFlow graph into a `Program`."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad import _tensorflow
-from loopgrad._tensors import spec_of
-from loopgrad._tracing import draws, stateful
-from loopgrad._tracing.program import Gradient, Node, Program
-from loopgrad._tracing.stateful import Kind
+from loopgrad._base import tf_private
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import spec_of
+from loopgrad._ir import ops
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Gradient, Node, Program
+from loopgrad._ir.pruning import pruned
+from loopgrad._tracing import refusals
 
 # Starts the name of each function that loopgrad traces for an op of its own.
 KERNEL_PREFIX = "loopgrad_kernel_"
@@ -49,23 +52,34 @@ def _controls(op: tf.Operation) -> list[tf.Operation]:
     return sorted(op.control_inputs, key=lambda other: other.name)
 
 
-def may_act(op: tf.Operation) -> bool:
+@dataclasses.dataclass(frozen=True, eq=False)
+class GradientRule:
+    """A gradient function that loopgrad gives an op. Any other is taken to be the user's."""
+
+    function: Callable[..., list[Any]]
+    origin: Gradient
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        return self.function(*arguments)
+
+
+def may_have_effects(op: tf.Operation) -> bool:
     """Whether `op` has to be looked at even if nothing uses its results."""
-    return op.op_def.is_stateful or op.type in stateful.CALLS or op.type.startswith("Fractional")
+    return op.op_def.is_stateful or ops.has(op, ops.CALL) or op.type.startswith("Fractional")
 
 
 def gradient_of(op: tf.Operation) -> Gradient:
-    if op.type in stateful.CALLS:
+    if ops.has(op, ops.CALL):
         return Gradient.LOOPGRAD if KERNEL_PREFIX in op.get_attr("f").name else Gradient.BUILT_IN
-    if (rule := _tensorflow.gradient_rule(op)) is not None:
-        return getattr(rule, "gradient", Gradient.CUSTOM)
+    if (rule := tf_private.gradient_rule(op)) is not None:
+        return rule.origin if isinstance(rule, GradientRule) else Gradient.CUSTOM
     known = op.type in _RAW_OPS or op.type.startswith("Xla")
     return Gradient.BUILT_IN if known and "_gradient_op_type" not in op.node_def.attr else Gradient.CUSTOM
 
 
 def is_transparent(op: tf.Operation) -> bool:
     """Whether `op` holds other ops, and its gradient is made of theirs."""
-    return stateful.kind_of(op.type, False) is Kind.NESTED and gradient_of(op) is Gradient.BUILT_IN
+    return ops.facts_of(op.type).kind is Kind.NESTED and gradient_of(op) is Gradient.BUILT_IN
 
 
 class Reader:
@@ -81,20 +95,23 @@ class Reader:
         self,
         inputs: Mapping[str, tf.Tensor],
         outputs: Sequence[tf.Tensor],
-        actors: Sequence[tf.Operation],
-        loud: set[tf.Operation],
+        stateful: Sequence[tf.Operation],
+        effective: set[tf.Operation],
         original: set[tf.Operation],
     ) -> Program:
-        """The program from `inputs` to `outputs`, with the effects of the `loud` ops among the `actors`."""
+        """The program from `inputs` to `outputs`, with the effects of the `effective` stateful ops."""
         nodes = []
-        order = ancestors([*actors, *(t.op for t in outputs)], {t.op for t in inputs.values()} | self.hiders)
+        order = ancestors(
+            [*stateful, *(t.op for t in outputs)], {t.op for t in inputs.values()} | self.hiders
+        )
         for op in order:
             # Differentiating changes an op that holds others, so only the rest can be remembered.
             node = self._nodes.get(op) or self._node(op, (), op not in original)
             if not node.bodies:
                 self._nodes[op] = node
-            nodes.append(dataclasses.replace(node, muted=True) if node.acts and op not in loud else node)
-        return _program(nodes, order, inputs, outputs).pruned(range(len(outputs)))
+            is_done = node.has_effects and op not in effective
+            nodes.append(dataclasses.replace(node, effects_done=True) if is_done else node)
+        return pruned(_program(nodes, order, inputs, outputs), range(len(outputs)))
 
     def whole(self, graph: tf.Graph) -> Program:
         """A function's graph, with all its ops."""
@@ -109,9 +126,9 @@ class Reader:
         )
 
     def _node(self, op: tf.Operation, path: tuple[str, ...], derived: bool) -> Node:
-        kind, path, attrs = stateful.classify(op), (*path, op.name), op.node_def.attr
+        kind, path, attrs = refusals.accepted_kind(op), (*path, op.name), op.node_def.attr
         if kind is Kind.WRITE and derived:
-            raise stateful.refusal(
+            raise refusals.refusal(
                 op,
                 "changes a variable inside a gradient function, which loopgrad cannot keep in order. "
                 "If tf.recompute_grad put it there, remove that: loopgrad recomputes the body already.",
@@ -119,7 +136,7 @@ class Reader:
         bodies: tuple[Program, ...] = ()
         functions: tuple[Any, ...] = ()
         if kind is Kind.NESTED:
-            graphs = _tensorflow.subgraphs(op)
+            graphs = tf_private.subgraphs(op)
             bodies = tuple(self._subprogram(g, (*path, str(i)), derived) for i, g in enumerate(graphs))
             kept = {name: attrs[name] for name in _NESTED_ATTRS if name in attrs}
         else:
@@ -128,13 +145,13 @@ class Reader:
         seeds, site = _given_seeds(op) if kind is Kind.DRAW else None, 0
         if kind is Kind.STORED or (kind is Kind.DRAW and not seeds):
             site = self._sites.setdefault(_stream(op, path), len(self._sites) + 1)
-        elif op.type in stateful.LOOPS and any(n.kind is Kind.DRAW for body in bodies for n in body.walk()):
+        elif ops.has(op, ops.LOOP) and any(n.kind is Kind.DRAW for body in bodies for n in body.walk()):
             site = len(path)
         return Node(
             name=op.name,
             type="Identity" if op.type == "PlaceholderWithDefault" else op.type,
             kind=kind,
-            attrs=kept,
+            attrs=FrozenDict(kept),
             inputs=tuple((t.op.inputs[0] if t.op in self.hiders else t).name for t in op.inputs),
             outputs=tuple(tensor.name for tensor in op.outputs),
             specs=tuple(spec_of(tensor) for tensor in op.outputs),
@@ -153,10 +170,10 @@ class Reader:
 def _old_style_functions(op: tf.Operation, attrs: Mapping[str, Any]) -> tuple[Any, ...]:
     """The `Defun`s that `op` runs. They are carried along whole, so they must have no effects."""
     names = [f.name for attr in attrs.values() for f in (attr.func, *attr.list.func) if f.name]
-    functions = [_tensorflow.old_style_function(name, op.graph) for name in names]
+    functions = [tf_private.old_style_function(name, op.graph) for name in names]
     if any(function is None or function.definition.signature.is_stateful for function in functions):
-        raise stateful.refusal(op, "runs a function that loopgrad cannot see into. Move it out.")
-    called = None if op.type in _RAW_OPS else _tensorflow.old_style_function(op.type, op.graph)
+        raise refusals.refusal(op, "runs a function that loopgrad cannot see into. Move it out.")
+    called = None if op.type in _RAW_OPS else tf_private.old_style_function(op.type, op.graph)
     return (*functions, called) if called else tuple(functions)
 
 
@@ -165,15 +182,15 @@ def _given_seeds(op: tf.Operation) -> tuple[int, int] | None:
     seeds = op.get_attr("seed"), op.get_attr("seed2")
     # Under a global seed, each function numbers its other ops from 0. A loaded one does not say how far.
     is_loaded = not op.traceback
-    count = len(op.graph.get_operations()) if is_loaded else _tensorflow.automatic_seeds(op.graph)
+    count = len(op.graph.get_operations()) if is_loaded else tf_private.automatic_seeds(op.graph)
     # TensorFlow turns the seeds (0, 0) into (0, 2^31 - 1).
-    is_given = seeds[0] == _tensorflow.DEFAULT_GRAPH_SEED or not 0 <= seeds[1] % tf.int32.max < count
+    is_given = seeds[0] == tf_private.DEFAULT_GRAPH_SEED or not 0 <= seeds[1] % tf.int32.max < count
     return seeds if is_given and seeds != (0, 0) else None
 
 
 def _stream(op: tf.Operation, path: tuple[str, ...]) -> Hashable:
     """Names a site. A given seed that looks like an automatic one is shared within its function."""
-    is_seeded = op.type in draws.TWINS and (op.get_attr("seed") or op.get_attr("seed2"))
+    is_seeded = ops.facts_of(op.type).kind is Kind.DRAW and (op.get_attr("seed") or op.get_attr("seed2"))
     return (path[:-1], op.get_attr("seed2")) if is_seeded else path
 
 
@@ -185,19 +202,22 @@ def _algorithm(op: tf.Operation) -> int | None:
 
 
 def _program(
-    nodes: list[Node], ops: list[tf.Operation], inputs: Mapping[str, tf.Tensor], outputs: Sequence[tf.Tensor]
+    nodes: list[Node],
+    order: list[tf.Operation],
+    inputs: Mapping[str, tf.Tensor],
+    outputs: Sequence[tf.Tensor],
 ) -> Program:
-    tensors = [*inputs.values(), *(tensor for op in ops for tensor in op.outputs)]
+    tensors = [*inputs.values(), *(tensor for op in order for tensor in op.outputs)]
     return Program(
         nodes=tuple(nodes),
         inputs=tuple(tensor.name for tensor in inputs.values()),
         labels=tuple(inputs),
         specs=tuple(input_spec(tensor) for tensor in inputs.values()),
         outputs=tuple(tensor.name for tensor in outputs),
-        handle_data={t.name: data for t in tensors if (data := _tensorflow.handle_data(t)) is not None},
+        handle_data=FrozenDict({t.name: data for t in tensors if (data := tf_private.handle_data(t))}),
     )
 
 
 def input_spec(tensor: tf.Tensor) -> tf.TensorSpec:
     """A variable's handle stands for its value."""
-    return (tensor.dtype == tf.resource and _tensorflow.variable_spec(tensor)) or spec_of(tensor)
+    return (tensor.dtype == tf.resource and tf_private.variable_spec(tensor)) or spec_of(tensor)

@@ -1,4 +1,4 @@
-"""Traces a body once, and keeps its graph open so that derivatives can be added to it.
+"""A body's graph, kept open so that derivatives can be added to it.
 
 Derivatives are taken in the body's own graph, before anything is made pure. There, custom gradients
 find the tensors that they close over, and a gradient uses the very draws and reads of the forward ops.
@@ -7,46 +7,27 @@ find the tensors that they close over, and a gradient uses the very draws and re
 import contextlib
 import contextvars
 import dataclasses
-import re
+import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad import _tensorflow
-from loopgrad._cache import Cache
-from loopgrad._errors import LoopgradValueError, UnsupportedError
-from loopgrad._tensors import Values
-from loopgrad._tracing import connections, constants, escapes, reader
+from loopgrad._base import tf_private
+from loopgrad._base.cache import Cache
+from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import Values
+from loopgrad._emitting import draws
+from loopgrad._ir.program import Gradient, Program
+from loopgrad._ir.step import Step
+from loopgrad._tracing import connections, constants, reader
 from loopgrad._tracing.captures import Captures
-from loopgrad._tracing.program import Gradient, Program
-from loopgrad._tracing.step import Sources, Step, derivative_cache
 
-in_body = contextvars.ContextVar("in_body", default=False)
-# TensorFlow's errors about tracing, which would puzzle someone who never asked for any.
-_CAUSES = (
-    (
-        "only supports singleton tf.Variables",
-        UnsupportedError,
-        "The body creates a new variable or layer each time that it is called. Create it before the loop, "
-        "and close over it.",
-    ),
-    (
-        "on an eager-mode TensorArray",
-        UnsupportedError,
-        "The body is traced, so it cannot close over an eager TensorArray. Pass the array in loop_vars, or "
-        "close over its stack().",
-    ),
-    (
-        "'retval_[^']*' (is|must|has)|branch must also have a return statement|(?s:retval_.*None values)",
-        LoopgradValueError,
-        "The body has a `return` under an `if` on a tensor. There every branch must return tensors of one "
-        "structure and dtype, and none may return None. Assign to the results in the branches, and return "
-        "them once at the end.",
-    ),
-)
+# For each output of a step, the inputs to which its cotangent may go.
+Sources = FrozenDict[str, frozenset[str]]
 
 
 @dataclasses.dataclass
@@ -55,13 +36,13 @@ class View:
 
     inputs: Values
     outputs: Values
-    # The ops that matter without being needed, and those of them whose effects belong to this view.
-    actors: list[tf.Operation]
-    loud: set[tf.Operation]
+    # The ops that may matter without being needed, and those of them whose effects belong to this view.
+    stateful: list[tf.Operation]
+    effective: set[tf.Operation]
 
     def sources(self) -> Sources:
         found = connections.sources(self.inputs, self.outputs.values())
-        return {slot: found.get(tensor.name, frozenset()) for slot, tensor in self.outputs.items()}
+        return FrozenDict({slot: found.get(t.name, frozenset()) for slot, t in self.outputs.items()})
 
     def add_input(self, slot: str, like: tf.Tensor | tf.TensorSpec) -> tf.Tensor:
         if slot not in self.inputs:
@@ -70,26 +51,54 @@ class View:
         return self.inputs[slot]
 
 
-class Trace:
-    """A body's graph, and what it closes over."""
+class Reading(NamedTuple):
+    """All that is learnt from a view. It holds no tensor."""
 
-    def __init__(self, graph: tf.Graph, captures: Captures, xla: bool) -> None:
-        # With `xla`, the body was traced for XLA, and so are its derivatives.
+    step: Step
+    sources: Sources
+    # For a derivative, what its maker says of its outputs.
+    description: Any = None
+
+    def comparable(self) -> object:
+        """What two derivatives under one key have in common.
+
+        TensorFlow adds outputs to a function that it differentiates, and passes zeros for them the next
+        time. So where that has happened, only the constants tell whether a value was folded in.
+        """
+        program = self.step.program
+        if not any(node.derived and node.bodies for node in program.nodes):
+            return self
+        values = (tf.make_ndarray(n.attrs["value"].tensor) for n in program.walk() if n.type == "Const")
+        return {(value.dtype, value.shape, value.tobytes()) for value in values if value.any()}, *self[1:]
+
+
+shared_derivatives = Cache(256, Reading.comparable)
+
+
+class Trace:
+    """A body's graph, and what it closes over. With `xla`, it and its derivatives are traced for XLA."""
+
+    def __init__(self, graph: tf.Graph, view: View, captures: Captures, xla: bool) -> None:
         self.graph, self.captures, self.xla = graph, captures, xla
-        self.original = set(graph.get_operations())
-        self.handles: set[str] = set()
-        # Equal for bodies whose derivatives are sure to be equal. None if Python code has a say in them.
-        self.identity: Hashable = None
-        self.has_custom_gradient = False
+        self._original, self._reader = set(graph.get_operations()), reader.Reader()
+        weakref.finalize(self, tf_private.release_captures, graph)
+        program = self._program(view)
         # The body's digest, before any of its constants became an input.
-        self.digest = ""
+        self.digest = program.digest
+        if tf.executing_eagerly() and (changing := constants.changing(program)):
+            view.inputs |= {captures.slot(t): graph.get_tensor_by_name(name) for name, t in changing.items()}
+            program = self._program(view)
+        self._has_custom_gradient = program.has(Gradient.CUSTOM)
+        self.body = self._reading(program, view, 0)
+
+        # Bodies share their derivatives, unless Python code has a say in them.
+        is_shared = not (self._has_custom_gradient or program.has(Gradient.LOOPGRAD))
+        self.derivatives = shared_derivatives if is_shared else Cache(64, Reading.comparable)
+        self.identity = is_shared and (self.body, constants.visible(graph, view.inputs.values()), xla)
         # The constants whose values are no part of the identity, until they are hidden from gradients.
-        self.to_hide: list[tf.Tensor] = []
-        self.derivatives = derivative_cache(64)
+        self._to_hide = constants.data(view.inputs.values()) if is_shared else []
         # For a `defun`, the trace of its backward function.
-        self.backward: Cache[Step] = Cache(1, lambda step: step.key)
-        self._reader = reader.Reader()
-        weakref.finalize(self, _tensorflow.release_captures, graph)
+        self.backward: Cache[TracedStep] = Cache(1, lambda traced: traced.step)
 
     def _add_captures(self, view: View) -> None:
         """A custom gradient may close over tensors that the forward ops never used."""
@@ -99,107 +108,90 @@ class Trace:
                 "variables are. Read it before the loop and close over the tensor."
             )
         for external, internal in self.graph.captures:
-            is_handle = internal.dtype == tf.resource
-            slot = self.captures.slot(external, _tensorflow.variable_spec(internal) if is_handle else None)
-            view.inputs[slot] = internal
-            if is_handle:
-                self.handles.add(slot)
+            value_spec = tf_private.variable_spec(internal) if internal.dtype == tf.resource else None
+            view.inputs[self.captures.slot(external, value_spec)] = internal
         self.captures.adopt(self.graph.variables)
-        self.captures.controls |= {id(op): op for op in _tensorflow.outside_controls(self.graph)}
+        self.captures.controls |= {id(op): op for op in tf_private.outside_controls(self.graph)}
 
-    def read(self, view: View) -> Program:
+    def _program(self, view: View) -> Program:
         self._add_captures(view)
-        return self._reader.read(
-            view.inputs, list(view.outputs.values()), view.actors, view.loud, self.original
-        )
+        outputs = list(view.outputs.values())
+        return self._reader.read(view.inputs, outputs, view.stateful, view.effective, self._original)
+
+    def _reading(self, program: Program, view: View, order: int, description: Any = None) -> Reading:
+        captured = (slot for slot in view.inputs if slot in self.captures.externals)
+        handles = frozenset(slot for slot in captured if view.inputs[slot].dtype == tf.resource)
+        step = Step(program, tuple(view.outputs), handles, order, self._has_custom_gradient)
+        return Reading(step, view.sources(), description)
+
+    def read(self, view: View, description: Any, order: int) -> Reading:
+        return self._reading(self._program(view), view, order, description)
 
     def extend(self, parent: View, build: Callable[[View], Any]) -> tuple[View, Any]:
         """A copy of `parent` after `build` has changed it. The new ops' effects belong to it."""
-        view = View(dict(parent.inputs), dict(parent.outputs), list(parent.actors), set(parent.loud))
-        while self.to_hide:
-            self._reader.hiders.add(constants.hide(self.to_hide.pop(), self.original))
+        view = View(dict(parent.inputs), dict(parent.outputs), list(parent.stateful), set(parent.effective))
+        while self._to_hide:
+            self._reader.hiders.add(constants.hide(self._to_hide.pop(), self._original))
         known = len(self.graph.get_operations())
 
         def run() -> Any:
-            target = _tensorflow.xla_context() if self.xla else contextlib.nullcontext()
-            with self.graph.as_default(), target, tf.name_scope(f"derivative{known}/"):
-                notes = build(view)
+            context = tf_private.xla_context() if self.xla else contextlib.nullcontext()
+            with self.graph.as_default(), context, tf.name_scope(f"derivative{known}/"):
+                description = build(view)
                 view.outputs = {slot: tf.identity(tensor) for slot, tensor in view.outputs.items()}
-            return notes
+            return description
 
-        if any(map(_tensorflow.has_tangent, view.inputs.values())):
+        if any(map(tf_private.has_tangent, view.inputs.values())):
             # Forward accumulators would follow the new ops, and nested ones crash on some. They belong to
             # their thread. Stopping them here would stop a custom gradient's own tape too.
             with ThreadPoolExecutor(1) as pool:
-                notes = pool.submit(contextvars.copy_context().run, run).result()
+                description = pool.submit(contextvars.copy_context().run, run).result()
         else:
-            notes = run()
-        added = [op for op in self.graph.get_operations()[known:] if reader.may_act(op)]
-        view.actors += added
-        view.loud |= set(added)
+            description = run()
+        added = [op for op in self.graph.get_operations()[known:] if reader.may_have_effects(op)]
+        view.stateful += added
+        view.effective |= set(added)
         self._add_captures(view)
-        return view, notes
+        return view, description
 
 
-def _concrete(function: Callable[..., Any], specs: list[tf.TensorSpec], xla: bool) -> Any:
-    def traced() -> Any:
-        return tf.function(function, autograph=False, jit_compile=xla or None).get_concrete_function(*specs)
+@dataclasses.dataclass(eq=False)
+class TracedStep:
+    """A step, and the way back to the call that it came from: for its derivatives and its closures."""
 
-    try:
-        return traced()
-    except Exception:
-        # An accumulator around the loop follows the body's ops too, although nothing uses those tangents.
-        # It fails on conditionals and TensorArrays.
-        if not (accumulators := _tensorflow.tape_is_active() and _tensorflow.active_accumulators()):
-            raise
-    with _tensorflow.paused(accumulators):
-        return traced()
+    step: Step
+    sources: Sources
+    trace: Trace
+    # Builds the step's ops in the trace's graph, the first time that a derivative is not cached.
+    view: Callable[[], View]
+    # How the step came from the body.
+    lineage: tuple[Hashable, ...] = ()
 
+    @property
+    def captures(self) -> Captures:
+        return self.trace.captures
 
-def trace_step(
-    function: Callable[[Values], Values],
-    specs: Mapping[str, tf.TensorSpec],
-    captures: Captures,
-    body: Any,
-    xla: bool = False,
-) -> Step:
-    """Trace `function`, which calls the user's `body`. With `xla`, it is known that XLA will run it."""
-    # TensorFlow's function objects are freed late, so this one must not hold the user's closure.
-    pending = [function]
-    slots: list[str] = []
+    def reached(self, slots: Iterable[str]) -> frozenset[str]:
+        """The outputs that may have a derivative with respect to these inputs."""
+        slots = frozenset(slots)
+        return frozenset(slot for slot in self.step.output_specs if self.sources[slot] & slots)
 
-    def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        outputs = pending[0](dict(zip(specs, tensors)))
-        slots[:] = outputs
-        return list(outputs.values())
+    def without_effects(self, outputs: Iterable[str] | None = None) -> "TracedStep":
+        return dataclasses.replace(self, step=self.step.without_effects(outputs))
 
-    token = in_body.set(True)
-    try:
-        concrete = _concrete(flat, list(specs.values()), xla)
-    except (ValueError, TypeError, NotImplementedError) as error:
-        for symptom, kind, cause in _CAUSES:
-            if re.search(symptom, str(error)):
-                raise kind(cause) from error
-        raise
-    finally:
-        in_body.reset(token)
-        pending.clear()
-    graph = concrete.graph
-    concrete.set_external_captures([])
-    escapes.refuse(body, graph)
-    _tensorflow.refuse_export(graph.saving_errors)
+    def complete(self, values: Values) -> Values:
+        """`values` with whatever else the step needs from outside, read or drawn now."""
+        step, captures = self.step, self.captures
+        missing = {s: captures.read(s) for s in step.specs if s in captures.externals and s not in values}
+        missing |= {slot: draws.fresh_key(seeds) for slot, seeds in step.keys.items() if slot not in values}
+        return values | missing
 
-    trace = Trace(graph, captures, xla or _tensorflow.in_xla_context())
-    actors = [op for op in graph.get_operations() if reader.may_act(op)]
-    view = View(dict(zip(specs, graph.inputs)), dict(zip(slots, graph.outputs)), actors, set(actors))
-    program = trace.read(view)
-    trace.digest = program.digest
-    if tf.executing_eagerly() and (changing := constants.changing(program)):
-        view.inputs |= {captures.slot(value): graph.get_tensor_by_name(n) for n, value in changing.items()}
-        program = trace.read(view)
-    sources, trace.has_custom_gradient = view.sources(), program.has(Gradient.CUSTOM)
-    if not (trace.has_custom_gradient or program.has(Gradient.LOOPGRAD)):
-        visible = constants.visible(graph, view.inputs.values())
-        trace.identity = program.digest, tuple(sources.items()), visible, trace.xla
-        trace.to_hide = constants.data(view.inputs.values())
-    return Step(program, sources, trace, lambda: view)
+    def derive(self, how: Hashable, build: Callable[[View], Any]) -> tuple["TracedStep", Any]:
+        """The step that `build` makes of a copy of this one's view, and what `build` returned.
+
+        `how` says in full what `build` does, so that an equal body's result can be used again.
+        """
+        trace, lineage = self.trace, (*self.lineage, how)
+        built = functools.cache(lambda: trace.extend(self.view(), build))
+        found = trace.derivatives.get((trace.identity, lineage), lambda: trace.read(*built(), len(lineage)))
+        return TracedStep(found.step, found.sources, trace, lambda: built()[0], lineage), found.description

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from loopgrad._errors import UnsupportedError
+from loopgrad._base.errors import UnsupportedError
+from loopgrad.keras import _leftovers
+
+_leftovers.register()
 
 __all__ = ["RNN", "Recompute"]
 

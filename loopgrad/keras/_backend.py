@@ -2,7 +2,7 @@
 
 import keras
 
-from loopgrad._errors import UnsupportedError
+from loopgrad._base.errors import UnsupportedError
 
 _PRIVATE_NAMES = {"Layer": ("_flatten_layers",), "RNN": ("_maybe_config_dropout_masks", "inner_loop")}
 

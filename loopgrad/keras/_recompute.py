@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-import loopgrad
-from loopgrad._errors import LoopgradTypeError
+from loopgrad._api.custom.recompute import recompute
+from loopgrad._base.errors import LoopgradTypeError
 from loopgrad.keras import _effects
 from loopgrad.keras._backend import require_tensorflow
 
@@ -60,7 +60,7 @@ class Recompute(keras.layers.Wrapper):
             return outputs, _effects.masks_of(outputs), effects.losses, effects.updates
 
         masks = _effects.masks_of((args, kwargs))
-        outputs, masks, losses, updates = loopgrad.recompute(body)(args, kwargs, masks)
+        outputs, masks, losses, updates = recompute(body)(args, kwargs, masks)
         _effects.attach_masks(outputs, masks)
         _effects.apply_updates(updates)
         self.add_loss(losses)

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-import loopgrad
+from loopgrad._api.loops.scan import scan
 from loopgrad.keras import _effects
 
 
@@ -41,20 +41,22 @@ class Steps:
         # The carry needs the output only if a later step or the result repeats it. It is usually there
         # already, as a state, and a second copy would enlarge every checkpoint.
         repeats = not layer.return_sequences or (mask is not None and not layer.zero_output_for_mask)
-        place = next((i for i, state in enumerate(new_states) if state is output), None) if repeats else None
+        position = (
+            next((i for i, state in enumerate(new_states) if state is output), None) if repeats else None
+        )
         try:
-            held = [*states, tf.zeros_like(output)] if repeats and place is None else states
-            carry, outputs = self._scan((held, losses, effects.updates), over, place)
+            held = [*states, tf.zeros_like(output)] if repeats and position is None else states
+            carry, outputs = self._scan((held, losses, effects.updates), over, position)
         except _OutputIsNoStateError:
-            held, place = [*states, tf.zeros_like(output)], None
-            carry, outputs = self._scan((held, losses, effects.updates), over, place)
+            held, position = [*states, tf.zeros_like(output)], None
+            carry, outputs = self._scan((held, losses, effects.updates), over, position)
         held, losses, updates = carry
         _effects.apply_updates(updates)
 
         if layer.return_sequences:
             output = _swap_batch_and_time(tf.reverse(outputs, [0]) if layer.go_backwards else outputs)
         else:
-            output = held[-1 if place is None else place]
+            output = held[-1 if position is None else position]
             if mask is not None:
                 output = _where(over["shown"][0 if layer.go_backwards else -1], output, tf.zeros_like(output))
         return output, tf.nest.pack_sequence_as(self.initial_state, held[: len(states)]), losses
@@ -68,10 +70,10 @@ class Steps:
             output, new_states = self.layer.cell(inputs, nested, **self.cell_kwargs)
         return output, tf.nest.flatten(new_states), effects
 
-    def _scan(self, init: Any, over: dict[str, tf.Tensor], place: int | None) -> tuple[Any, Any]:
+    def _scan(self, init: Any, over: dict[str, tf.Tensor], position: int | None) -> tuple[Any, Any]:
         """The carry is (held, losses, updates). `held` is the states, and then the output if it has room.
 
-        `place` says which state is also the output.
+        `position` says which state is also the output.
         """
         layer, count = self.layer, len(tf.nest.flatten(self.initial_state))
 
@@ -79,20 +81,20 @@ class Steps:
         def step(carry: Any, now: dict[str, tf.Tensor]) -> tuple[Any, Any]:
             before, losses, updates = carry
             output, held, effects = self._call_cell(now["input"], before[:count], updates)
-            if place is not None and held[place] is not output:
+            if position is not None and held[position] is not output:
                 raise _OutputIsNoStateError
             if len(before) > count:
                 held = [*held, output]
             if "mask" in now:
                 held = [_where(now["mask"], new, old) for new, old in zip(held, before, strict=True)]
-                if place is not None or len(before) > count:
-                    output = held[-1 if place is None else place]
+                if position is not None or len(before) > count:
+                    output = held[-1 if position is None else position]
                 output = _where(now["shown"], output, tf.zeros_like(output))
             for loss in effects.losses:
                 losses = [losses[0] + tf.reduce_sum(tf.cast(loss, losses[0].dtype))]
             return (held, losses, effects.updates), output if layer.return_sequences else None
 
-        return loopgrad.scan(
+        return scan(
             step,
             init,
             over,

@@ -13,7 +13,8 @@ from fuzz.interpreter import Call
 from fuzz.modes import MODES
 from fuzz.ops import OPS
 from fuzz.program import listing
-from loopgrad import _cache, _thresholds
+from loopgrad._base import cache
+from loopgrad._planning.target import thresholds_of
 
 TOLERANCE = 1e-8
 
@@ -58,9 +59,9 @@ def _check(program, kept):
     try:
         with contextlib.ExitStack() as settings:
             if program.as_if_large:
-                settings.enter_context(_thresholds.replaced(harness.AS_IF_LARGE))
+                settings.enter_context(thresholds_of(harness.AS_IF_LARGE))
             if program.verifying:
-                settings.enter_context(_cache.verifying())
+                settings.enter_context(cache.verifying())
             actual = _in_mode(program, call)
     except Exception as error:
         return _judge(program, error)
@@ -114,7 +115,7 @@ def _judge(program, error):
     reference = Call(program)
     harness.taped(reference.function, list(reference.trainable.values()), program.order)(*reference.args)
     # AutoGraph may have wrapped the error, so its type is not enough.
-    if _cache.StaleEntryError.__name__ not in summary:
+    if cache.StaleEntryError.__name__ not in summary:
         try:
             _in_mode(program, Call(program))
         except Exception as plain_error:

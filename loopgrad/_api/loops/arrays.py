@@ -1,0 +1,127 @@
+"""TensorArrays as carries."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.errors import LoopgradTypeError, UnsupportedError
+from loopgrad._base.tensors import is_inexact
+from loopgrad._ir.lists import written_into
+from loopgrad._ir.program import Gradient
+from loopgrad._tracing.reader import Reader
+from loopgrad._tracing.trace import TracedStep
+
+
+class ArrayLeaf:
+    """Carried as its list, or, where XLA runs the loop, as the stacked tensor that XLA makes of a list."""
+
+    def __init__(self, name: str, array: tf.TensorArray) -> None:
+        if array.handle is not None:
+            raise UnsupportedError(
+                f"{name} is a TensorFlow 1 TensorArray. Call tf.compat.v1.enable_control_flow_v2() first."
+            )
+        self.name, self.array, self.element_shape = name, array, array.element_shape
+        self.spec = tf.TensorSpec([], tf.variant)
+        # An eager array does not note the shape of what `unstack` put in it.
+        shapes = {element.shape for element in tf_private.eager_elements(array) or () if element is not None}
+        if len(shapes) == 1 and tf_private.infers_shape(array):
+            self.element_shape = shapes.pop()
+
+    def make_dense(self) -> None:
+        if self.array.dynamic_size:
+            raise UnsupportedError(
+                f"{self.name} has dynamic_size=True, but under XLA shapes must stay fixed. Give it a size, "
+                "or do not force compiling."
+            )
+        if self.element_shape.is_fully_defined():
+            size = tf.get_static_value(self.array.size())
+            self.spec = tf.TensorSpec([size, *self.element_shape], self.array.dtype)
+
+    def specs(self) -> list[tf.TensorSpec]:
+        return [self.spec]
+
+    def pack(self, tensors: Sequence[tf.Tensor]) -> tf.TensorArray:
+        (flow,) = tensors
+        if self.spec.dtype != tf.variant:
+            flow = tf.raw_ops.TensorListFromTensor(tensor=flow, element_shape=self._known_shape)
+        if not tf.executing_eagerly():
+            return tf_private.array_with_flow(self.array, flow, self.element_shape)
+        size = int(tf.raw_ops.TensorListLength(input_handle=flow))
+        if self.element_shape.is_fully_defined() and size:
+            elements = tf.unstack(self._stacked(flow))
+        else:
+            options = {"input_handle": flow, "element_shape": -1, "element_dtype": self.array.dtype}
+            elements = [tf.raw_ops.TensorListGetItem(index=i, **options) for i in range(size)]
+        return tf_private.eager_array(self.array, elements, self.element_shape)
+
+    @property
+    def _known_shape(self) -> Any:
+        if self.element_shape.rank is None:
+            return -1
+        return tf.constant([-1 if size is None else size for size in self.element_shape], tf.int32)
+
+    def _stacked(self, flow: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.TensorListStack(
+            input_handle=flow, element_shape=self._known_shape, element_dtype=self.array.dtype
+        )
+
+    def _listed(self, elements: Sequence[tf.Tensor | None]) -> tf.Tensor:
+        """A list of these, as one op. TensorFlow has no forward mode for the ops that write to a list."""
+        written = {index: element for index, element in enumerate(elements) if element is not None}
+
+        def build(*items: tf.Tensor) -> tf.Tensor:
+            flow = tf.raw_ops.TensorListReserve(
+                element_shape=self._known_shape, num_elements=len(elements), element_dtype=self.array.dtype
+            )
+            for index, item in zip(written, items):
+                flow = tf.raw_ops.TensorListSetItem(input_handle=flow, index=index, item=item)
+            return flow
+
+        def split(cotangent: tf.Tensor) -> list[tf.Tensor]:
+            return [
+                tf.raw_ops.TensorListGetItem(
+                    input_handle=cotangent, index=i, element_shape=tf.shape(item), element_dtype=item.dtype
+                )
+                for i, item in written.items()
+            ]
+
+        def linear(*items: tf.Tensor) -> list[tf.Tensor]:
+            with tf_private.stop_recording():
+                flow = build(*items)
+            tf_private.record_operation("LoopgradList", [flow], list(items), split, linear)
+            return [flow]
+
+        items = written.values()
+        return linear(*items)[0] if tf.executing_eagerly() and is_inexact(self.array.dtype) else build(*items)
+
+    def unpack(self, array: tf.TensorArray) -> list[tf.Tensor]:
+        elements = tf_private.eager_elements(array)
+        flow = array.flow if elements is None else self._listed(elements)
+        if self.spec.dtype == tf.variant:
+            return [flow]
+        if (
+            not array.element_shape.is_fully_defined()
+            and tf.is_symbolic_tensor(flow)
+            and flow.op.type == "TensorListReserve"
+        ):
+            return [tf.zeros(self.spec.shape, array.dtype)]  # XLA cannot stack a list that was never written.
+        return [tf.ensure_shape(self._stacked(flow), self.spec.shape)]
+
+    def accept(self, array: Any) -> list[tf.Tensor]:
+        if not isinstance(array, tf.TensorArray) or array.dtype != self.array.dtype:
+            raise LoopgradTypeError(
+                f"{self.name} enters the body as a TensorArray of {self.array.dtype.name} and leaves it as "
+                f"{array!r}. Return the array that its write method gives."
+            )
+        self.element_shape = array.element_shape
+        return self.unpack(array)
+
+
+def is_only_written(traced: TracedStep, slot: str) -> bool:
+    """Whether neither the step nor its gradient reads an element of the list that it carries in `slot`."""
+    step = traced.step
+    # A custom gradient may use a read that no result needs.
+    program = Reader().whole(traced.trace.graph) if step.gradient is Gradient.CUSTOM else step.program
+    return written_into(program, {step.program.labels.index(slot)}) == {step.outputs.index(slot)}

@@ -1,0 +1,32 @@
+"""The options that all four loops share, checked before any work."""
+
+import numbers
+from typing import Any
+
+from loopgrad._api.functions import require_function
+from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._engines.loop import Options
+from loopgrad._planning import units
+from loopgrad._planning.target import Target
+
+
+def shared_options(function: str, body: Any, name: Any, jit_compile: Any, memory_limit: Any) -> Options:
+    require_function("body", body)
+    if not (isinstance(jit_compile, bool) or (isinstance(jit_compile, str) and jit_compile == "auto")):
+        raise LoopgradValueError(f'jit_compile must be True, False or "auto", but is {jit_compile!r}.')
+    if name is not None and not isinstance(name, str):
+        raise LoopgradTypeError(f"name must be a string or None, but is {name!r}.")
+    limit = None if memory_limit is None else units.parse(memory_limit)
+    return Options(name or function, jit_compile, limit, Target.current())
+
+
+def positive_or_word(name: str, value: Any, words: tuple[Any, ...]) -> Any:
+    """`value` as a positive int, or one of `words`."""
+    if (value is None or isinstance(value, str)) and value in words:
+        return value
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if is_integer and value > 0:
+        return int(value)
+    error = LoopgradValueError if is_integer or isinstance(value, str) else LoopgradTypeError
+    allowed = " or ".join(["a positive Python integer", *map(repr, words)])
+    raise error(f"{name} must be {allowed}, but is {value!r}.")

@@ -1,0 +1,184 @@
+"""Settles what the user left as "auto": the chunk size and the checkpoints, within `memory_limit`."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._api.loops.over import Over
+from loopgrad._base.cache import Cache
+from loopgrad._base.errors import LoopgradError, LoopgradValueError, UnsupportedError
+from loopgrad._base.tensors import Values, is_differentiable, is_inexact
+from loopgrad._engines.call_sites import CallSite
+from loopgrad._engines.loop import Launcher, Loop, Options
+from loopgrad._engines.recurrence.op import RecurrenceOp
+from loopgrad._engines.recurrence.recurrence import Recurrence
+from loopgrad._engines.sweep.op import SweepOp
+from loopgrad._ir import sizes
+from loopgrad._planning import budget, choice
+from loopgrad._planning.schedule import MOST_STEPS, Schedule
+from loopgrad._planning.units import format_bytes
+from loopgrad._runtime.bind import watched
+from loopgrad._tracing.body import in_body
+from loopgrad._tracing.trace import TracedStep
+
+# The limit of the loop whose body is being traced.
+_enclosing: contextvars.ContextVar[int | None] = contextvars.ContextVar("enclosing", default=None)
+# Trying plans is costly, and an eager training step would try the same ones every time.
+_decisions: Cache[Any] = Cache(256, lambda decision: decision)
+
+
+@contextlib.contextmanager
+def enclosing(options: Options) -> Iterator[None]:
+    """While a body is traced, the loops in it that have no limit of their own aim at half of this loop's."""
+    token = _enclosing.set(_limit(options))
+    try:
+        yield
+    finally:
+        _enclosing.reset(token)
+
+
+def _limit(options: Options) -> int | None:
+    outer = _enclosing.get()
+    return options.memory_limit or (outer and outer // 2)
+
+
+def _site(loop: Loop, inputs: Values) -> CallSite:
+    """The loop as a call with these inputs would run it, with no draw made."""
+    return CallSite(loop, loop.traced[0].captures.read_all() | inputs)
+
+
+def _decided(site: CallSite, question: Hashable, decide: Callable[[], Any]) -> Any:
+    options = site.loop.launcher.options
+    key = site.loop.engine, options, _limit(options), site.specs, site.wanted, site.order, question
+    return _decisions.get(key, decide)
+
+
+def _enforce(options: Options, needed: int, plan: str) -> None:
+    if options.memory_limit is not None and needed > options.memory_limit:
+        raise LoopgradValueError(
+            f"memory_limit is {format_bytes(options.memory_limit)}, but {options.name} needs "
+            f"{format_bytes(needed)} {plan}. The least limit that would do is {needed}."
+        )
+
+
+def _has_limit(site: CallSite) -> bool:
+    """Whether there is a limit to plan for. Raises if the loop's own cannot be checked."""
+    options, shape = site.loop.launcher.options, site.unknown_shape
+    if options.memory_limit is not None and shape is not None:
+        raise LoopgradValueError(
+            f"memory_limit needs to know the shapes, but the body of {options.name} takes a tensor of the "
+            f"unknown shape {shape}. Fix it with tf.ensure_shape, or set chunk_size or checkpoints instead."
+        )
+    return _limit(options) is not None and shape is None
+
+
+def planned_sweep(trace: Callable[[Any], SweepOp], over: Over, chunk_size: Any, options: Options) -> SweepOp:
+    """`trace(size)` makes the sweep for a chunk size. The one returned is the last that it made."""
+
+    @functools.lru_cache(maxsize=1)
+    def traced(size: int | None) -> SweepOp:
+        with enclosing(options):
+            return trace(size)
+
+    def site(size: int | None) -> CallSite:
+        return _site(dataclasses.replace(traced(size), strategy=None), over.inputs)
+
+    if chunk_size != "auto":
+        if options.memory_limit is not None and _has_limit(fixed := site(chunk_size)):
+            needed = _decided(fixed, chunk_size, lambda: fixed.working_bytes)
+            _enforce(options, needed, f'with chunk_size={chunk_size} (a smaller one, or "auto", may fit)')
+        return traced(chunk_size)
+
+    trial = site(options.target.trial_chunk)
+    _refuse_batch_statistics(trial.loop.traced[0])
+    limited = _has_limit(trial)
+
+    def decide() -> tuple[int, int]:
+        if trial.unknown_shape is not None:
+            return options.target.trial_chunk, 0
+        size = budget.fastest_chunk(
+            lambda size: _step_bytes(traced(size), site(size).wanted), over.static_length, options.target
+        )
+        if not limited:
+            return size, 0
+        return budget.chunk_within(_limit(options) or 0, lambda size: site(size).working_bytes, size)
+
+    size, needed = _decided(trial, chunk_size, decide)
+    _enforce(options, needed, "even with chunks of one slice")
+    return traced(size)
+
+
+def _step_bytes(op: SweepOp, wanted: frozenset[str]) -> int:
+    """What one chunk and its gradient hold at a time, with no compiler's help."""
+    steps, specs = [op.sweep.whole], op.sweep.whole.output_specs
+    seeded = frozenset(a.slot for a in op.sweep.accumulators if is_differentiable(specs[a.slot].dtype))
+    with contextlib.suppress(LoopgradError):
+        steps.append(op.pulled(seeded, wanted).sweep.whole)
+    return max(sizes.peak_bytes(step.program) for step in steps)
+
+
+def _refuse_batch_statistics(traced: TracedStep) -> None:
+    for slot in traced.step.writes:
+        if is_inexact(traced.step.specs[slot].dtype):
+            name = getattr(traced.captures.variables.get(slot), "name", "a variable")
+            raise UnsupportedError(
+                f'chunk_size="auto" would change the result: the body writes {name}, as batch statistics are '
+                "written, once for each chunk. Pass an integer chunk_size."
+            )
+
+
+def planned_recurrence(
+    recurrence: Recurrence,
+    traced: TracedStep,
+    inputs: Values,
+    checkpoints: int | str,
+    options: Options,
+    xla: bool,
+) -> RecurrenceOp:
+    """The loop with its schedule. `xla` says that it is certain to be compiled."""
+    target, limit, carry_bytes = options.target, _limit(options), recurrence.carry_bytes
+    length = choice.Length(None if recurrence.length == MOST_STEPS else recurrence.length, recurrence.stops)
+    # Only the call of the gradient can tell for sure that it works in place, so a limit does not count on it.
+    in_place = (
+        carry_bytes >= target.in_place_carry_bytes
+        and limit is None
+        and tf.inside_function()
+        and not in_body.get()
+        and bool(watched(inputs | traced.captures.read_all()))
+    )
+
+    def scheduled(schedule: Schedule) -> RecurrenceOp:
+        return RecurrenceOp((traced,), Launcher(options), recurrence, schedule, in_place)
+
+    preferred = choice.schedule_for(
+        checkpoints, length, carry_bytes, recurrence.product_bytes(target), target
+    )
+    if preferred.stored is None and (xla or options.memory_limit is not None):
+        raise UnsupportedError(
+            f'checkpoints="all" with {"XLA" if xla else "memory_limit"} needs a bound on the length. '
+            'Give a Python integer for the count or maximum_iterations, or use checkpoints="auto".'
+        )
+    if (
+        preferred.stored is None
+        or limit is None
+        or not _has_limit(site := _site(scheduled(preferred), inputs))
+    ):
+        return scheduled(preferred)
+
+    def needs(schedule: Schedule) -> int:
+        return _site(scheduled(schedule), inputs).working_bytes
+
+    def decide() -> tuple[Schedule, int]:
+        if checkpoints != "auto":
+            return preferred, needs(preferred)
+        return budget.schedule_within(limit, needs, preferred, length, carry_bytes, target)
+
+    schedule, needed = _decided(site, checkpoints, decide)
+    plan = "with the fewest checkpoints" if checkpoints == "auto" else f"with checkpoints={checkpoints!r}"
+    _enforce(options, needed, plan)
+    return scheduled(schedule)

@@ -1,0 +1,1 @@
+"""Errors, caches, tensor helpers, and the one door to TensorFlow's private names."""

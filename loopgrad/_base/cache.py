@@ -1,0 +1,68 @@
+"""A bounded cache for what is costly to build: gradient programs and compiled functions."""
+
+import collections
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Generic, TypeVar
+
+from loopgrad._base import tf_private
+
+T = TypeVar("T")
+
+_verifying = contextvars.ContextVar("verifying", default=False)
+
+
+class StaleEntryError(AssertionError):
+    """A key leaves out something that its entry depends on."""
+
+
+@contextlib.contextmanager
+def verifying() -> Iterator[None]:
+    """For tests: every hit builds its entry again, and raises `StaleEntryError` if the two differ."""
+    token = _verifying.set(True)
+    try:
+        yield
+    finally:
+        _verifying.reset(token)
+
+
+class Cache(Generic[T]):
+    """Keeps the most recently used entries. Two threads may build one entry; both get the first.
+
+    TensorFlow's global settings are part of every key.
+
+    Args:
+      size: The most entries to keep.
+      content: What must be equal in two entries that were built for one key.
+    """
+
+    def __init__(self, size: int, content: Callable[[T], object]) -> None:
+        self._size, self._content = size, content
+        self._entries: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
+        self._lock = threading.Lock()
+        self.builds = 0
+
+    def get(self, key: Hashable, build: Callable[[], T], keep: Callable[[T], bool] = lambda _: True) -> T:
+        """The entry for `key`. One that has to be built is stored if `keep` says so."""
+        key = key, tf_private.switches()
+        with self._lock:
+            if (value := self._entries.get(key)) is not None:
+                self._entries.move_to_end(key)
+        # Outside the lock: building traces, and tracing may come back here for a nested loop.
+        if value is not None:
+            if _verifying.get() and (old := self._content(value)) != (new := self._content(build())):
+                raise StaleEntryError(f"The entry for {key} is {old}, but would now be {new}.")
+            return value
+        value = build()
+        with self._lock:
+            self.builds += 1
+            if keep(value):
+                value = self._entries.setdefault(key, value)
+            while len(self._entries) > self._size:
+                self._entries.popitem(last=False)
+        return value
+
+    def __len__(self) -> int:
+        return len(self._entries)

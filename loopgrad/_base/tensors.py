@@ -1,0 +1,124 @@
+"""Small helpers on tensors that the packages share."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.errors import LoopgradTypeError
+
+# Tensors by slot name. Every step, kernel and op in loopgrad takes and returns one of these.
+Values = dict[str, tf.Tensor]
+# For fields that may be left out. Nothing changes a dict of values that it was given.
+NO_VALUES: Values = {}
+# A number of steps: known while tracing, or not.
+Count: TypeAlias = int | tf.Tensor
+
+# Names loopgrad's own assertions, so that an enclosing compiled loop can carry them out itself.
+CHECK_NAME = "loopgrad_check"
+
+
+def is_inexact(dtype: tf.DType) -> bool:
+    return dtype.is_floating or dtype.is_complex
+
+
+def is_differentiable(dtype: tf.DType) -> bool:
+    return is_inexact(dtype) or dtype == tf.variant
+
+
+def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def dimension(tensor: tf.Tensor, axis: int) -> Count:
+    """The length of an axis, as a Python integer if it is known."""
+    known = None if tensor.shape.rank is None else tensor.shape[axis]
+    return tf.shape(tensor)[axis] if known is None else known
+
+
+def shape_of(tensor: tf.Tensor) -> Any:
+    """A shape argument for TensorFlow ops that keeps all that is known statically."""
+    if tensor.shape.rank is None:
+        return tf.shape(tensor)
+    return [dimension(tensor, axis) for axis in range(tensor.shape.rank)]
+
+
+def prepend(size: Count, shape: Any) -> Any:
+    return [size, *shape] if isinstance(shape, list) else tf.concat([[size], shape], 0)
+
+
+def check(condition: tf.Tensor, *message: Any) -> tf.Operation | None:
+    """Assert at run time. XLA drops assertions, so this only acts outside compiled code."""
+    if tf.executing_eagerly():
+        return tf.debugging.Assert(condition, list(message))
+    return tf.raw_ops.Assert(condition=condition, data=list(message), name=CHECK_NAME)
+
+
+def after(dependencies: list[Any], values: Any) -> Any:
+    """A nest of tensors, available only once `dependencies` have run."""
+    if tf.executing_eagerly() or not dependencies:
+        return values
+    with tf.control_dependencies(dependencies):
+        return tf.nest.map_structure(tf.identity, values)
+
+
+def as_tensor(name: str, value: Any) -> tf.Tensor:
+    """`value` as a dense tensor. A variable is read."""
+    if not isinstance(value, tf.RaggedTensor | tf.SparseTensor | tf.TensorArray):
+        with contextlib.suppress(TypeError, ValueError):
+            return tf.convert_to_tensor(value)
+    raise LoopgradTypeError(
+        f"{name} is a {type(value).__name__}, which is not a dense tensor. Use a tensor, a variable or a "
+        "NumPy array of numbers."
+    )
+
+
+def leaves_with_paths(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    return list(zip(tf_private.leaf_paths(nest), tf.nest.flatten(nest)))
+
+
+def leaves_with_names(nest: Any, root: str) -> list[tuple[str, Any]]:
+    """Each leaf with its place as users would write it: `init['h'][0]`."""
+
+    def name(path: tuple[Any, ...]) -> str:
+        text, node = root, nest
+        for key in path:
+            is_field = isinstance(key, str) and not isinstance(node, Mapping)
+            text, node = (
+                (f"{text}.{key}", getattr(node, key, None))
+                if is_field
+                else (f"{text}[{key!r}]", node and node[key])
+            )
+        return text
+
+    return [(name(path), leaf) for path, leaf in leaves_with_paths(nest)]
+
+
+def element(vector: tf.Tensor, position: int) -> tf.Tensor:
+    """One entry of an index vector, straight from the op that packed it if there is one."""
+    if (known := tf.get_static_value(vector)) is not None:
+        return tf.constant(known[position])
+    return vector.op.inputs[position] if vector.op.type == "Pack" else vector[position]
+
+
+def run_along(tensor: tf.Tensor, axis: int, start: Count, length: Count) -> tf.Tensor:
+    """`length` entries of one axis from `start` on."""
+    axes = range(tensor.shape.rank)
+    sizes = [length if i == axis else dimension(tensor, i) for i in axes]
+    return tf.slice(tensor, [start if i == axis else 0 for i in axes], sizes)
+
+
+def nonempty(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+    """`tensor`, with one entry of zeros along `axis` if it has none."""
+    length: Count = dimension(tensor, axis)
+    if isinstance(length, int) and length > 0:
+        return tensor
+    missing = tf.one_hot(axis, tf.rank(tensor), dtype=tf.int32) * tf.maximum(1 - length, 0)
+    padded = tf.pad(
+        tensor, tf.stack([tf.zeros_like(missing), missing], 1), constant_values=tf.zeros([], tensor.dtype)
+    )
+    if tensor.shape.rank is not None:
+        padded.set_shape([None if i == axis else size for i, size in enumerate(tensor.shape)])
+    return padded

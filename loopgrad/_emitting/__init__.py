@@ -1,0 +1,1 @@
+"""Writes a program into a graph."""

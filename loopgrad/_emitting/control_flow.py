@@ -1,0 +1,131 @@
+"""Writes calls, conditionals and loops, through which the effects of their ops travel as tensors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._emitting import draws, optionals
+from loopgrad._emitting.frame import Effects, Emit, Frame, Handle, shaped
+from loopgrad._ir.program import Node, Program
+
+Run = Callable[[Frame], Sequence[Any]]
+
+
+def _tensors(results: Sequence[Any]) -> dict[int, Any]:
+    return {i: r for i, r in enumerate(results) if isinstance(r, tf.Tensor) or optionals.is_optional(r)}
+
+
+def _enclosed(run: Run, frame: Frame, results: list[Any]) -> tuple[Any, ...]:
+    """The inside of a function or a branch. Handles cannot leave it, so they go to `results`."""
+    inner = frame.fork()
+    results[:] = run(inner)
+    # Control flow needs at least one result.
+    return _tensors(results), inner.effects, tf.constant(0)
+
+
+def _merged(results: list[Any], returned: tuple[Any, ...], frame: Frame) -> list[Any]:
+    tensors, frame.effects, _ = returned
+    return [tensors.get(i, result) for i, result in enumerate(results)]
+
+
+def call(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> Sequence[Any]:
+    run, compiled = functools.partial(emit, node.bodies[0], inputs), node.is_compiled_call
+    return in_function(run, frame, compiled) if compiled or node.flag("_noinline") else run(frame)
+
+
+def in_function(run: Run, frame: Frame, compiled: bool) -> list[Any]:
+    """Run in a function that is compiled, or else one that the optimizer will not inline."""
+    # A compiled one cannot take the logs, and has no use for them.
+    logs = frame.effects.logs
+    inner = frame.fork(effects=frame.effects._replace(logs={}), xla=True) if compiled else frame
+    results: list[Any] = []
+    function = tf.function(
+        lambda: _enclosed(run, inner, results),
+        autograph=False,
+        jit_compile=compiled or None,
+        experimental_attributes=None if compiled else {"_noinline": True},
+    )
+    results = _merged(results, function.get_concrete_function()(), frame)
+    frame.update(logs=logs | frame.effects.logs)
+    return results
+
+
+def branch(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> list[Any]:
+    selector, *arguments = inputs
+    results: list[list[Any]] = [[] for _ in node.bodies]
+    branches = [
+        functools.partial(_enclosed, functools.partial(emit, body, arguments), frame, found)
+        for body, found in zip(node.bodies, results)
+    ]
+    if frame.xla and any(name and s.dtype == tf.variant for name, s in zip(node.outputs, node.specs)):
+        branches = _with_equal_optionals(branches)
+    if node.type.endswith("Case"):
+        returned = tf.switch_case(selector, branches)
+    else:
+        returned = tf.cond(selector, *branches)
+    handles = [{value if isinstance(value, Handle) else None for value in found} for found in zip(*results)]
+    agreed = [found.pop() if len(found) == 1 else None for found in handles]
+    return _merged(agreed, returned, frame)
+
+
+def _with_equal_optionals(branches: list[Any]) -> list[Any]:
+    """Each branch is traced ahead, since it has to return what the others put in their optionals too."""
+    functions = [tf.function(branch, autograph=False).get_concrete_function() for branch in branches]
+    alternatives = [function.structured_outputs[0] for function in functions]
+
+    def run(function: Any) -> tuple[Any, ...]:
+        results, *rest = function()
+        return {
+            i: optionals.filled(r, [other[i] for other in alternatives]) for i, r in results.items()
+        }, *rest
+
+    return [functools.partial(run, function) for function in functions]
+
+
+def loop(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> list[Any]:
+    cond, body = node.bodies
+    moving = [i for i, name in enumerate(body.outputs) if name and body.origins.get(name) != i]
+    if any(optionals.is_optional(inputs[i]) for i in moving):
+        raise optionals.HeldOptionalError.of(node.type)
+
+    def run(
+        program: Program, turn: tf.Tensor, values: Sequence[Any], effects: Effects
+    ) -> tuple[list[Any], Effects]:
+        arguments = list(inputs)
+        for i, value in zip(moving, values):
+            arguments[i] = value
+        keys = {slot: draws.fold(key, turn, node.site) for slot, key in frame.keys.items() if node.site}
+        inner = frame.fork(effects=effects, keys=keys)
+        return emit(program, arguments, inner), inner.effects
+
+    def proceed(turn: tf.Tensor, values: Sequence[Any], effects: Effects) -> tuple[Any, ...]:
+        (go,), effects = run(cond, turn, values, effects)
+        return turn, effects.while_valid(tf.reshape(go, [])), list(values), effects
+
+    # A condition with effects runs at the end of the body, where they can be carried on.
+    carried = any(inner.has_effects for inner in cond.nodes)
+
+    def step(turn: tf.Tensor, go: tf.Tensor, values: Sequence[Any], effects: Effects) -> tuple[Any, ...]:
+        results, effects = run(body, turn, values, effects)
+        values = [shaped(results[i], body.specs[i]) for i in moving]
+        return proceed(turn + 1, values, effects) if carried else (turn + 1, go, values, effects)
+
+    start = (tf.constant(0), [shaped(inputs[i], body.specs[i]) for i in moving], frame.effects)
+    scalar = tf.TensorShape([])
+    _, _, values, effects = tf.while_loop(
+        lambda turn, go, values, effects: go if carried else proceed(turn, values, effects)[1],
+        step,
+        proceed(*start) if carried else (start[0], tf.constant(True), *start[1:]),
+        shape_invariants=(
+            scalar,
+            scalar,
+            [body.specs[i].shape for i in moving],
+            tf.nest.map_structure(lambda value: value.shape, frame.effects),
+        ),
+        parallel_iterations=node.attrs["parallel_iterations"].i,
+    )
+    frame.effects = effects
+    final = dict(zip(moving, values))
+    return [final.get(i, value) for i, value in enumerate(inputs)]

@@ -1,0 +1,53 @@
+"""What engines write steps with."""
+
+import functools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Values
+from loopgrad._emitting import draws, nodes
+from loopgrad._emitting.frame import Effects, Frame, Handle
+from loopgrad._ir.slots import INDEX, cursor_slot, log_slot
+from loopgrad._ir.step import Step
+from loopgrad._lowering import passes
+from loopgrad._lowering.mode import Mode
+from loopgrad._planning.target import Target
+
+
+class Emitter:
+    """For one kernel. A step is lowered once, however often it is written."""
+
+    def __init__(self, mode: Mode, target: Target) -> None:
+        self.mode, self.target, self.xla = mode, target, Mode.XLA in mode
+        self._lowered = functools.cache(passes.lowered)
+
+    def first_effects(self, steps: Sequence[Step], inputs: Values, checked: bool) -> Effects:
+        """What `steps` hand from one run to the next, as it is before the first."""
+        sites = {site: recalled for step in steps for site, recalled in step.logs.items()}
+        return Effects(
+            variables={slot: inputs[slot] for step in steps for slot in step.writes},
+            logs={log_slot(s): _empty_log() for s, recalled in sites.items() if not recalled},
+            cursors={cursor_slot(site): tf.constant(0) for site in sites},
+            verdict=(tf.constant(True),) if checked and self.mode == Mode.COMPILED else (),
+        )
+
+    def run(
+        self, step: Step, inputs: Values, effects: Effects, mode: Mode = Mode.GRAPH
+    ) -> tuple[Values, Effects]:
+        """Write the step into the current graph. `mode` adds to the kernel's own."""
+        mode |= self.mode | (Mode.CHECKED if effects.verdict else Mode.GRAPH)
+        program = self._lowered(step.program, mode, self.target)
+        keys = {slot: draws.fold(inputs[slot], inputs.get(INDEX, 0), "step") for slot in step.keys}
+        frame = Frame(inputs, effects, keys, self.xla)
+        arguments = [Handle(slot) if slot in step.handles else inputs.get(slot) for slot in program.labels]
+        outputs = nodes.emit(program, arguments, frame)
+        return {
+            slot: value for slot, name, value in zip(step.outputs, program.outputs, outputs) if name
+        }, frame.effects
+
+
+def _empty_log() -> tf.Tensor:
+    return tf.raw_ops.EmptyTensorList(
+        element_shape=tf.constant([], tf.int32), max_num_elements=-1, element_dtype=tf.string
+    )

@@ -1,0 +1,68 @@
+"""What a program sees besides its arguments, while it is emitted."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Values
+from loopgrad._ir.program import Program
+
+
+class Effects(NamedTuple):
+    """What ops change, as plain tensors. One run of a step hands it to the next."""
+
+    # The values of the variables that are written.
+    variables: Values
+    # The results of the stored ops, and how many each has had.
+    logs: Values
+    cursors: Values
+    # Whether every check of a compiled loop has held so far. It is empty where nothing is checked.
+    verdict: tuple[tf.Tensor, ...] = ()
+
+    def while_valid(self, condition: tf.Tensor) -> tf.Tensor:
+        """After a failed check, such as that of an index which XLA has clamped, a loop might never end."""
+        return condition & self.verdict[0] if self.verdict else condition
+
+
+@dataclasses.dataclass(frozen=True)
+class Handle:
+    """Stands for a resource, whose value (or real handle, if it is no variable) is in a slot."""
+
+    slot: str
+
+
+@dataclasses.dataclass
+class Frame:
+    inputs: Values
+    effects: Effects
+    # The random keys, by slot.
+    keys: Values
+    xla: bool
+
+    def __getitem__(self, slot: str) -> tf.Tensor:
+        return self.effects.variables[slot] if slot in self.effects.variables else self.inputs[slot]
+
+    def fork(self, **changes: Any) -> "Frame":
+        return dataclasses.replace(self, **changes)
+
+    def update(self, **changes: Any) -> None:
+        self.effects = self.effects._replace(**changes)
+
+
+# Writes a program, given its arguments, and returns its outputs.
+Emit = Callable[[Program, Sequence[Any], Frame], list[Any]]
+
+
+def shaped(value: Any, spec: tf.TensorSpec) -> Any:
+    """Give back what the body knew about a shape, through `set_shape` for one."""
+    if (
+        isinstance(value, tf.Tensor)
+        and value.dtype != tf.variant
+        and not value.shape.is_subtype_of(spec.shape)
+    ):
+        value = tf.identity(value)  # The same tensor may stand elsewhere, where the claim does not hold.
+        if value.shape.is_compatible_with(spec.shape):
+            value.set_shape(spec.shape)
+    return value

@@ -1,0 +1,147 @@
+"""Writes a lowered program into the current graph, node by node."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.tensors import CHECK_NAME
+from loopgrad._emitting import control_flow, draws, optionals, tiles, variables
+from loopgrad._emitting.frame import Frame, Handle, shaped
+from loopgrad._ir import ops
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Node, Program
+from loopgrad._ir.slots import cursor_slot, key_slot, log_slot
+
+_HANDS_ON = ("Identity", "IdentityN", "NoOp")
+
+
+def emit(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]:
+    """The program's outputs. Its effects are left in `frame`."""
+    with contextlib.nullcontext() if frame.xla else unclustered():
+        return _emit(program, arguments, frame)
+
+
+def _emit(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]:
+    values: dict[str, Any] = {"": None}
+    values |= {name: _described(value, name, program) for name, value in zip(program.inputs, arguments)}
+    # For each node, what a control dependency on it has to wait for.
+    awaited: dict[str, Sequence[Any]] = {}
+    for node in program.nodes:
+        inputs = [values[name] for name in node.inputs]
+        guards = [guard for name in node.controls for guard in awaited.get(name, ())]
+        with contextlib.ExitStack() as scope:
+            if guards:
+                scope.enter_context(tf.control_dependencies(guards))
+            if node.device:
+                scope.enter_context(tf.device(node.device))
+            if node.kind is Kind.ONCE and not (node.is_own_check and frame.effects.verdict):
+                awaited[node.name] = [op := _copy(node, inputs, frame)]
+                results = op.outputs
+            else:
+                results = _results(node, inputs, frame)
+                if guards and node.type in _HANDS_ON and not frame.xla:
+                    results = [tf.identity(r) if isinstance(r, tf.Tensor) else r for r in results]
+                if not (node.derived or frame.xla):
+                    awaited[node.name] = [r for r in results if isinstance(r, tf.Tensor)] or guards
+        for name, spec, result in zip(node.outputs, node.specs, results):
+            if name:
+                values[name] = _described(shaped(result, spec), name, program)
+    return [values[name] for name in program.outputs]
+
+
+def unclustered() -> contextlib.AbstractContextManager[Any]:
+    """Keeps new ops from auto-clustering, which would compile a draw or a tie in only one pass."""
+    return tf.xla.experimental.jit_scope(compile_ops=False)
+
+
+def _described(value: Any, name: str, program: Program) -> Any:
+    """Give back what the body knew about a variant's content."""
+    if name in program.handle_data and isinstance(value, tf.Tensor) and not tf_private.handle_data(value):
+        value = tf.identity(value)
+        tf_private.set_handle_data(value, program.handle_data[name])
+    return value
+
+
+def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
+    if node.type in _HANDS_ON:
+        return inputs
+    if node.tiling:
+        return tiles.emit(node, node.tiling, inputs, functools.partial(emit, frame=frame))
+    if ops.has(node, ops.BRANCH):
+        return control_flow.branch(node, inputs, frame, emit)
+    if ops.has(node, ops.LOOP):
+        return control_flow.loop(node, inputs, frame, emit)
+    if node.bodies:
+        return control_flow.call(node, inputs, frame, emit)
+    if frame.xla and (unwrapped := optionals.emit(node, inputs)) is not None:
+        return unwrapped
+    if node.kind is Kind.STORED and not node.derived:
+        return _stored(node, inputs, frame)
+    if node.kind is Kind.ONCE:
+        frame.update(verdict=(frame.effects.verdict[0] & inputs[0],))
+        return []
+    if node.isolated:
+        return control_flow.in_function(functools.partial(_simple, node, inputs), frame, compiled=True)
+    return _simple(node, inputs, frame)
+
+
+def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
+    """An op that holds no others. A draw is a function of a seed, and a variable is its value."""
+    if node.kind is Kind.DRAW:
+        seed = draws.seed(frame.keys[key_slot(node.seeds)], node.site)
+        return (node.expansion or draws.TWINS[node.type])(node, seed, *inputs)
+    if node.kind is Kind.READ:
+        return (node.expansion or variables.READS[node.type])(node, _value(inputs[0], frame), *inputs[1:])
+    if node.kind is Kind.WRITE:
+        value, *results = variables.WRITES[node.type](node, _value(inputs[0], frame), *inputs[1:])
+        frame.update(variables=frame.effects.variables | {inputs[0].slot: value})
+        return results
+    return node.expansion(node, *inputs) if node.expansion else _copy(node, inputs, frame).outputs
+
+
+def _value(variable: Handle | tf.Tensor | None, frame: Frame) -> tf.Tensor:
+    """A pass may have put the value in place of the handle already."""
+    if isinstance(variable, Handle):
+        return frame[variable.slot]
+    if variable is None or variable.dtype == tf.resource:
+        raise UnsupportedError(
+            "The body picks a variable's handle at run time. Pick between the variables' values instead."
+        )
+    return variable
+
+
+def _copy(node: Node, inputs: Sequence[Any], frame: Frame) -> tf.Operation:
+    tensors = [frame[value.slot] if isinstance(value, Handle) else value for value in inputs]
+    if any(isinstance(old, Handle) and new.dtype != tf.resource for old, new in zip(inputs, tensors)):
+        raise UnsupportedError(
+            f"The body gives a variable's handle to {node.type}. Give it the value instead."
+        )
+    graph = tf.compat.v1.get_default_graph()
+    for function in node.functions:
+        function.add_to_graph(graph)
+    return graph.create_op(
+        node.type,
+        tensors,
+        [spec.dtype for spec in node.specs],
+        attrs=dict(node.attrs),
+        name=CHECK_NAME if node.is_own_check else "call" if node.functions else node.type,
+    )
+
+
+def _stored(node: Node, inputs: Sequence[Any], frame: Frame) -> Sequence[tf.Tensor]:
+    """Run the op and log its results, or read them back. As strings, one log takes any shapes."""
+    log, cursor = log_slot(node.site), cursor_slot(node.site)
+    position = frame.effects.cursors[cursor]
+    frame.update(cursors=frame.effects.cursors | {cursor: position + len(node.specs)})
+    if node.type == ops.RECALL:
+        return [tf.io.parse_tensor(frame[log][position + i], spec.dtype) for i, spec in enumerate(node.specs)]
+    results, entries = _copy(node, inputs, frame).outputs, frame.effects.logs[log]
+    for result in results:
+        entries = tf.raw_ops.TensorListPushBack(input_handle=entries, tensor=tf.io.serialize_tensor(result))
+    frame.update(logs=frame.effects.logs | {log: entries})
+    return results

@@ -1,0 +1,145 @@
+"""Runs loops inside a kernel, and hands the steps' outputs to accumulators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Count, Values, after, check, leaves_with_paths, spec_of
+from loopgrad._engines.accumulators.basic import Accumulator, Extent
+from loopgrad._ir.step import Step
+
+_MOST_AXES, _NO_SHAPE = 32, -2
+# Each accumulator's state, by its slot.
+Totals = dict[str, Values]
+
+
+def _alike(earlier: tf.Tensor, result: tf.Tensor, has_chunk_axis: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """The shape of `result`, and `result` once that is found to be `earlier` or the first."""
+    shape = tf.shape(result)[int(has_chunk_axis) :]
+    padded = tf.pad(shape, [[0, _MOST_AXES - tf.size(shape)]], constant_values=-1)
+    padded.set_shape([_MOST_AXES])
+    message = (
+        "The body's results must have one shape in all the steps. Pad them to a common shape, or carry them "
+        "in a TensorArray with infer_shape=False. One result's shape is"
+    )
+    same = check(tf.reduce_all(tf.equal(padded, earlier) | tf.equal(earlier, _NO_SHAPE)), message, shape)
+    # The graph optimizer would infer the shape from what the result is added to, and fold the check away.
+    agreed = tf.maximum(after([same], padded), earlier)
+    whole = tf.concat([tf.shape(result)[: int(has_chunk_axis)], agreed[: tf.size(shape)]], 0)
+    alike = tf.broadcast_to(result, whole)
+    alike.set_shape(result.shape)
+    return agreed, alike
+
+
+class Accumulation:
+    """The accumulators of one loop, and loops that keep their sums from drifting."""
+
+    def __init__(
+        self,
+        accumulators: Sequence[Accumulator],
+        step: Step,
+        shapes: Mapping[str, Any],
+        inputs: Values,
+        extent: Extent,
+        invariants: Mapping[str, tf.TensorShape] | None = None,
+    ) -> None:
+        self.accumulators, self.extent = accumulators, extent
+        self.specs = {
+            a.slot: spec_of(inputs[a.source]) if a.source else step.output_specs[a.slot] for a in accumulators
+        }
+        self.start: Totals = {
+            a.slot: {a.slot: tf.zeros_like(inputs[a.source])}
+            if self.specs[a.slot].dtype == tf.variant
+            else a.start(shapes[a.slot], self.specs[a.slot].dtype, extent)
+            for a in accumulators
+        }
+        # The shapes that loop variables may take, by their key in the innermost dict.
+        self.invariants = dict(invariants or {})
+        for slot, state in self.start.items():
+            if shapes[slot] is None:
+                self.invariants |= {
+                    name: tf.TensorShape(None) for name, t in state.items() if t.dtype != tf.variant
+                }
+        # The results whose shape may differ from step to step. XLA would refuse that by itself.
+        self.unsettled = [
+            a
+            for a in accumulators
+            if not (
+                extent.xla
+                or a.source
+                or self.specs[a.slot].shape[a.has_chunk_axis(extent) :].is_fully_defined()
+            )
+        ]
+        self.start |= {f"{a.slot} shape": {"shape": tf.fill([_MOST_AXES], _NO_SHAPE)} for a in self.unsettled}
+        self.blocked = any(a.needs_flush(self.start[a.slot]) for a in accumulators)
+
+    def add(self, totals: Totals, outputs: Values, index: tf.Tensor) -> Totals:
+        for accumulator in self.unsettled:
+            name, result = f"{accumulator.slot} shape", outputs[accumulator.slot]
+            shape, result = _alike(totals[name]["shape"], result, accumulator.has_chunk_axis(self.extent))
+            totals = totals | {name: {"shape": shape}}
+            outputs = outputs | {accumulator.slot: result}
+        return totals | {
+            a.slot: a.add(totals[a.slot], outputs, index, self.extent)
+            for a in self.accumulators
+            if a.slot in outputs
+        }
+
+    def finish(self, totals: Totals) -> Values:
+        results: Values = {}
+        for accumulator in self.accumulators:
+            spec = self.specs[accumulator.slot]
+            if spec.dtype == tf.variant:
+                results |= totals[accumulator.slot]
+                continue
+            results |= accumulator.finish(totals[accumulator.slot], spec.dtype, self.extent)
+            if accumulator.stacks and accumulator.source:
+                results[accumulator.slot].set_shape(spec.shape)
+            elif accumulator.stacks and spec.shape.rank is not None:
+                length = self.extent.length if isinstance(self.extent.length, int) else None
+                results[accumulator.slot].set_shape([length, *spec.shape[self.extent.chunk is not None :]])
+        return results
+
+    def loop(self, condition: Callable[..., Any], body: Callable[..., Any], state: tuple[Any, ...]) -> Any:
+        """`tf.while_loop`, one step at a time, where the shapes of the loop variables need no stating."""
+        state = tf.nest.map_structure(tf.convert_to_tensor, tuple(state))
+        shapes = [self.invariants.get(path[-1], tensor.shape) for path, tensor in leaves_with_paths(state)]
+
+        def step(*state: Any) -> Any:
+            result = tf.nest.map_structure(tf.convert_to_tensor, tuple(body(*state)))
+            for tensor, shape in zip(tf.nest.flatten(result), shapes):
+                if tensor.dtype != tf.variant:
+                    tensor.set_shape(shape)
+            return result
+
+        return tuple(
+            tf.while_loop(
+                condition, step, state, tf.nest.pack_sequence_as(state, shapes), parallel_iterations=1
+            )
+        )
+
+    def repeat(
+        self, count: Count, body: Callable[..., Any], totals: Totals, *state: Any, most: int | None = None
+    ) -> tuple[Any, ...]:
+        """`totals, *state = body(i, totals, *state)` for i up to `count`, which `most` may bound."""
+        if isinstance(count, int) and count <= 1:
+            return tuple(body(tf.constant(0), totals, *state)) if count else (totals, *state)
+
+        def run(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
+            return self.loop(
+                lambda i, *_: i < stop, lambda i, *rest: (i + 1, *body(i, *rest)), (start, *state)
+            )
+
+        def block(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
+            stop, totals, *rest = run(start, stop, *state)
+            return stop, totals | {a.slot: a.flush(totals[a.slot]) for a in self.accumulators}, *rest
+
+        size = self.extent.target.sum_block
+        if not self.blocked or (count if isinstance(count, int) else most or size + 1) <= size:
+            return block(0, count, totals, *state)[1:]
+        return self.loop(
+            lambda start, *_: start < count,
+            lambda start, *state: block(start, start + tf.minimum(size, count - start), *state),
+            (0, totals, *state),
+        )[1:]

@@ -1,0 +1,1 @@
+"""The ways to gather an output over all the steps."""

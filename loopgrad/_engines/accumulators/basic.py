@@ -1,0 +1,220 @@
+"""The ways to gather one output over all the steps, and what each asks of the backward pass."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Count, Values, after, check, dimension, is_inexact, prepend, shape_of
+from loopgrad._engines.accumulators import panels
+from loopgrad._ir import sizes
+from loopgrad._planning.target import Target
+from loopgrad._tracing.derivatives import Given
+
+WIDER = {
+    tf.float16: tf.float32,
+    tf.bfloat16: tf.float32,
+    tf.float32: tf.float64,
+    tf.complex64: tf.complex128,
+}
+
+
+def at_least_single(dtype: tf.DType) -> tf.DType:
+    return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Extent:
+    """How many slices a loop covers and in how many steps; `chunk` at a time, or without a chunk axis."""
+
+    length: Count
+    steps: Count
+    target: Target
+    chunk: int | None = None
+    xla: bool = False
+    # The number of steps after which accumulators are told to unload, if they are.
+    block: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Accumulator(Given):
+    """Gathers the step's output `slot`. Its running state is a dict of tensors, keyed by op output."""
+
+    # For a gradient, the input that it belongs to.
+    source: str = ""
+
+    # Whether its result is just the sum of the steps' results, or just those results in order.
+    sums: ClassVar[bool] = False
+    stacks: ClassVar[bool] = False
+
+    def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
+        """The state before the first step. `shape` is that of a step's result, or None if unknown."""
+        raise NotImplementedError
+
+    def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
+        raise NotImplementedError
+
+    def needs_flush(self, state: Values) -> bool:
+        return False
+
+    def flush(self, state: Values) -> Values:
+        """Called after each `sum_block` steps."""
+        return state
+
+    @property
+    def column_axis(self) -> int | None:
+        """The axis of which it would rather write a block of entries at a time, if there is one."""
+        return None
+
+    def unload(self, state: Values, number: tf.Tensor) -> Values:
+        """Called at the end of the block of columns that has this number."""
+        return state
+
+    def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
+        return state
+
+    def as_gradient(self, result: tf.Tensor) -> tf.Tensor:
+        """The finished result in the form of its source."""
+        return result
+
+    def across_replicas(self, results: Values, strategy: tf.distribute.Strategy) -> Values:
+        """Combine the finished results of replicas that had different steps."""
+        return {self.slot: strategy.reduce("sum", results[self.slot], axis=None)}
+
+    def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
+        """What collecting `result` in a graph takes besides `result` itself."""
+        return sizes.size(result) * (3 if drifts(result, extent) else 0) + self.rearranged_bytes(result)
+
+    def rearranged_bytes(self, result: tf.Tensor) -> int:
+        """What `as_gradient` takes."""
+        return 0
+
+    @property
+    def needed(self) -> tuple[str, ...]:
+        """The op outputs that the backward pass takes as well."""
+        return ()
+
+    @property
+    def audits(self) -> tuple["Audit", ...]:
+        """The outputs that `cotangent` adds to the backward step."""
+        return ()
+
+    def has_chunk_axis(self, extent: Extent) -> bool:
+        """Whether axis 0 of a step's result may be shorter in the last step."""
+        return False
+
+
+def drifts(total: tf.Tensor, extent: Extent) -> bool:
+    if total.dtype not in WIDER:
+        return False
+    entries, target = total.shape.num_elements(), extent.target
+    large = entries is not None and entries * total.dtype.size > target.large_sum_bytes
+    block = target.large_sum_block if large else target.sum_block
+    return not isinstance(extent.steps, int) or extent.steps > block
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum(Accumulator):
+    sums = True
+
+    def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
+        block = tf.zeros([] if shape is None else shape, at_least_single(dtype))
+        total = {self.total: tf.cast(block, WIDER[block.dtype])} if drifts(block, extent) else {}
+        return {self.slot: block, **total} | ({self.begun: tf.constant(False)} if shape is None else {})
+
+    @property
+    def begun(self) -> str:
+        """Whether a sum of unknown shape has had a term. It starts as a scalar."""
+        return f"{self.slot} begun"
+
+    @property
+    def total(self) -> str:
+        return f"{self.slot} total"
+
+    def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
+        block, term = state[self.slot], outputs[self.slot]
+        if extent.xla and (total := panels.added_in_panels(block, term, extent.target)) is not None:
+            return state | {self.slot: total}
+        term = tf.cast(term, block.dtype)
+        if self.begun in state:
+            block = tf.cond(state[self.begun], lambda: block, lambda: tf.zeros_like(term))
+            state = state | {self.begun: tf.constant(True)}
+        # Unlike +, add_n refuses results whose shape changes.
+        is_fixed = (
+            block.shape.is_fully_defined() and term.shape.is_fully_defined() and term.dtype != tf.variant
+        )
+        return state | {self.slot: block + term if is_fixed else tf.add_n([block, term])}
+
+    def needs_flush(self, state: Values) -> bool:
+        return self.total in state
+
+    def flush(self, state: Values) -> Values:
+        if self.total not in state:
+            return state
+        block, total = state[self.slot], state[self.total]
+        return state | {self.slot: tf.zeros_like(block), self.total: total + tf.cast(block, total.dtype)}
+
+    def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
+        return {self.slot: tf.cast(self.flush(state).get(self.total, state[self.slot]), dtype)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Audit(Sum):
+    """An integer sum that shows whether a backward pass recomputed what the forward pass computed."""
+
+    # The input that it must equal, and the error if it does not.
+    expected: str = ""
+    message: str = ""
+
+    def settled(self, inputs: Values, outputs: Values, can_raise: bool) -> Values:
+        """The other outputs. They raise if the audit fails, or else are NaN."""
+        passed = tf.reduce_all(tf.equal(outputs[self.slot], inputs[self.expected]))
+        rest = {slot: value for slot, value in outputs.items() if slot != self.slot}
+        if can_raise:
+            return after([check(passed, self.message)], rest)
+        inexact = {slot: value for slot, value in rest.items() if is_inexact(value.dtype)}
+        return rest | {s: tf.where(passed, t, tf.constant(float("nan"), t.dtype)) for s, t in inexact.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack(Accumulator):
+    """Results in order along axis 0. Its cotangent is sliced in turn."""
+
+    stacks = True
+
+    def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
+        return sizes.size(result)
+
+    def has_chunk_axis(self, extent: Extent) -> bool:
+        return extent.chunk is not None
+
+    def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
+        if shape is not None and extent.chunk is not None:
+            shape = prepend(extent.chunk, shape[1:])
+        element_shape = -1 if shape is None else tf.cast(shape, tf.int32)
+        return {
+            self.slot: tf.raw_ops.TensorListReserve(
+                element_shape=element_shape, num_elements=extent.steps, element_dtype=dtype
+            )
+        }
+
+    def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
+        item, chunk = outputs[self.slot], extent.chunk
+        if chunk is not None:
+            index //= chunk
+            if item.shape[:1] != [chunk]:  # The short chunk's results are padded, and cut off at the end.
+                filler = tf.zeros(prepend(chunk - dimension(item, 0), shape_of(item)[1:]), item.dtype)
+                item = tf.concat([item, filler], 0)
+        return {
+            self.slot: tf.raw_ops.TensorListSetItem(input_handle=state[self.slot], index=index, item=item)
+        }
+
+    def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
+        stacked = tf.raw_ops.TensorListStack(
+            input_handle=state[self.slot], element_shape=-1, element_dtype=dtype
+        )
+        if extent.chunk is not None:
+            stacked = tf.reshape(stacked, prepend(extent.steps * extent.chunk, tf.shape(stacked)[2:]))
+            if not isinstance(extent.length, int) or extent.length % extent.chunk:
+                stacked = stacked[: extent.length]
+        return {self.slot: stacked}

@@ -1,0 +1,155 @@
+"""The accumulators of gradients: which one each gets, and those that add patches in place."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from loopgrad._base.tensors import Values, dimension
+from loopgrad._engines.accumulators.basic import (
+    WIDER,
+    Accumulator,
+    Extent,
+    Stack,
+    Sum,
+    at_least_single,
+    drifts,
+)
+from loopgrad._ir import sizes
+from loopgrad._ir.slots import INDEX
+from loopgrad._ir.step import Step, cotangent_slot
+from loopgrad._planning.target import Target
+from loopgrad._tracing.derivatives import Part
+from loopgrad._tracing.trace import View
+
+
+@dataclasses.dataclass(frozen=True)
+class Scatter(Accumulator):
+    """Adds patches into a gradient in place. The patched `axes` come first, so that rows are contiguous."""
+
+    # As in `Part`.
+    coordinates: str = ""
+    axes: tuple[int, ...] = ()
+    disjoint: bool = False
+
+    def order(self, rank: int) -> list[int]:
+        return [*self.axes, *(axis for axis in range(rank) if axis not in self.axes)]
+
+    def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
+        total = tf.zeros([shape[axis] for axis in self.order(len(shape))], at_least_single(dtype))
+        # Emptying a block would cost the whole tensor, so a long sum is wide throughout.
+        wide = drifts(total, extent) and not self.disjoint
+        return {self.slot: tf.cast(total, WIDER[total.dtype]) if wide else total}
+
+    def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
+        total = state[self.slot]
+        updates = tf.cast(outputs[self.slot], total.dtype)
+        indices = outputs[self.coordinates]
+        if not total.shape.is_fully_defined():  # The op refuses any index into a tensor with no entries.
+            count = dimension(indices, 0) * tf.minimum(tf.size(total), 1)
+            indices, updates = indices[:count], updates[:count]
+        return {self.slot: tf.tensor_scatter_nd_add(total, indices, updates)}
+
+    def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
+        return {self.slot: tf.cast(state[self.slot], dtype)}
+
+    def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
+        return self.rearranged_bytes(result) if self.disjoint else super().scratch_bytes(result, extent)
+
+    def rearranged_bytes(self, result: tf.Tensor) -> int:
+        return 0 if self.axes == tuple(range(len(self.axes))) else sizes.size(result)
+
+    def as_gradient(self, result: tf.Tensor) -> tf.Tensor:
+        order = self.order(result.shape.rank)
+        return result if order == sorted(order) else tf.transpose(result, np.argsort(order))
+
+    def cotangent(self, step: Step, view: View) -> tf.Tensor:
+        spec = step.specs[self.source]
+        shape = [spec.shape[axis] for axis in self.order(spec.shape.rank)]
+        whole = view.add_input(cotangent_slot(step, self.slot), tf.TensorSpec(shape, spec.dtype))
+        return tf.gather_nd(whole, view.outputs[self.coordinates])
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns(Scatter):
+    """The gradient of a tensor of which each step reads its own entry of a later axis, as in `x[:, i]`.
+
+    Its result has the input's order of axes. In blocks, it gathers a block's columns as rows, and then
+    writes them where they belong. That treats the result as rows that are one block wide.
+    """
+
+    @property
+    def block(self) -> str:
+        return f"{self.slot} block"
+
+    @property
+    def column_axis(self) -> int:
+        return self.axes[0]
+
+    def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
+        if extent.block is None:
+            return super().start(shape, dtype, extent)
+        others = [shape[axis] for axis in self.order(len(shape))[1:]]
+        return {self.slot: tf.zeros(shape, dtype), self.block: tf.zeros([extent.block, *others], dtype)}
+
+    def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
+        if extent.block is None:
+            return super().add(state, outputs, index, extent)
+        rows = tf.tensor_scatter_nd_update(state[self.block], [[index % extent.block]], outputs[self.slot])
+        return state | {self.block: rows}
+
+    def unload(self, state: Values, number: tf.Tensor) -> Values:
+        total, rows, axis = state[self.slot], state[self.block], self.axes[0]
+        before, blocks = total.shape[:axis].num_elements(), total.shape[axis] // rows.shape[0]
+        pieces = tf.tensor_scatter_nd_update(
+            tf.reshape(total, [before * blocks, -1]),
+            tf.range(before)[:, None] * blocks + number,
+            tf.reshape(super().as_gradient(rows), [before, -1]),
+        )
+        return state | {self.slot: tf.reshape(pieces, total.shape)}
+
+    def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
+        total = state[self.slot]
+        return {self.slot: total if extent.block else super().as_gradient(tf.cast(total, dtype))}
+
+    def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
+        return sizes.size(result)
+
+    def rearranged_bytes(self, result: tf.Tensor) -> int:
+        return 0
+
+    def as_gradient(self, result: tf.Tensor) -> tf.Tensor:
+        return result
+
+    def cotangent(self, step: Step, view: View) -> tf.Tensor:
+        whole = view.add_input(cotangent_slot(step, self.slot), step.specs[self.source])
+        return tf.gather(whole, view.inputs[INDEX], axis=self.axes[0])[None]
+
+
+def worth_patching(step: Step, slots: Iterable[str], target: Target) -> frozenset[str]:
+    """Those of these inputs that may be large."""
+    entries = {slot: step.specs[slot].shape.num_elements() for slot in slots if slot in step.specs}
+    return frozenset(s for s, count in entries.items() if count is None or count >= target.patched_entries)
+
+
+def for_gradients(parts: tuple[Part, ...], sliced: frozenset[str]) -> tuple[Accumulator, ...]:
+    """A sliced input's gradient is stacked, and any other's is summed."""
+
+    def accumulator(part: Part) -> Accumulator:
+        if part.axes:
+            kind = Columns if part.disjoint and len(part.axes) == 1 and part.axes != (0,) else Scatter
+            return kind(part.slot, part.source, part.coordinates, part.axes, part.disjoint)
+        return (Stack if part.source in sliced else Sum)(part.slot, part.source)
+
+    return tuple(map(accumulator, parts))
+
+
+def gradients_from(accumulators: tuple[Accumulator, ...], outputs: Values) -> Values:
+    """Each input's gradient, from the outputs of an op that has these accumulators."""
+    gradients: Values = {}
+    for accumulator in accumulators:
+        part, source = accumulator.as_gradient(outputs[accumulator.slot]), accumulator.source
+        gradients[source] = gradients[source] + part if source in gradients else part
+    return gradients

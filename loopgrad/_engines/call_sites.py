@@ -1,0 +1,103 @@
+"""What a call of a loop leaves in its graph, for `explain` and for the budgets of enclosing loops."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.errors import LoopgradError
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import Values, is_differentiable, is_inexact, spec_of
+from loopgrad._engines import memory
+from loopgrad._engines.loop import Launch, Launcher, Loop
+from loopgrad._ir import ops
+from loopgrad._runtime.bind import watched
+from loopgrad._runtime.operands import commit
+from loopgrad._tracing import reader
+
+
+class CallSite:
+    """A loop, and what it was called with."""
+
+    def __init__(self, loop: Loop, inputs: Values, notes: Sequence[str] = ()) -> None:
+        self.loop, self.notes = loop, notes
+        self.specs = FrozenDict({slot: spec_of(tensor) for slot, tensor in inputs.items()})
+        # Until a tape says otherwise, every input is taken to need a gradient.
+        self.wanted = watched(inputs) or frozenset(s for s, t in inputs.items() if is_inexact(t.dtype))
+        # How many derivatives the active tapes may take, as far as that can be told.
+        self.order = 2 if tf_private.may_differentiate_twice(list(inputs.values())) else 1
+
+    @functools.cached_property
+    def history(self) -> list[Launch]:
+        """The kernels of the gradients that were taken, or else of those that would be."""
+        taken = self.loop.launcher.history
+        return taken if any(launch.workload.is_backward for launch in taken) else self._rehearsed()
+
+    @property
+    def unknown_shape(self) -> tf.TensorShape | None:
+        """A shape that the memory depends on and that is not known, if there is one."""
+        step = self.loop.traced[0].step
+        shapes = (spec.shape for slot, spec in step.specs.items() if slot in step.inputs)
+        return next((shape for shape in shapes if not shape.is_fully_defined()), None)
+
+    @functools.cached_property
+    def working_bytes(self) -> int:
+        nested = [site.working_bytes for _, site in walk(self.loop.traced[0].trace.graph) if site]
+        return memory.working_bytes(self.history, max(nested, default=0))
+
+    def _rehearsed(self) -> list[Launch]:
+        """The loop and its derivatives are traced, and nothing runs."""
+        loop = dataclasses.replace(self.loop, launcher=Launcher(self.loop.launcher.options))
+        slots, wanted, order = loop.traced[0].step.outputs, sorted(self.wanted), self.order
+
+        def function(inputs: Values) -> None:
+            def run() -> Sequence[tf.Tensor]:
+                return [
+                    tensor for slot, tensor in loop(loop.complete(inputs)).outputs.items() if slot in slots
+                ]
+
+            for _ in range(order):
+                run = functools.partial(_differentiated, run, [inputs[slot] for slot in wanted])
+            run()
+
+        tf.function(function, autograph=False).get_concrete_function(dict(self.specs))
+        return loop.launcher.history
+
+
+def _differentiated(run: Callable[[], Sequence[tf.Tensor]], sources: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch([source for source in sources if source.dtype != tf.variant])
+        targets = [target for target in run() if target is not None and is_differentiable(target.dtype)]
+    units = [tf.zeros_like(t) if t.dtype == tf.variant else tf.ones_like(t) for t in targets]
+    try:
+        return tape.gradient(targets, sources, units) if targets else []
+    except LoopgradError:  # Nobody may ever ask for this derivative.
+        return []
+
+
+def run(loop: Loop, inputs: Values, notes: Sequence[str] = ()) -> Values:
+    """The loop's outputs, once it has written its variables. `notes` are for `explain`."""
+    inputs = loop.complete(inputs)
+    if not tf.executing_eagerly():
+        tf.no_op().loopgrad_site = CallSite(loop, inputs, notes)
+    with loop.traced[0].captures.waiting():
+        return commit(loop.traced, inputs, loop(inputs))
+
+
+def walk(graph: tf.Graph) -> Iterator[tuple[tf.Operation, CallSite | None]]:
+    """The loops that `graph` runs: loopgrad's with their call sites, and TensorFlow's own without.
+
+    It does not look into the bodies of loopgrad's loops.
+    """
+    for op in graph.get_operations():
+        if hasattr(op, "loopgrad_site"):
+            yield op, op.loopgrad_site
+        elif hasattr(op, "loopgrad_graph"):
+            yield from walk(op.loopgrad_graph)
+        elif reader.is_transparent(op):
+            if ops.has(op, ops.LOOP):
+                yield op, None
+            for inner in tf_private.subgraphs(op):
+                yield from walk(inner)

@@ -1,0 +1,140 @@
+"""The engines for dependent steps. One stores some carries, and the other recomputes the rest from them."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Count
+from loopgrad._emitting.emitter import Emitter
+from loopgrad._engines.accumulation import Accumulation
+from loopgrad._engines.accumulators.basic import Accumulator, Extent, Stack
+from loopgrad._engines.accumulators.gradients import gradients_from
+from loopgrad._engines.loop import LoopEngine, Workload
+from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor, GraphExecutor, State
+from loopgrad._engines.recurrence.recurrence import Recurrence
+from loopgrad._engines.slicing import result_shapes
+from loopgrad._ir import sizes
+from loopgrad._ir.slots import CONDITION, LENGTH
+from loopgrad._ir.step import Step, cotangent_slot
+from loopgrad._lowering.mode import Mode
+from loopgrad._planning.schedule import Schedule
+from loopgrad._planning.target import Target
+from loopgrad._runtime.operands import Operands, Results
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pass(LoopEngine):
+    recurrence: Recurrence
+    schedule: Schedule
+
+    def _workload(self, accumulators: tuple[Accumulator, ...], is_backward: bool, target: Target) -> Workload:
+        recurrence, schedule = self.recurrence, self.schedule
+        obstacle = "a carry's shape may change" if recurrence.changes_shape else None
+        if schedule.stored is None:
+            obstacle = "XLA needs a bound on the checkpoints"
+        # Besides the checkpoints there are the carry being advanced and its cotangent.
+        stored = ((schedule.stored or 0) + 2) * recurrence.carry_bytes
+        unread = sum(sizes.size(recurrence.step.specs[slot]) for slot in recurrence.unread(self.steps[0]))
+        products = recurrence.product_bytes(target) if schedule.with_products else 0
+        stored += schedule.segment * (products - unread)
+        return Workload(accumulators, recurrence.length, is_backward, obstacle, recurrence.stops, stored)
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardPass(_Pass):
+    # False where nobody can ask for a gradient.
+    checkpointed: bool = True
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (self.recurrence.step,)
+
+    @property
+    def inputs(self) -> frozenset[str]:
+        return super().inputs | {LENGTH, CONDITION, *self.recurrence.carries}
+
+    def workload(self, target: Target) -> Workload:
+        return self._workload(tuple(map(Stack, self.recurrence.stacked)), False, target)
+
+    def emit(self, operands: Operands, emitter: Emitter) -> Results:
+        recurrence, step, inputs = self.recurrence, self.recurrence.step, operands.values
+        length: Count = inputs[LENGTH] if recurrence.length is None else recurrence.length
+        effects = emitter.first_effects(self.steps, inputs, checked=step.order == 0 or step.has_own_checks)
+        stacks = [Stack(slot) for slot in recurrence.stacked]
+        shapes = result_shapes(step, stacks, inputs, recurrence.sliced, None, emitter)
+        invariants = {slot: step.specs[slot].shape for slot in (*recurrence.carries, *step.writes)}
+        extent = Extent(length, length, emitter.target, xla=emitter.xla)
+        accumulation = Accumulation(stacks, step, shapes, inputs, extent, invariants)
+        executor = GraphExecutor(recurrence, self.schedule, inputs, accumulation, emitter)
+
+        carries = {slot: inputs[slot] for slot in (*recurrence.carries, CONDITION) if slot in inputs}
+        state, kept = State(tf.constant(0), carries, effects, accumulation.start), {}
+        if recurrence.length != 0 and self.checkpointed:
+            state, saved, layout = self.schedule.forward(executor, state, length)
+            kept = {"checkpoints": executor.store.export(saved), "layout": layout}
+        elif recurrence.length != 0:
+            state = executor.advance(state, length)
+        outputs = {slot: state.carries[slot] for slot in recurrence.carries} | accumulation.finish(
+            state.totals
+        )
+        return Results.of(
+            outputs | ({LENGTH: state.position} if recurrence.stops else {}), state.effects, **kept
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardPass(_Pass):
+    """Its outputs are gradients, under the slots of the inputs that they belong to."""
+
+    # The step's vector-Jacobian product, and the outputs whose cotangents it takes.
+    pulled: Step
+    seeds: frozenset[str]
+    accumulators: tuple[Accumulator, ...]
+    # The carries whose initial values get a gradient.
+    initial: frozenset[str]
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.pulled, self.recurrence.plain
+
+    @property
+    def inputs(self) -> frozenset[str]:
+        cotangents = (cotangent_slot(self.recurrence.step, slot) for slot in self.seeds)
+        sources = (accumulator.source for accumulator in self.accumulators)
+        return super().inputs | {LENGTH, *self.recurrence.unstored, *cotangents, *sources}
+
+    def workload(self, target: Target) -> Workload:
+        return self._workload(self.accumulators, True, target)
+
+    def emit(self, operands: Operands, emitter: Emitter) -> Results:
+        recurrence, step, inputs = self.recurrence, self.recurrence.step, operands.values
+        length: Count = inputs[LENGTH] if recurrence.stops or recurrence.length is None else recurrence.length
+        carried = {cotangent_slot(step, slot): slot for slot in recurrence.carries if slot in self.seeds}
+        invariants = {slot: spec.shape for slot, spec in recurrence.checkpoint_specs.items()}
+        invariants |= {name: step.specs[slot].shape for name, slot in carried.items()}
+        shapes = result_shapes(self.pulled, self.accumulators, inputs, recurrence.sliced, None, emitter)
+        extent = Extent(length, length, emitter.target, xla=emitter.xla)
+        accumulation = Accumulation(self.accumulators, self.pulled, shapes, inputs, extent, invariants)
+        sliced = recurrence.sliced | {cotangent_slot(step, slot) for slot in recurrence.stacked}
+        executor = BackwardGraphExecutor(
+            self.pulled,
+            dataclasses.replace(recurrence, sliced=sliced),
+            self.schedule,
+            inputs,
+            accumulation,
+            emitter,
+        )
+
+        verdict = emitter.first_effects([], inputs, checked=self.pulled.has_own_checks).verdict
+        adjoint = Adjoint(accumulation.start, {name: inputs[name] for name in carried}, verdict)
+        saved = executor.store.adopt(operands.checkpoints)
+        adjoint, saved = self.schedule.backward(executor, adjoint, saved, operands.layout, length)
+        gradients = gradients_from(self.accumulators, accumulation.finish(adjoint.totals))
+        gradients |= {
+            slot: adjoint.cotangents[name] for name, slot in carried.items() if slot in self.initial
+        }
+        # XLA cannot write to an argument. As results, the checkpoints can at least take the arguments' place.
+        returns = emitter.mode == Mode.COMPILED and self.schedule.overwrites
+        return Results(
+            gradients, checkpoints=executor.store.export(saved) if returns else {}, verdict=adjoint.verdict
+        )

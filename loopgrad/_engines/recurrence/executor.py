@@ -1,0 +1,230 @@
+"""The executors that checkpoint schedules direct inside a graph."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import NO_VALUES, Count, Values
+from loopgrad._emitting.emitter import Emitter
+from loopgrad._emitting.frame import Effects
+from loopgrad._engines.accumulation import Accumulation, Totals
+from loopgrad._engines.recurrence.recurrence import Recurrence
+from loopgrad._engines.recurrence.stores import store_for
+from loopgrad._engines.slicing import step_inputs
+from loopgrad._ir.slots import CONDITION, cursor_slot
+from loopgrad._ir.step import Step, cotangent_slot, gradient_slot
+from loopgrad._planning import costs
+from loopgrad._planning.schedule import Checkpoints, Schedule
+
+
+class State(NamedTuple):
+    """A loop before a step."""
+
+    position: tf.Tensor
+    # In the forward pass of a loop that stops, CONDITION is among them.
+    carries: Values
+    effects: Effects
+    # In the forward pass, the stacked results so far.
+    totals: Totals = NO_VALUES
+    # In a segment, the matrix products of the step that starts here.
+    products: Values = NO_VALUES
+
+
+class Adjoint(NamedTuple):
+    totals: Totals
+    cotangents: Values
+    # That of the gradient's own checks.
+    verdict: tuple[tf.Tensor, ...]
+
+
+class GraphExecutor:
+    """The integer arithmetic, the store, and the steps that both passes take."""
+
+    where, minimum, range, take = map(staticmethod, (tf.where, tf.minimum, tf.range, tf.gather))
+
+    def __init__(
+        self,
+        recurrence: Recurrence,
+        schedule: Schedule,
+        inputs: Values,
+        accumulation: Accumulation,
+        emitter: Emitter,
+    ) -> None:
+        self.recurrence, self.inputs, self.emitter = recurrence, inputs, emitter
+        self.accumulation, self.loop, self.length = (
+            accumulation,
+            accumulation.loop,
+            accumulation.extent.length,
+        )
+        self.store = store_for(recurrence.checkpoint_specs, schedule.snapshots, emitter)
+
+    def argmin(self, vector: tf.Tensor) -> tf.Tensor:
+        # tf.argmin does not say which of several it picks.
+        return tf.reduce_min(
+            tf.where(vector <= tf.reduce_min(vector), tf.range(vector.shape[0]), tf.int32.max)
+        )
+
+    def sums_to_end(self, vector: tf.Tensor) -> tf.Tensor:
+        return tf.cumsum(vector, reverse=True)
+
+    def wide(self, value: Any) -> tf.Tensor:
+        return tf.cast(value, tf.int64)
+
+    def narrow(self, value: Any) -> tf.Tensor:
+        return tf.cast(value, tf.int32)
+
+    def position(self, state: State) -> tf.Tensor:
+        return state.position
+
+    def unfinished(self, state: State) -> tf.Tensor:
+        return self._before(self.length, state)
+
+    def _before(self, stop: Count, state: State) -> tf.Tensor:
+        if CONDITION not in state.carries:
+            return state.position < stop
+        return state.effects.while_valid((state.position < stop) & state.carries[CONDITION])
+
+    def advance(self, state: State, count: Count) -> State:
+        if isinstance(count, int) and count == 1:
+            return self._step(state)
+        stop = state.position + tf.minimum(count, self.length - state.position)
+        return self._steps(stop, lambda state: (self._step(state),), state)[0]
+
+    def _steps(self, stop: tf.Tensor, step: Callable[..., Any], *variables: Any) -> tuple[Any, ...]:
+        """`state, *rest = step(state, *rest)`, up to the position `stop` or the loop's end."""
+        if self.emitter.xla and self.recurrence.shifts(self.emitter.target):
+            # XLA copies a carry that moves to another's place. After two steps, each is back in its own.
+            variables = self.loop(
+                lambda state, *_: self._before(stop - 1, state), lambda *v: step(*step(*v)), variables
+            )
+        return self.loop(lambda state, *_: self._before(stop, state), step, variables)
+
+    def _index(self, state: State) -> tf.Tensor:
+        return self.length - 1 - state.position if self.recurrence.reverse else state.position
+
+    def _arguments(self, step: Step, state: State) -> Values:
+        return (
+            step_inputs(self.inputs, self.recurrence.sliced & step.inputs, self._index(state)) | state.carries
+        )
+
+    def _run(self, step: Step, state: State) -> tuple[State, Values]:
+        """The next state, and the step's outputs."""
+        outputs, effects = self.emitter.run(step, self._arguments(step, state), state.effects)
+        return State(state.position + 1, {slot: outputs[slot] for slot in state.carries}, effects), outputs
+
+    def _step(self, state: State) -> State:
+        following, outputs = self._run(self.recurrence.step, state)
+        return following._replace(totals=self.accumulation.add(state.totals, outputs, self._index(state)))
+
+    def _lengths(self, state: State) -> Values:
+        """Those of the lists that grow."""
+        return {
+            s: tf.raw_ops.TensorListLength(input_handle=state.carries[s]) for s in self.recurrence.growing
+        }
+
+    def _entries(self, state: State) -> Values:
+        """All that a store may want of a state."""
+        effects = state.effects
+        return state.carries | self._lengths(state) | effects.variables | effects.cursors | state.products
+
+    def reserve(self, state: State) -> Checkpoints:
+        return self.store.reserve(self._entries(state))
+
+    def save(self, saved: Checkpoints, index: Count, state: State) -> Checkpoints:
+        return self.store.save(saved, index, self._entries(state))
+
+    def load(self, saved: Checkpoints, index: Count, position: Count) -> State:
+        return self._state(self.store.load(saved, index), position)
+
+    def _state(self, entries: Values, position: Count) -> State:
+        def among(slots: Iterable[str]) -> Values:
+            return {slot: entries.pop(slot) for slot in slots if slot in entries}
+
+        step = self.recurrence.step
+        effects = Effects(variables=among(step.writes), logs={}, cursors=among(map(cursor_slot, step.logs)))
+        return State(
+            tf.convert_to_tensor(position), among(self.recurrence.carries), effects, products=entries
+        )
+
+
+class BackwardGraphExecutor(GraphExecutor):
+    """A TensorArray that is only written is not in its states, since no gradient needs the elements.
+
+    The initial array stands in for it. If it grows, a state has its length, and an empty array stands in.
+    """
+
+    def __init__(self, pulled: Step, recurrence: Recurrence, schedule: Schedule, *rest: Any) -> None:
+        super().__init__(recurrence, schedule, *rest)
+        plain, again = recurrence.plain, set(pulled.program.hashes.values())
+        # The matrix products of the plain step that differentiating it would compute again.
+        kept = costs.kept_products(plain.program, self.emitter.target) if schedule.with_products else []
+        self.recording = plain.returning(
+            n.outputs[0] for n in kept if plain.program.hashes[n.outputs[0]] in again
+        )
+        self.products = {s: spec for s, spec in self.recording.output_specs.items() if s not in plain.outputs}
+        self.pulled = pulled.given(self.products)
+        unread = recurrence.unread(pulled)
+        read = {slot: spec for slot, spec in recurrence.checkpoint_specs.items() if slot not in unread}
+        self.segment_store = store_for(read | self.products, schedule.segment, self.emitter)
+
+    def _arguments(self, step: Step, state: State) -> Values:
+        values = super()._arguments(step, state)
+        for slot, dtype in self.recurrence.growing.items():
+            shape = tf.raw_ops.TensorListElementShape(input_handle=self.inputs[slot], shape_type=tf.int32)
+            values[slot] = tf.raw_ops.TensorListReserve(
+                element_shape=shape, num_elements=state.carries[slot], element_dtype=dtype
+            )
+        return values | state.products
+
+    def _run(self, step: Step, state: State) -> tuple[State, Values]:
+        following, outputs = super()._run(step, state)
+        return following._replace(carries=following.carries | super()._lengths(following)), outputs
+
+    def _step(self, state: State) -> State:
+        return self._run(self.recurrence.plain, state)[0]
+
+    def _lengths(self, state: State) -> Values:
+        return {}
+
+    def reserve_segment(self, state: State) -> Checkpoints:
+        return self.segment_store.reserve(self._entries(state))
+
+    def load_segment(self, saved: Checkpoints, index: Count, position: Count) -> State:
+        return self._state(self.segment_store.load(saved, index), position)
+
+    def advance_saving(self, saved: Checkpoints, state: State, count: Count) -> Checkpoints:
+        start = state.position
+
+        def step(state: State, saved: Checkpoints) -> tuple[State, Checkpoints]:
+            following, outputs = self._run(self.recording, state)
+            entries = self._entries(state._replace(products={slot: outputs[slot] for slot in self.products}))
+            return following, self.segment_store.save(saved, state.position - start, entries)
+
+        return self._steps(start + count, step, state, saved)[1]
+
+    def count_down(
+        self, count: Count, body: Callable[..., Any], adjoint: Adjoint, *rest: Any, most: int | None = None
+    ) -> tuple[Any, ...]:
+        def turn(i: tf.Tensor, totals: Totals, adjoint: Adjoint, *rest: Any) -> tuple[Any, ...]:
+            adjoint, *more = body(count - 1 - i, adjoint._replace(totals=totals), *rest)
+            return adjoint.totals, adjoint._replace(totals={}), *more
+
+        # The totals go first, where they are flushed.
+        totals, adjoint = adjoint.totals, adjoint._replace(totals={})
+        totals, adjoint, *more = self.accumulation.repeat(count, turn, totals, adjoint, *rest, most=most)
+        return adjoint._replace(totals=totals), *more
+
+    def reverse_step(self, adjoint: Adjoint, state: State) -> Adjoint:
+        step, values = self.recurrence.step, self._arguments(self.pulled, state)
+        effects = state.effects._replace(verdict=adjoint.verdict)
+        outputs, effects = self.emitter.run(self.pulled, values | adjoint.cotangents, effects)
+        earlier = {}
+        for slot in self.recurrence.carries:
+            if (name := cotangent_slot(step, slot)) in adjoint.cotangents:
+                gradient = outputs.get(gradient_slot(step, slot))
+                like = values.get(slot, adjoint.cotangents[name])
+                earlier[name] = tf.zeros_like(like) if gradient is None else gradient
+        return Adjoint(
+            self.accumulation.add(adjoint.totals, outputs, self._index(state)), earlier, effects.verdict
+        )

@@ -1,0 +1,192 @@
+"""A recurrence as a differentiable op, and its backward pass as another."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.tensors import Values, after, check
+from loopgrad._engines.accumulators.gradients import for_gradients, worth_patching
+from loopgrad._engines.loop import Launch, Loop, Summary
+from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
+from loopgrad._engines.recurrence.recurrence import Recurrence
+from loopgrad._ir import linearity
+from loopgrad._ir.lists import written_into
+from loopgrad._ir.slots import CONDITION, LENGTH
+from loopgrad._ir.step import cotangent_slot, gradient_slot, tangent_slot
+from loopgrad._lowering.mode import Mode
+from loopgrad._planning import choice
+from loopgrad._planning.schedule import MOST_STEPS, Schedule
+from loopgrad._runtime.bind import bind, may_be_differentiated
+from loopgrad._runtime.operands import Operands, Results
+from loopgrad._tracing.derivatives import Given, pull_back, push_forward
+
+
+@dataclasses.dataclass(eq=False)
+class RecurrenceOp(Loop):
+    recurrence: Recurrence
+    schedule: Schedule
+    # Whether a compiled backward pass should work in the forward pass's checkpoints, and not in a copy.
+    in_place: bool
+
+    @property
+    def engine(self) -> ForwardPass:
+        return ForwardPass(self.recurrence, self.schedule)
+
+    def summary(self, history: Sequence[Launch]) -> Summary:
+        length, stops = self.recurrence.length, self.recurrence.stops
+        bound = f", at most {length:,} steps" if stops and length not in (None, MOST_STEPS) else ""
+        steps = None if stops else length
+        runs = steps and self.schedule.body_runs(steps)
+        return Summary(f"{self.schedule}{bound}", steps, runs, self.schedule.stored is not None)
+
+    def __call__(self, inputs: Values, is_differentiated: bool = False) -> Results:
+        recurrence, operands = self.recurrence, Operands(inputs)
+        engine = ForwardPass(recurrence, self.schedule, is_differentiated or may_be_differentiated(inputs))
+        return bind(
+            inputs,
+            self.launcher.kernel(engine, operands)(operands),
+            recurrence.carries + recurrence.stacked,
+            self.backward,
+            kept=[*recurrence.carries, LENGTH] if recurrence.stops else recurrence.carries,
+            gradient=recurrence.step.gradient,
+        )
+
+    def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
+        if self.recurrence.length == 0:
+            return {slot: cotangents[slot] for slot in self.recurrence.carries if slot in cotangents}
+        return _Reversal(self, frozenset(cotangents), wanted)(inputs, kept, cotangents)
+
+    def varying(self, slots: frozenset[str]) -> frozenset[str]:
+        """`slots`, and the carries that come to depend on them."""
+        while not (more := self.traced[0].reached(slots).intersection(self.recurrence.carries)) <= slots:
+            slots |= more
+        return slots
+
+
+class _Reversal:
+    """The backward pass from the `seeded` outputs. Only carries between them and `wanted` take part."""
+
+    def __init__(self, op: RecurrenceOp, seeded: frozenset[str], wanted: frozenset[str]) -> None:
+        (traced,), recurrence, varying = op.traced, op.recurrence, op.varying(wanted)
+        carries, target = frozenset(recurrence.carries), op.launcher.options.target
+        seeds = seeded & (varying | traced.reached(varying))
+        patched = worth_patching(recurrence.step, wanted - recurrence.sliced - carries, target)
+        while True:
+            pulled, parts = pull_back(traced, [Given(s) for s in sorted(seeds)], varying, patched=patched)
+            if (connected := carries.intersection(part.source for part in parts)) <= seeds:
+                break
+            seeds |= connected
+        lists = {pulled.step.program.labels.index(slot) for slot in recurrence.unstored}
+        if lists and pulled.step.from_custom_gradient and written_into(pulled.step.program, lists) is None:
+            raise UnsupportedError(
+                "A custom gradient reads a TensorArray that the body only writes, and that is therefore not "
+                "stored. Read the element in the body, and have the gradient close over that."
+            )
+        gradients = for_gradients(
+            tuple(part for part in parts if part.source not in carries), recurrence.sliced
+        )
+        # A carry that the step overwrites has a gradient only if there may be no step at all.
+        initial = wanted & (connected if recurrence.length and not recurrence.stops else seeds & carries)
+        self.op, self.pulled, self.step = op, pulled, recurrence.step
+        self.engine = BackwardPass(recurrence, op.schedule, pulled.step, seeds, gradients, initial)
+
+    def __call__(self, inputs: Values, kept: Results, cotangents: Values) -> Values:
+        engine, step = self.engine, self.step
+        if not engine.accumulators and not engine.initial:
+            return {}
+        given = {
+            cotangent_slot(step, slot): cotangents[slot]
+            if slot in cotangents
+            else tf.zeros_like(kept.outputs[slot])
+            for slot in engine.seeds
+        }
+        inputs = self.pulled.complete(inputs | given | kept.logs)
+        if engine.recurrence.stops or engine.recurrence.length is None:
+            inputs[LENGTH] = self._affordable((kept.outputs if engine.recurrence.stops else inputs)[LENGTH])
+        # The checkpoints are no inputs of the op: its derivatives come from the loop's own inputs.
+        operands, in_place = (
+            Operands(inputs, kept.checkpoints, kept.layout),
+            self._may_overwrite(kept.checkpoints),
+        )
+        kernel = self.op.launcher.kernel(engine, operands, in_place)
+        found = (kernel.in_place if in_place and kernel.mode == Mode.COMPILED else kernel)(operands).outputs
+        outputs = {gradient_slot(step, slot): gradient for slot, gradient in found.items()}
+        bound = bind(inputs, Results(outputs), outputs, self.backward, gradient=step.gradient).outputs
+        return {slot: bound[gradient_slot(step, slot)] for slot in found}
+
+    def _may_overwrite(self, checkpoints: Values) -> bool:
+        """Whether a compiled kernel may, to spare it a copy of them."""
+        if not (checkpoints and self.op.in_place and self.op.schedule.overwrites):
+            return False
+        # It takes a variable, which a function that may be vectorized or replayed cannot hold.
+        graph = tf.compat.v1.get_default_graph()
+        return (
+            all(tensor.graph is graph for tensor in checkpoints.values()) and not tf_private.is_vectorizing()
+        )
+
+    def _affordable(self, length: tf.Tensor) -> tf.Tensor:
+        most = choice.most_steps(self.op.schedule, self.op.launcher.options.target)
+        if most is None:
+            return length
+        message = (
+            f"With so few checkpoints, more than {most} steps would take ruinously long. Raise checkpoints:"
+        )
+        return after([check(length <= most, message, length)], length)
+
+    def backward(self, inputs: Values, _: Results, weights: Values, wanted: frozenset[str]) -> Values:
+        """With J the loop's Jacobian, this op is J'c, and <w, J'c> = <Jw, c>.
+
+        Jw comes from the loop that carries tangents too. So the gradient for c is that loop's result, and
+        the gradient for anything else is that loop's own backward pass from c.
+        """
+        step, seeds = self.step, self.engine.seeds
+        if not linearity.is_linear(step, self.pulled.step):
+            raise UnsupportedError(
+                "The body has a custom gradient that may not be linear in its cotangent, as gradient "
+                "clipping is not, or that puts tf.stop_gradient on it. So loopgrad cannot differentiate this "
+                "loop's gradient. Do that outside the loop."
+            )
+        moved = {slot: weights[name] for slot in inputs if (name := gradient_slot(step, slot)) in weights}
+        tangent_op, carries, stacked = self._with_tangents(frozenset(moved))
+        given = {cotangent_slot(step, slot): slot for slot in seeds}
+        starts = {slot: tf.zeros_like(inputs[slot]) for slot in carries if slot not in moved} | moved
+        primal = {slot: tensor for slot, tensor in inputs.items() if slot not in given and slot != CONDITION}
+        both = tangent_op.complete(primal | {tangent_slot(step, slot): t for slot, t in starts.items()})
+        wanted_primal = wanted.intersection(primal)
+        results = tangent_op(both, is_differentiated=bool(wanted_primal))
+        pairs = {name: tangent_slot(step, slot) for name, slot in given.items() if slot in carries + stacked}
+        gradients = {name: results.outputs[tangent] for name, tangent in pairs.items()}
+        if wanted_primal and pairs:
+            cotangents = {tangent: inputs[name] for name, tangent in pairs.items()}
+            gradients |= tangent_op.backward(both, results, cotangents, wanted_primal)
+        return gradients
+
+    def _with_tangents(self, moved: frozenset[str]) -> tuple[RecurrenceOp, list[str], list[str]]:
+        """The loop that also takes tangents of these inputs, and the carries and outputs that get one."""
+
+        def tangents(slots: Iterable[str]) -> tuple[str, ...]:
+            return tuple(tangent_slot(self.step, slot) for slot in slots)
+
+        op, recurrence, seeds, varying = (
+            self.op,
+            self.op.recurrence,
+            self.engine.seeds,
+            self.op.varying(moved),
+        )
+        carries = [slot for slot in recurrence.carries if slot in varying and slot in seeds]
+        varied = varying.difference(recurrence.carries).union(carries)
+        pushed, reached = push_forward(op.traced[0], seeds, varied, carries)
+        stacked = [slot for slot in recurrence.stacked if slot in reached]
+        pushed = pushed.without_effects([*recurrence.carries, *tangents(carries + stacked)])
+        recurrence = dataclasses.replace(
+            recurrence,
+            step=pushed.step,
+            carries=recurrence.carries + tangents(carries),
+            stacked=tangents(stacked),
+            sliced=recurrence.sliced.union(tangents(recurrence.sliced)),
+            length=None if recurrence.stops else recurrence.length,
+        )
+        return dataclasses.replace(op, traced=(pushed,), recurrence=recurrence), carries, stacked

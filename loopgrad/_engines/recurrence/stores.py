@@ -1,0 +1,111 @@
+"""Where checkpoints are held."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import Count, Values, shape_of
+from loopgrad._emitting.emitter import Emitter
+from loopgrad._planning.schedule import Checkpoints
+
+
+@dataclasses.dataclass(frozen=True)
+class Store(abc.ABC):
+    """Numbered checkpoints. Its content is a nest of tensors, which the schedule's loops carry."""
+
+    # What one checkpoint holds, and the most that there will be, if that is known.
+    specs: FrozenDict[str, tf.TensorSpec]
+    size: int | None
+
+    @abc.abstractmethod
+    def reserve(self, like: Values) -> Checkpoints:
+        """Empty content. `like` has the shapes that the specs leave open."""
+
+    @abc.abstractmethod
+    def save(self, content: Checkpoints, index: Count, entries: Values) -> Checkpoints: ...
+
+    @abc.abstractmethod
+    def load(self, content: Checkpoints, index: Count) -> Values: ...
+
+    @abc.abstractmethod
+    def export(self, content: Checkpoints) -> Values:
+        """The content as results of the forward kernel."""
+
+    @abc.abstractmethod
+    def adopt(self, exported: Values) -> Checkpoints:
+        """The content again, in the backward kernel. The forward kernel alone may have been compiled."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ListStore(Store):
+    """A list for each slot. In a graph it holds references, of any shapes."""
+
+    # Whether the lists start empty.
+    grows: bool = False
+
+    def _element_shape(self, slot: str, like: Values) -> Any:
+        return -1
+
+    def reserve(self, like: Values) -> Checkpoints:
+        return tuple(
+            tf.raw_ops.TensorListReserve(
+                element_shape=self._element_shape(slot, like),
+                num_elements=0 if self.grows else self.size,
+                element_dtype=spec.dtype,
+            )
+            for slot, spec in self.specs.items()
+        )
+
+    def save(self, content: Checkpoints, index: Count, entries: Values) -> Checkpoints:
+        return tuple(
+            tf.raw_ops.TensorListSetItem(
+                input_handle=items, index=index, item=entries[slot], resize_if_index_out_of_bounds=self.grows
+            )
+            for slot, items in zip(self.specs, content)
+        )
+
+    def load(self, content: Checkpoints, index: Count) -> Values:
+        entries = {}
+        for (slot, spec), items in zip(self.specs.items(), content):
+            entries[slot] = tf.raw_ops.TensorListGetItem(
+                input_handle=items, index=index, element_shape=-1, element_dtype=spec.dtype
+            )
+            entries[slot].set_shape(spec.shape)
+        return entries
+
+    def export(self, content: Checkpoints) -> Values:
+        return dict(zip(self.specs, content))
+
+    def adopt(self, exported: Values) -> Checkpoints:
+        return tuple(
+            t if t.dtype == tf.variant else tf.raw_ops.TensorListFromTensor(tensor=t, element_shape=-1)
+            for t in map(exported.__getitem__, self.specs)
+        )
+
+
+class BufferStore(ListStore):
+    """XLA makes one buffer of each list, which can leave compiled code only as a dense tensor."""
+
+    def _element_shape(self, slot: str, like: Values) -> Any:
+        return tf.cast(shape_of(like[slot]) if slot in like else self.specs[slot].shape.as_list(), tf.int32)
+
+    def export(self, content: Checkpoints) -> Values:
+        buffers = {}
+        for (slot, spec), items in zip(self.specs.items(), content):
+            buffers[slot] = tf.raw_ops.TensorListStack(
+                input_handle=items, element_shape=-1, element_dtype=spec.dtype
+            )
+            buffers[slot].set_shape(tf.TensorShape([self.size]).concatenate(spec.shape))
+        return buffers
+
+
+def store_for(specs: Mapping[str, tf.TensorSpec], size: int | None, emitter: Emitter) -> Store:
+    if emitter.xla:
+        return BufferStore(FrozenDict(specs), size)
+    return ListStore(
+        FrozenDict(specs), size, grows=size is None or size > emitter.target.longest_reserved_list
+    )

@@ -1,0 +1,1 @@
+"""The engine for independent steps. It stores nothing per step."""

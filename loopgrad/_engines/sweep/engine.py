@@ -1,0 +1,124 @@
+"""The engine for independent steps. It stores nothing per step."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Count, Values
+from loopgrad._emitting.emitter import Emitter
+from loopgrad._emitting.frame import Effects
+from loopgrad._engines.accumulation import Accumulation, Totals
+from loopgrad._engines.accumulators.basic import Accumulator, Audit, Extent
+from loopgrad._engines.loop import LoopEngine, Workload
+from loopgrad._engines.slicing import result_shapes, step_inputs
+from loopgrad._engines.sweep.columns import Blocks
+from loopgrad._ir.slots import LENGTH, REPLICA
+from loopgrad._ir.step import Step
+from loopgrad._planning.target import Target
+from loopgrad._runtime.operands import Operands, Results
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep(LoopEngine):
+    # The step for one slice or a whole chunk, and the one for a short last chunk if there may be one.
+    whole: Step
+    short: Step | None
+    accumulators: tuple[Accumulator, ...]
+    sliced: frozenset[str]
+    # None where the input LENGTH has it.
+    length: int | None
+    chunk: int | None
+    # Further outputs of the steps, which are added up and checked.
+    audits: tuple[Audit, ...] = ()
+    # Whether this is the run whose effects count, and not only a derivative of it.
+    has_forward: bool = True
+    # How many replicas share the steps. Each has its number as the input REPLICA.
+    replicas: int | None = None
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (self.whole,) if self.short is None else (self.whole, self.short)
+
+    @property
+    def inputs(self) -> frozenset[str]:
+        return super().inputs | {LENGTH, REPLICA, *(a.source for a in self.accumulators)}
+
+    def workload(self, target: Target) -> Workload:
+        steps = None if self.length is None else -(-self.length // (self.chunk or 1))
+        sized_late = steps is None and (self.chunk is not None or any(a.stacks for a in self.accumulators))
+        obstacle = "the count is a tensor, and XLA needs its value" if sized_late else None
+        return Workload(self.accumulators, steps, self.whole.order > 0, obstacle)
+
+    def emit(self, operands: Operands, emitter: Emitter) -> Results:
+        inputs = operands.values
+        length: Count = inputs[LENGTH] if self.length is None else self.length
+        stride = self.chunk or 1
+        chunks, rest = length // stride, length % stride
+        first, count, last = 0, chunks, _at_most_one(rest)
+        blocks = self._blocks(inputs, emitter)
+        width = blocks.width if blocks else None
+        extent = Extent(length, chunks + last, emitter.target, self.chunk, emitter.xla, width)
+        if self.replicas:
+            first, count, last = _share(inputs[REPLICA], self.replicas, chunks, last)
+        # Under XLA, a chunk that never runs must still have a shape.
+        short_size = rest if isinstance(rest, int) else tf.maximum(rest, 1)
+
+        effects = emitter.first_effects(self.steps, inputs, self.has_forward or self.whole.has_own_checks)
+        trial_size = short_size if self.short is not None else self.chunk
+        accumulators = (*self.accumulators, *self.audits)
+        shapes = result_shapes(self.steps[-1], accumulators, inputs, self.sliced, trial_size, emitter)
+        invariants = {slot: step.specs[slot].shape for step in self.steps for slot in step.writes}
+        accumulation = Accumulation(accumulators, self.steps[-1], shapes, inputs, extent, invariants)
+
+        def repeat(
+            step: Step, count: Count, offset: Count, size: Count | None, staged: Values, *state: Any
+        ) -> Any:
+            def run(i: tf.Tensor, totals: Totals, effects: Effects) -> tuple[Totals, Effects]:
+                index = (offset + i) * stride
+                values = step_inputs(inputs, self.sliced & step.inputs, index, size)
+                outputs, effects = emitter.run(step, values | {s: t[i] for s, t in staged.items()}, effects)
+                return accumulation.add(totals, outputs, index), effects
+
+            return accumulation.repeat(count, run, *state)
+
+        def run_block(blocks: Blocks, number: tf.Tensor, *state: Any) -> Any:
+            step, start = self.whole.given(blocks.reads), number * blocks.width
+            totals, effects = repeat(step, blocks.width, start, None, blocks.load(inputs, start), *state)
+            return (
+                number + 1,
+                totals | {a.slot: a.unload(totals[a.slot], number) for a in accumulators},
+                effects,
+            )
+
+        totals = accumulation.start
+        if blocks:
+            _, totals, effects = accumulation.loop(
+                lambda number, *_: number < length // blocks.width,
+                functools.partial(run_block, blocks),
+                (0, totals, effects),
+            )
+        elif self.length != 0:
+            totals, effects = repeat(self.whole, count, first, self.chunk, {}, totals, effects)
+        if self.short is not None:
+            totals, effects = repeat(self.short, last, chunks, short_size, {}, totals, effects)
+        outputs = accumulation.finish(totals)
+        return Results.of(outputs, effects) if self.has_forward else Results(outputs, verdict=effects.verdict)
+
+    def _blocks(self, inputs: Values, emitter: Emitter) -> Blocks | None:
+        if not (emitter.xla and self.length) or self.chunk or self.replicas or emitter.target.on_gpu:
+            return None
+        fixed = {slot: tensor for slot, tensor in inputs.items() if slot not in self.sliced}
+        return Blocks.of(self.whole, self.accumulators, fixed, self.length, emitter.target)
+
+
+def _at_most_one(count: Count) -> Count:
+    return min(count, 1) if isinstance(count, int) else tf.minimum(count, 1)
+
+
+def _share(replica: tf.Tensor, replicas: int, chunks: Count, last: Count) -> tuple[Count, Count, Count]:
+    """A replica's first whole chunk, their number, and whether it has the short one."""
+    each, extra = chunks // replicas, chunks % replicas
+    first = replica * each + tf.minimum(replica, extra)
+    return first, each + tf.cast(replica < extra, tf.int32), last * tf.cast(replica == replicas - 1, tf.int32)

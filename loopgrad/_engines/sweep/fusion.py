@@ -1,0 +1,167 @@
+"""The gradient of a scalar sum, accumulated during the forward pass so that nothing runs twice.
+
+Eagerly, the choice is made at the call, if a tape is watching. In a graph it is made when a tape
+asks for the gradient: the forward kernel is then replaced by one that computes both. A function that never
+asks, or is differentiated from outside, pays nothing.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.errors import LoopgradError
+from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._engines.accumulators.gradients import gradients_from
+from loopgrad._engines.loop import Launcher
+from loopgrad._engines.sweep.op import SweepOp
+from loopgrad._ir import linearity
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Gradient
+from loopgrad._ir.step import Step, cotangent_slot
+from loopgrad._runtime.bind import walking_graph, watched
+from loopgrad._runtime.kernel import checked
+from loopgrad._runtime.operands import Results
+
+
+class FusingSweepOp(SweepOp):
+    """The op that `reduce_loop` and `map_loop` call. Its derivatives are plain sweeps."""
+
+    def __call__(self, inputs: Values) -> Results:
+        fusion = _Fusion(self)
+        if not fusion.candidates:
+            return super().__call__(inputs)
+        results = fusion.eagerly(inputs) if tf.executing_eagerly() else fusion.replaceably(inputs)
+        return self.bind(inputs, results, fusion.backward)
+
+
+def _narrows(step: Step, dtype: tf.DType) -> bool:
+    """Whether the step's gradient computes in a dtype with less range than `dtype`.
+
+    That needs the real cotangent, which carries the loss scale, to stay clear of underflow and overflow.
+    """
+    dtypes = {spec.dtype for node in step.program.walk() if node.derived for spec in node.specs}
+    return any(_range(other) < _range(dtype) for other in dtypes if is_inexact(other))
+
+
+def _range(dtype: tf.DType) -> int:
+    """The greatest binary exponent."""
+    return math.frexp(float(dtype.real_dtype.max))[1]
+
+
+def _is_moderate(cotangent: Any) -> Any:
+    """Whether scaling afterwards is as good. It does not undo an overflow or an underflow, nor does 0."""
+    return (abs(cotangent) >= 2.0**-24) & (abs(cotangent) <= 2.0**24)
+
+
+class _Saved(NamedTuple):
+    """The gradients of the `wanted` inputs, for a cotangent of 1 at the output `slot`."""
+
+    slot: str
+    wanted: frozenset[str]
+    gradients: Values
+
+
+class _Fusion:
+    def __init__(self, op: SweepOp) -> None:
+        self.op, self.sweep, specs = op, op.sweep, op.sweep.whole.output_specs
+        sums = (accumulator.slot for accumulator in op.sweep.accumulators if accumulator.sums)
+        self.candidates = [slot for slot in sums if specs[slot].shape == [] and specs[slot].dtype.is_floating]
+        self.saved: _Saved | None = None
+        # In a graph, the plain results as they leave an op whose inputs can still be changed.
+        self.replaceable: Results | None = None
+
+    def _fused(self, slot: str, wanted: frozenset[str], inputs: Values) -> tuple[SweepOp, Values] | None:
+        is_custom = any(step.gradient is Gradient.CUSTOM for step in self.sweep.steps)
+        try:
+            fused = self.op.pulled(frozenset([slot]), wanted, with_forward=True)
+            plain = self.op.pulled(frozenset([slot]), wanted) if is_custom else None
+        except LoopgradError:
+            return None  # Whoever asks for this gradient will get the error then.
+        if plain and not all(map(linearity.is_linear, self.sweep.steps, plain.sweep.steps)):
+            return None
+        one = tf.ones([], self.sweep.whole.output_specs[slot].dtype)
+        if any(_narrows(step, one.dtype) for step in fused.sweep.steps):
+            return None
+        return fused, fused.complete(inputs | {cotangent_slot(self.sweep.whole, slot): one})
+
+    def _save(self, slot: str, wanted: frozenset[str], fused: SweepOp, results: Results) -> Results:
+        gradients = {a.slot: results.outputs[a.slot] for a in fused.sweep.accumulators if a.source}
+        self.saved = _Saved(slot, wanted, gradients)
+        return results._replace(outputs={s: t for s, t in results.outputs.items() if s not in gradients})
+
+    def eagerly(self, inputs: Values) -> Results:
+        wanted = watched(inputs)
+        reached = self.op.traced[0].reached(wanted)
+        # Of several scalars, the first is usually the loss.
+        slot = next((slot for slot in self.candidates if slot in reached), None)
+        found = None if slot is None else self._fused(slot, wanted, inputs)
+        if slot is None or found is None:
+            return self.op.compute(inputs)
+        return self._save(slot, wanted, found[0], found[0].compute(found[1]))
+
+    def replaceably(self, inputs: Values) -> Results:
+        kinds = {node.kind for step in self.sweep.steps for node in step.program.walk()}
+        # A kernel with effects would run even if nothing used it, and a session may have run already.
+        if not tf.inside_function() or self.op.strategy or kinds & {Kind.ONCE, Kind.STORED}:
+            return self.op.compute(inputs)
+        results = self.op.unchecked(inputs)
+        with tf_private.stop_recording():
+            handed_on = tf.raw_ops.IdentityN(input=tf.nest.flatten(results))
+        self.replaceable = tf.nest.pack_sequence_as(results, handed_on)
+        return checked(self.replaceable)
+
+    def _replace(self, slot: str, wanted: frozenset[str], inputs: Values) -> None:
+        plain, self.replaceable = self.replaceable, None
+        if plain is None or plain.outputs[slot].graph is not tf.compat.v1.get_default_graph():
+            return
+        if walking_graph.get() or (found := self._fused(slot, wanted, inputs)) is None:
+            return
+        fused, fused_inputs = found
+        if len(fused_inputs) > len(inputs) + 1:
+            return  # A custom gradient reads something now that the forward pass must not wait for.
+        with tf.control_dependencies(None):
+            results = fused.unchecked(fused_inputs)
+            if plain.verdict:
+                results = results._replace(verdict=results.verdict or (tf.constant(True),))
+            else:
+                results = checked(results)
+        results = self._save(slot, wanted, fused, results)
+        tf.nest.map_structure(
+            lambda old, new: tf_private.replace_input(old.op, old.value_index, new), plain, results
+        )
+
+    def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
+        slot = next(iter(cotangents))
+        if len(cotangents) == 1 and slot in self.candidates and self.saved is None:
+            self._replace(slot, wanted, inputs)
+        saved = self.saved if len(cotangents) == 1 and not tf_private.is_vectorizing() else None
+        if saved is None or (saved.slot, saved.wanted) != (slot, wanted):
+            return self.op.backward(inputs, kept, cotangents, wanted)
+        return self._scaled(saved, self.op.pulled_inputs(inputs, kept, cotangents), cotangents[slot])
+
+    def _scaled(self, saved: _Saved, inputs: Values, cotangent: tf.Tensor) -> Values:
+        pulled = self.op.pulled(frozenset([saved.slot]), saved.wanted)
+        inputs = pulled.complete(inputs)
+
+        def scaled() -> Values:
+            return {s: tf.stop_gradient(g) * tf.cast(cotangent, g.dtype) for s, g in saved.gradients.items()}
+
+        def recomputed() -> Values:
+            # It hardly ever runs, so it counts neither for `explain` nor for a limit.
+            launcher = Launcher(pulled.launcher.options, pulled.launcher.history[:1])
+            return dataclasses.replace(pulled, launcher=launcher).compute(inputs).outputs
+
+        with tf_private.stop_recording():
+            known = tf_private.static_value(cotangent)
+            if known == 1 and (tf.executing_eagerly() or cotangent.op.type == "Const"):
+                outputs = saved.gradients
+            elif known is not None:
+                outputs = scaled() if _is_moderate(float(known)) else recomputed()
+            else:
+                outputs = tf.cond(_is_moderate(cotangent), scaled, recomputed)
+        # These are the results that the backward sweep would give, so they have its derivatives.
+        bound = pulled.bind(inputs, Results(outputs), pulled.backward)
+        return gradients_from(pulled.sweep.accumulators, bound.outputs)

@@ -1,0 +1,123 @@
+"""A sweep as a differentiable op.
+
+Its backward function is another sweep, of the step's vector-Jacobian product, so every order of derivative
+comes from the same code. Steps run first to last in all of them, which replays written variables.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.tensors import Values
+from loopgrad._engines.accumulators.gradients import for_gradients, gradients_from, worth_patching
+from loopgrad._engines.loop import Launch, Loop, Summary
+from loopgrad._engines.sweep.engine import Sweep
+from loopgrad._ir.slots import REPLICA
+from loopgrad._ir.step import cotangent_slot
+from loopgrad._lowering.mode import Mode
+from loopgrad._runtime.bind import Backward, bind
+from loopgrad._runtime.kernel import checked
+from loopgrad._runtime.operands import Operands, Results
+from loopgrad._tracing.derivatives import Part, pull_back
+from loopgrad._tracing.trace import TracedStep
+
+
+@dataclasses.dataclass(eq=False)
+class SweepOp(Loop):
+    sweep: Sweep
+    strategy: tf.distribute.Strategy | None
+
+    @property
+    def engine(self) -> Sweep:
+        return self.sweep
+
+    def __call__(self, inputs: Values) -> Results:
+        return self.bind(inputs, self.compute(inputs), self.backward)
+
+    def summary(self, history: Sequence[Launch]) -> Summary:
+        sweep, steps = self.sweep, history[0].workload.steps
+        backward = (launch.workload for launch in history if launch.workload.is_backward)
+        plan = "one slice a step" if sweep.chunk is None else f"chunks of {sweep.chunk:,}"
+        if any(sweep.accumulators[0] in workload.accumulators for workload in backward):
+            return Summary(f"{plan}, gradient accumulated in the forward pass", steps, 0)
+        return Summary(f"{plan}, each recomputed for the gradient", steps, steps)
+
+    def bind(self, inputs: Values, results: Results, backward: Backward) -> Results:
+        accumulators = self.sweep.accumulators
+        slots, kept = [a.slot for a in accumulators], [name for a in accumulators for name in a.needed]
+        return bind(inputs, results, slots, backward, kept=kept, gradient=self.sweep.whole.gradient)
+
+    def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
+        pulled = self.pulled(frozenset(cotangents), wanted)
+        if not pulled.sweep.accumulators:
+            return {}
+        results = pulled(pulled.complete(self.pulled_inputs(inputs, kept, cotangents)))
+        return gradients_from(pulled.sweep.accumulators, results.outputs)
+
+    def pulled_inputs(self, inputs: Values, kept: Results, cotangents: Values) -> Values:
+        given = {cotangent_slot(self.sweep.whole, slot): cotangent for slot, cotangent in cotangents.items()}
+        return inputs | kept.outputs | kept.logs | given
+
+    def pulled(self, seeded: frozenset[str], wanted: frozenset[str], with_forward: bool = False) -> "SweepOp":
+        """The sweep that gives the gradients of `wanted`, from the cotangents of the `seeded` outputs."""
+        sweep = self.sweep
+        seeds = [accumulator for accumulator in sweep.accumulators if accumulator.slot in seeded]
+        audits = (*sweep.audits, *(audit for seed in seeds for audit in seed.audits))
+
+        def derive(**options: Any) -> list[tuple[TracedStep, tuple[Part, ...]]]:
+            options |= {"with_forward": with_forward, "kept": [audit.slot for audit in audits]}
+            return [
+                pull_back(
+                    traced, [seed for seed in seeds if seed.slot in traced.step.outputs], wanted, **options
+                )
+                for traced in self.traced
+            ]
+
+        derived = derive(
+            patched=worth_patching(sweep.whole, wanted - sweep.sliced, self.launcher.options.target)
+        )
+        if derived[0][1] != derived[-1][1]:
+            # The body treats the short chunk differently. Whole gradients are the form that both have.
+            derived = derive(zeros={part.source for _, parts in derived for part in parts})
+        gradients = for_gradients(tuple(dict.fromkeys(derived[0][1] + derived[-1][1])), sweep.sliced)
+        traced = tuple(step for step, _ in derived)
+        pulled = dataclasses.replace(
+            sweep,
+            whole=traced[0].step,
+            short=sweep.short and traced[-1].step,
+            accumulators=sweep.accumulators + gradients if with_forward else gradients,
+            sliced=sweep.sliced | {cotangent_slot(sweep.whole, seed.slot) for seed in seeds if seed.stacks},
+            audits=audits,
+            has_forward=with_forward,
+        )
+        return SweepOp(traced, self.launcher, pulled, self.strategy)
+
+    def unchecked(self, inputs: Values) -> Results:
+        """The results on this device, before the verdict and the audits are acted on."""
+        return self.launcher.kernel(self.sweep, Operands(inputs)).unchecked(Operands(inputs))
+
+    def compute(self, inputs: Values) -> Results:
+        """The results, with no gradient."""
+        with tf_private.stop_recording(), tf_private.without_op_callbacks():
+            results = (
+                self._shared(inputs, self.strategy) if self.strategy else checked(self.unchecked(inputs))
+            )
+            can_raise = self.launcher.history[-1].kernel.mode != Mode.XLA
+            for audit in self.sweep.audits:
+                results = results._replace(outputs=audit.settled(inputs, results.outputs, can_raise))
+        return results
+
+    def _shared(self, inputs: Values, strategy: tf.distribute.Strategy) -> Results:
+        sweep = dataclasses.replace(self.sweep, replicas=strategy.num_replicas_in_sync)
+
+        def share() -> Values:
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            operands = Operands(inputs | {REPLICA: tf.cast(replica, tf.int32)})
+            return self.launcher.kernel(sweep, operands)(operands).outputs
+
+        shares = strategy.run(tf.autograph.experimental.do_not_convert(share))
+        combined = [a.across_replicas(shares, strategy) for a in (*sweep.accumulators, *sweep.audits)]
+        return Results({name: tensor for part in combined for name, tensor in part.items()})

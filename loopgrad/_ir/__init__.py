@@ -1,0 +1,1 @@
+"""Programs as plain data, what is known about each op, and analyses of programs."""

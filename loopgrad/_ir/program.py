@@ -1,0 +1,273 @@
+"""A traced graph as plain data: immutable, free of tensors, and identified by its content."""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import CHECK_NAME
+from loopgrad._ir import ops
+from loopgrad._ir.ops import Kind
+
+
+class Gradient(enum.Enum):
+    """Where an op's gradient comes from."""
+
+    BUILT_IN = "TensorFlow's registry"
+    LOOPGRAD = "a loopgrad op that holds only built-in gradients"
+    CUSTOM = "the user's code, which may do anything with the cotangent"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """How a `TILES` node runs its bodies: one for a whole tile, and one for a short last tile if any."""
+
+    rows: int
+    tile: int
+    # For each input, whether a tile takes only its own rows.
+    cut: tuple[bool, ...]
+    # For each output, whether the tiles' parts are added up, and not put side by side.
+    added: tuple[bool, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """One op. Values go by their tensors' names; an input or output that nothing needs is ""."""
+
+    name: str
+    type: str
+    kind: Kind
+    attrs: FrozenDict[str, Any]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    specs: tuple[tf.TensorSpec, ...]
+    device: str = ""
+    controls: tuple[str, ...] = ()
+    bodies: tuple["Program", ...] = ()
+    # Numbers the draws and stored ops of one body, alike in all its derivatives. For a loop that draws, it
+    # is the depth.
+    site: int = 0
+    # For a draw that was given a seed, these take the place of its site.
+    seeds: tuple[int, int] | None = None
+    # The generator that a stateless random op names.
+    algorithm: int | None = None
+    # Whether a gradient function made the op, and whether its effects have happened already.
+    derived: bool = False
+    effects_done: bool = False
+    gradient: Gradient = Gradient.BUILT_IN
+    # The old-style functions that it calls, which a graph must be given before the op.
+    functions: tuple[Any, ...] = ()
+    # What passes add. An expansion gives the op's results by other ops, from the node and its inputs.
+    expansion: Callable[..., Sequence[tf.Tensor]] | None = None
+    # Whether it goes into a compiled function of its own.
+    isolated: bool = False
+    tiling: Tiling | None = None
+
+    @functools.cached_property
+    def has_effects(self) -> bool:
+        """Whether the op matters even if nothing uses its results."""
+        own = self.kind in (Kind.WRITE, Kind.STORED, Kind.ONCE)
+        return own or any(node.has_effects for body in self.bodies for node in body.nodes)
+
+    @functools.cached_property
+    def changes_state(self) -> bool:
+        """Whether it matters even when its effects are done, because later steps see what it leaves."""
+        own = self.kind is Kind.WRITE or (self.kind is Kind.STORED and not self.derived)
+        return own or any(node.changes_state for body in self.bodies for node in body.nodes)
+
+    @property
+    def is_own_check(self) -> bool:
+        return self.type == "Assert" and self.name.rpartition("/")[2].startswith(CHECK_NAME)
+
+    @property
+    def is_compiled_call(self) -> bool:
+        return self.type == ops.PIECE or self.flag("_XlaMustCompile")
+
+    def flag(self, name: str) -> bool:
+        return name in self.attrs and self.attrs[name].b
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The inputs that go to the bodies."""
+        return self.inputs[1:] if ops.has(self, ops.BRANCH) else self.inputs
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def _hash_attr(attr: Any) -> str:
+    return hashlib.blake2b(attr.SerializeToString(deterministic=True), digest_size=16).hexdigest()
+
+
+def _spec_key(spec: tf.TensorSpec) -> tuple[Any, ...]:
+    return spec.dtype.name, None if spec.shape.rank is None else tuple(spec.shape.as_list())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """Nodes in an order that they may run in. `labels` name the inputs independently of the graph."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[str, ...]
+    labels: tuple[str, ...]
+    specs: tuple[tf.TensorSpec, ...]
+    outputs: tuple[str, ...]
+    # What shape inference knew of the content of variant values, by their names.
+    handle_data: FrozenDict[str, Any] = dataclasses.field(default_factory=FrozenDict)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def rewritten(self, rewrite: Callable[[Node], Iterable[Node]]) -> "Program":
+        """The program with `rewrite(node)` in place of each of its own nodes."""
+        return dataclasses.replace(self, nodes=tuple(new for node in self.nodes for new in rewrite(node)))
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, nested ones included."""
+        return (node for node, _ in self.walk_with_owners())
+
+    def walk_with_owners(self) -> Iterator[tuple[Node, "Program"]]:
+        """Every node with the program that holds it, in which its inputs' names have their meaning."""
+        for node in self.nodes:
+            yield node, self
+            for body in node.bodies:
+                yield from body.walk_with_owners()
+
+    @functools.cached_property
+    def used(self) -> frozenset[str]:
+        return frozenset(self.outputs).union(*(node.inputs for node in self.nodes)) - {""}
+
+    @functools.cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @functools.cached_property
+    def value_specs(self) -> dict[str, tf.TensorSpec]:
+        made = {name: spec for node in self.nodes for name, spec in zip(node.outputs, node.specs)}
+        return made | dict(zip(self.inputs, self.specs))
+
+    @functools.cached_property
+    def origins(self) -> dict[str, int]:
+        """For each value that is only an input handed on, that input's position."""
+        origins = {name: position for position, name in enumerate(self.inputs)}
+        for node in self.nodes:
+            for index, name in enumerate(node.outputs):
+                source = _handed_on(node, index) if name else None
+                if source is not None and source in origins:
+                    origins[name] = origins[source]
+        return origins
+
+    @functools.cached_property
+    def writes(self) -> frozenset[int]:
+        """The positions of the inputs that are variables which the program changes."""
+        return self._written(lambda node: True, lambda body: body.writes)
+
+    @functools.cached_property
+    def overwrites(self) -> frozenset[int]:
+        """Those of them that it does not merely add to, or subtract from."""
+        return self._written(lambda node: not ops.has(node, ops.INCREMENTS), lambda body: body.overwrites)
+
+    def _written(
+        self, counts: Callable[[Node], bool], within: Callable[["Program"], frozenset[int]]
+    ) -> frozenset[int]:
+        handles = [node.inputs[0] for node in self.nodes if node.kind is Kind.WRITE and counts(node)]
+        handles += [node.arguments[i] for node in self.nodes for body in node.bodies for i in within(body)]
+        if not all(handle in self.origins for handle in handles):
+            raise UnsupportedError(
+                "The body picks at run time which variable to write. Write to each in its own tf.cond branch."
+            )
+        return frozenset(self.origins[handle] for handle in handles)
+
+    def content(self, ignored: frozenset[str] = frozenset()) -> dict[str, str]:
+        """A hash of how each value is computed, which no op name enters, nor the `ignored` constants."""
+        hashes = {"": ""}
+        known = {name: _hash_attr(data) for name, data in self.handle_data.items()}
+        hashes |= {
+            name: _hash(label, _spec_key(spec), known.get(name))
+            for name, label, spec in zip(self.inputs, self.labels, self.specs)
+        }
+        history = ""
+        for node in self.nodes:
+            attrs = (
+                [] if node.name in ignored else [(k, _hash_attr(v)) for k, v in sorted(node.attrs.items())]
+            )
+            own = _hash(
+                node.type,
+                attrs,
+                [hashes[name] for name in node.inputs],
+                [body.digest for body in node.bodies],
+                [_spec_key(spec) for spec in node.specs],
+                [known.get(name) for name in node.outputs],
+                [_hash_attr(function.definition) for function in node.functions],
+                (node.algorithm, node.site, node.seeds),
+                (node.device, node.gradient.name, node.derived and node.kind is Kind.STORED),
+                # A read depends on the writes before it.
+                history if node.kind is not Kind.PURE else "",
+                len(hashes) if node.name in ignored else 0,
+            )
+            history = own if node.has_effects else history
+            hashes[node.name] = own
+            hashes |= {name: f"{own}:{index}" for index, name in enumerate(node.outputs) if name}
+        return hashes
+
+    @functools.cached_property
+    def hashes(self) -> dict[str, str]:
+        return self.content()
+
+    def summary(self, hashes: Mapping[str, str]) -> str:
+        """A hash of the whole. It has what only orders the ops too, and the inputs that nothing uses."""
+        nodes = [
+            (
+                hashes[node.name],
+                node.derived,
+                node.is_own_check,
+                [hashes[c] for c in node.controls if c in hashes],
+            )
+            for node in self.nodes
+        ]
+        return _hash(nodes, *([hashes[name] for name in names] for names in (self.inputs, self.outputs)))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return self.summary(self.hashes)
+
+    def constant(self, name: str) -> np.ndarray | None:
+        """The value of a constant or of a range of constants, which is the same for every call."""
+        node = self.producers.get(name)
+        if node is None or node.type not in ("Const", "Identity", "Range"):
+            return None
+        if node.type == "Const":
+            return tf.make_ndarray(node.attrs["value"].tensor)
+        values: list[Any] = [self.constant(operand) for operand in node.inputs]
+        if any(value is None for value in values):
+            return None
+        return np.arange(*values, dtype=values[0].dtype) if node.type == "Range" else values[0]
+
+    def has(self, gradient: Gradient) -> bool:
+        return any(node.gradient is gradient for node in self.walk())
+
+    def uses(self, position: int) -> bool:
+        return self.inputs[position] in self.used
+
+
+def _handed_on(node: Node, index: int) -> str | None:
+    """The input that output `index` merely repeats, if any."""
+    if node.type in ("Identity", "IdentityN") and node.gradient is Gradient.BUILT_IN:
+        return node.inputs[index]
+    bodies = node.bodies[1:] if ops.has(node, ops.LOOP) else node.bodies
+    positions = {body.origins.get(body.outputs[index]) for body in bodies}
+    position = positions.pop() if len(positions) == 1 else None
+    if position is None or (ops.has(node, ops.LOOP) and position != index):
+        return None
+    return node.arguments[position]

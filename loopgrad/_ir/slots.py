@@ -1,0 +1,25 @@
+"""Names for the inputs and outputs of steps. They only have to differ: nothing reads a meaning from one."""
+
+# The position of the step's first slice.
+INDEX = "index"
+# A loop's length, and its short chunk's size, where they are not known while tracing.
+LENGTH, SIZE = "length", "size"
+# The number of the replica that runs a share of the steps.
+REPLICA = "replica"
+# Whether a `while_loop` takes another step.
+CONDITION = "condition"
+
+
+def key_slot(seeds: tuple[int, int] | None) -> str:
+    """The call's random key for the ops that were given these seeds, or none."""
+    return f"key{seeds or ''}"
+
+
+def log_slot(site: int) -> str:
+    """The results that a stored op has had."""
+    return f"log{site}"
+
+
+def cursor_slot(site: int) -> str:
+    """How many of them lie before this step."""
+    return f"cursor{site}"

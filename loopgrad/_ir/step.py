@@ -1,0 +1,117 @@
+"""The pure step: a body, or a derivative of one, as a function from tensors to tensors."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable
+
+import tensorflow as tf
+
+from loopgrad._ir import ops
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Gradient, Program
+from loopgrad._ir.pruning import pruned
+from loopgrad._ir.slots import key_slot, log_slot
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A program with a slot for each input and output. Equal bodies give equal steps, and hold no tensor."""
+
+    program: Program
+    outputs: tuple[str, ...]
+    # The inputs that the program takes as resources.
+    handles: frozenset[str]
+    # How many derivatives lie between the body and this step, and whether the body has a custom gradient.
+    order: int
+    from_custom_gradient: bool
+
+    @functools.cached_property
+    def specs(self) -> dict[str, tf.TensorSpec]:
+        return dict(zip(self.program.labels, self.program.specs))
+
+    @functools.cached_property
+    def output_specs(self) -> dict[str, tf.TensorSpec]:
+        return {
+            s: self.program.value_specs[name] for s, name in zip(self.outputs, self.program.outputs) if name
+        }
+
+    @functools.cached_property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(self.program.labels[position] for position in sorted(self.program.writes))
+
+    @functools.cached_property
+    def logs(self) -> dict[int, bool]:
+        """The sites of the stored ops, and whether this step reads their results back."""
+        stored = (node for node in self.program.walk() if node.kind is Kind.STORED and not node.derived)
+        return {node.site: node.type == ops.RECALL for node in stored}
+
+    @functools.cached_property
+    def inputs(self) -> frozenset[str]:
+        """The slots that it reads."""
+        slots = {label for i, label in enumerate(self.program.labels) if self.program.uses(i)}
+        slots |= {log_slot(site) for site, recalled in self.logs.items() if recalled}
+        return frozenset(slots).union(self.keys)
+
+    @functools.cached_property
+    def keys(self) -> dict[str, tuple[int, int] | None]:
+        """The slots of its random keys, each with the seeds that its ops were given."""
+        return {key_slot(node.seeds): node.seeds for node in self.program.walk() if node.kind is Kind.DRAW}
+
+    @functools.cached_property
+    def gradient(self) -> Gradient:
+        """What an op that runs this step should say of its own gradient."""
+        return Gradient.CUSTOM if self.program.has(Gradient.CUSTOM) else Gradient.LOOPGRAD
+
+    @functools.cached_property
+    def has_own_checks(self) -> bool:
+        """Whether a derivative may fail where the body did not, or would loop for ever where that fails."""
+        return self.from_custom_gradient or any(
+            ops.has(node, ops.LOOP) or (node.derived and node.is_own_check) for node in self.program.walk()
+        )
+
+    def source_of(self, output: str) -> str | None:
+        """The input that this output merely hands on, if there is one."""
+        position = self.program.origins.get(self.program.outputs[self.outputs.index(output)])
+        return None if position is None else self.program.labels[position]
+
+    def without_effects(self, outputs: Iterable[str] | None = None) -> "Step":
+        """The step for a second run: no effects, stored results read back, and only these outputs."""
+        kept = set(self.outputs if outputs is None else outputs)
+        positions = [i for i, slot in enumerate(self.outputs) if slot in kept]
+        return dataclasses.replace(self, program=pruned(self.program, positions, drop_effects=True))
+
+    def returning(self, names: Iterable[str]) -> "Step":
+        """The step that also returns these values. The slot of each is its hash."""
+        names = tuple(names)
+        program = dataclasses.replace(self.program, outputs=self.program.outputs + names)
+        slots = tuple(self.program.hashes[name] for name in names)
+        return dataclasses.replace(self, program=program, outputs=self.outputs + slots)
+
+    def given(self, slots: Collection[str]) -> "Step":
+        """The step that takes as inputs, and does not compute, the values that have these hashes."""
+        program = self.program
+        nodes = [n for n in program.nodes if n.outputs and program.hashes.get(n.outputs[0]) in slots]
+        names = tuple(node.outputs[0] for node in nodes)
+        program = dataclasses.replace(
+            program,
+            nodes=tuple(node for node in program.nodes if node not in nodes),
+            inputs=program.inputs + names,
+            labels=program.labels + tuple(program.hashes[name] for name in names),
+            specs=program.specs + tuple(node.specs[0] for node in nodes),
+        )
+        return dataclasses.replace(self, program=program)
+
+
+def cotangent_slot(step: Step, slot: str) -> str:
+    """Where the vector-Jacobian product of `step` takes the cotangent of output `slot`."""
+    return f"d{step.order}:{slot}"
+
+
+def gradient_slot(step: Step, slot: str) -> str:
+    """Where that product returns the gradient of input `slot`."""
+    return f"g{step.order}:{slot}"
+
+
+def tangent_slot(step: Step, slot: str) -> str:
+    """Where the Jacobian-vector product of `step` takes or returns the tangent of `slot`."""
+    return f"t{step.order}:{slot}"

@@ -1,1 +1,0 @@
-"""The two engines, for independent and for dependent steps, and the four loops built on them."""

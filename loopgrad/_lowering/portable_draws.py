@@ -1,0 +1,101 @@
+"""Draws that give the numbers of TensorFlow's kernels under XLA, so that compiling changes no draw.
+
+Both get the same Philox bits from a seed, but make different floats of them. A stateful op's rule is given
+the seed before its inputs.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._ir import ops
+from loopgrad._ir.program import Node, Program
+from loopgrad._lowering.expansions import Rule, expand
+from loopgrad._planning.target import Target
+
+_PHILOX, _AUTO_SELECT = 1, 3
+_SCRAMBLING_KEY = 0x02461E293EC8F720
+
+
+def expanded(program: Program, _: Target) -> Program:
+    return expand(program, _rule_for)
+
+
+def differs_under_xla(node: Node) -> bool:
+    """Whether XLA's version of this op gives other numbers than TensorFlow's."""
+    return ops.has(node, ops.RANDOM) and node.type not in (
+        "StatelessRandomUniformIntV2",
+        "StatelessRandomUniformFullIntV2",
+    )
+
+
+def changes_draw(node: Node) -> bool:
+    """Whether it does so even after this pass."""
+    return differs_under_xla(node) and _rule_for(node) is None
+
+
+def _uniform(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Random mantissa bits under the exponent of 1, less 1."""
+    options = {"key": key, "counter": counter, "alg": _PHILOX, "dtype": tf.uint32}
+    if dtype == tf.float32:
+        bits = tf.raw_ops.StatelessRandomUniformFullIntV2(shape=shape, **options)
+        return tf.bitcast(bits & 0x7FFFFF | 0x3F800000, dtype) - 1
+    pairs = tf.raw_ops.StatelessRandomUniformFullIntV2(shape=[tf.reduce_prod(shape), 2], **options)
+    high, low = tf.unstack(tf.cast(pairs, tf.int64), 2, axis=1)
+    bits = tf.bitwise.left_shift(high & 0xFFFFF | 0x3FF00000, 32) | low
+    return tf.reshape(tf.bitcast(bits, dtype) - 1, shape)
+
+
+def _normal(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """The Box-Muller transform of consecutive pairs."""
+    size = tf.reduce_prod(shape)
+    first, second = tf.unstack(_uniform(tf.stack([(size + 1) // 2, 2]), key, counter, dtype), 2, axis=1)
+    radius, angle = tf.sqrt(-2 * tf.math.log(tf.maximum(first, 1e-7))), 2 * math.pi * second
+    pairs = tf.stack([tf.sin(angle) * radius, tf.cos(angle) * radius], 1)
+    return tf.reshape(tf.reshape(pairs, [-1])[:size], shape)
+
+
+def _key_and_counter(node: Node, seed: tf.Tensor) -> list[tf.Tensor]:
+    """TensorFlow's kernels scramble a seed by using it as Philox's counter under a fixed key."""
+    mixed = tf.raw_ops.StatelessRandomUniformFullIntV2(
+        shape=[2],
+        key=tf.constant([_SCRAMBLING_KEY], tf.uint64),
+        counter=tf.bitcast(tf.cast(seed, tf.int64), tf.uint64),
+        alg=_PHILOX,
+        dtype=tf.uint64,
+    )
+    return [mixed[:1], tf.stack([tf.constant(0, tf.uint64), mixed[1]])]
+
+
+def _from_key(make: Callable[..., tf.Tensor]) -> Rule:
+    return lambda node, shape, key, counter, _: [make(shape, key, counter, node.specs[0].dtype)]
+
+
+def _from_seed(make: Callable[..., tf.Tensor]) -> Rule:
+    return lambda node, seed, shape: [make(shape, *_key_and_counter(node, seed), node.specs[0].dtype)]
+
+
+def _integers(node: Node, seed: tf.Tensor, shape: tf.Tensor, *bounds: tf.Tensor) -> list[tf.Tensor]:
+    key, counter = _key_and_counter(node, seed)
+    options = {"key": key, "counter": counter, "alg": _PHILOX, "minval": bounds[0], "maxval": bounds[1]}
+    return [tf.raw_ops.StatelessRandomUniformIntV2(shape=shape, **options)]
+
+
+_PORTABLE: dict[str, Any] = {
+    "RandomUniform": _from_seed(_uniform),
+    "RandomStandardNormal": _from_seed(_normal),
+    "RandomUniformInt": _integers,
+    "StatelessRandomGetKeyCounter": _key_and_counter,
+    "StatelessRandomUniformV2": _from_key(_uniform),
+    "StatelessRandomNormalV2": _from_key(_normal),
+}
+
+
+def _rule_for(node: Node) -> Rule | None:
+    if node.type not in _PORTABLE or node.specs[0].dtype in (tf.float16, tf.bfloat16):
+        return None
+    if node.type.endswith("V2") and node.algorithm not in (_PHILOX, _AUTO_SELECT):
+        return None
+    return _PORTABLE[node.type]

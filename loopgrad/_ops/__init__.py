@@ -1,1 +1,0 @@
-"""Differentiable ops with gradients of their own."""

@@ -1,0 +1,76 @@
+"""Rough times of a program on a target."""
+
+import math
+
+import tensorflow as tf
+
+from loopgrad._ir import ops, sizes
+from loopgrad._ir.program import Node, Program
+from loopgrad._planning.target import Target
+
+
+def product_seconds(program: Program, target: Target) -> float:
+    return target.seconds_per_flop * sum(sizes.flops(node, program) for node in program.nodes)
+
+
+def kept_products(program: Program, target: Target) -> list[Node]:
+    """The matrix products to keep from a step's second run for its gradient, if they dominate its time."""
+    if product_seconds(program, target) < graph_seconds(program, target) * target.kept_products_share:
+        return []
+    # One with a short inner axis is made again faster than it is written and read.
+    return [
+        node
+        for node in program.nodes
+        if ops.has(node, ops.PRODUCT)
+        and node.specs[0].shape.is_fully_defined()
+        and target.seconds_per_flop * sizes.flops(node, program)
+        > target.kept_product_ratio * target.seconds_per_byte * sizes.size(node.specs[0])
+    ]
+
+
+def graph_seconds(program: Program, target: Target) -> float:
+    """The time of one run, op by op."""
+    seconds = product_seconds(program, target)
+    for node in program.nodes:
+        inner = sum(graph_seconds(body, target) for body in node.bodies) * (
+            target.assumed_inner_steps if ops.has(node, ops.LOOP) else 1
+        )
+        seconds += op_seconds(node, target) + inner
+    return seconds
+
+
+def op_seconds(node: Node, target: Target) -> float:
+    """What a graph spends on starting an op and writing its results. XLA spares most of it."""
+    if node.type in ("Const", "Identity"):
+        return 0
+    return target.seconds_per_op + target.seconds_per_byte * sum(map(sizes.size, node.specs))
+
+
+def slow_convolution(program: Program, target: Target) -> str | None:
+    """The type of a convolution in the program that makes XLA slower than a graph, if there is one."""
+    losses = [(_seconds_lost(node, owner, target), node.type) for node, owner in program.walk_with_owners()]
+    return max(losses)[1] if sum(seconds for seconds, _ in losses) > 0 else None
+
+
+def _seconds_lost(node: Node, program: Program, target: Target) -> float:
+    """About how much longer the op takes under XLA. It is negative for all but convolutions."""
+    if not node.type.startswith("Conv2D"):
+        return math.inf if "Conv" in node.type and "Convert" not in node.type else -op_seconds(node, target)
+    given = [program.value_specs[name] for name in node.inputs]
+    image = node.specs[0] if node.type.endswith("Input") else given[0]
+    kernel = node.specs[0] if node.type.endswith("Filter") else given[1]
+    result = node.specs[0] if node.type == "Conv2D" else given[2]
+    # The fast kernel has no double precision.
+    is_fast = is_plain_convolution(node, image.shape, kernel.shape) and image.dtype != tf.float64
+    if not is_fast or kernel.shape[2:].num_elements() > target.most_channel_pairs:
+        return math.inf
+    taps = (result.shape[:3].num_elements() or 0) * kernel.shape[:2].num_elements()
+    return target.seconds_per_tap * taps - target.seconds_to_start_convolution - op_seconds(node, target)
+
+
+def is_plain_convolution(node: Node, image: tf.TensorShape, kernel: tf.TensorShape) -> bool:
+    """Whether it is ungrouped, with channels last, and not both strided and dilated."""
+    known = image.num_elements() and kernel.num_elements()
+    steps = zip(node.attrs["strides"].list.i, node.attrs["dilations"].list.i)
+    channels_last = node.attrs["data_format"].s == b"NHWC"
+    return bool(known) and channels_last and image[3] == kernel[2] and all(1 in pair for pair in steps)

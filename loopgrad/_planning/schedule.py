@@ -1,0 +1,125 @@
+"""What a checkpoint schedule is, and the executor whose steps it directs.
+
+A schedule has no Python branch on its integers. So the same code runs on tensors inside a graph, and on
+Python integers in the tests' simulator.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from loopgrad._planning.target import Target
+
+# Steps are counted in int32, and a schedule counts one beyond the last.
+MOST_STEPS = 2**31 - 2
+
+# An integer, a truth value or a vector of integers: Python's and NumPy's, or TensorFlow's.
+Int = Any
+# Opaque to schedules: the loop's state before a step, numbered checkpoints of such states, and the gradients
+# so far.
+State = Any
+Checkpoints = Any
+Adjoint = Any
+# What the forward pass tells the backward pass of where the checkpoints are.
+Layout = dict[str, Int]
+LoopVars = tuple[Any, ...]
+
+
+class Executor(Protocol):
+    def loop(
+        self, condition: Callable[..., Int], body: Callable[..., LoopVars], variables: LoopVars
+    ) -> LoopVars:
+        """`while condition(*variables): variables = body(*variables)`."""
+
+    def where(self, condition: Int, chosen: Int, other: Int) -> Int: ...
+
+    def minimum(self, first: Int, second: Int) -> Int: ...
+
+    def range(self, size: int) -> Int: ...
+
+    def take(self, vector: Int, index: Int) -> Int: ...
+
+    def argmin(self, vector: Int) -> Int:
+        """The first index of the least entry."""
+
+    def sums_to_end(self, vector: Int) -> Int:
+        """Each entry plus all later ones."""
+
+    def wide(self, value: Int) -> Int:
+        """As a 64-bit integer. All others have 32 bits."""
+
+    def narrow(self, value: Int) -> Int: ...
+
+    def position(self, state: State) -> Int:
+        """How many steps lie before `state`."""
+
+    def unfinished(self, state: State) -> Int:
+        """Whether the loop takes another step from `state`."""
+
+    def advance(self, state: State, count: Int) -> State:
+        """Take `count` steps, or fewer if the loop ends."""
+
+    def reserve(self, state: State) -> Checkpoints:
+        """Room for the schedule's snapshots of states like this one."""
+
+    def save(self, saved: Checkpoints, index: Int, state: State) -> Checkpoints: ...
+
+    def load(self, saved: Checkpoints, index: Int, position: Int) -> State: ...
+
+
+class BackwardExecutor(Executor, Protocol):
+    """An executor for the backward pass."""
+
+    def count_down(
+        self, count: Int, body: Callable[..., LoopVars], adjoint: Adjoint, *rest: Any, most: int | None = None
+    ) -> LoopVars:
+        """`adjoint, *rest = body(i, adjoint, *rest)` for i from `count - 1` to 0; count <= `most`."""
+
+    def reserve_segment(self, state: State) -> Checkpoints:
+        """Room for what `reverse_step` needs of the states of one segment."""
+
+    def load_segment(self, saved: Checkpoints, index: Int, position: Int) -> State: ...
+
+    def advance_saving(self, saved: Checkpoints, state: State, count: Int) -> Checkpoints:
+        """Take `count` steps, and save the state before each in a segment, from index 0 on."""
+
+    def reverse_step(self, adjoint: Adjoint, state: State) -> Adjoint:
+        """Differentiate the step that starts at `state`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule(abc.ABC):
+    """`steps` is the loop's length. The forward pass of an online schedule does not use it."""
+
+    # The most checkpoints that the forward pass saves, if that is known.
+    snapshots: int | None
+
+    # How many more states the backward pass holds, and whether with their steps' matrix products.
+    segment = 0
+    with_products = False
+    # Whether the backward pass saves over the forward pass's checkpoints.
+    overwrites = False
+
+    @property
+    def stored(self) -> int | None:
+        """The most carries that it holds at one time."""
+        return None if self.snapshots is None else self.snapshots + self.segment
+
+    def is_ruinous(self, steps: int, target: Target) -> bool:
+        """Whether recomputing would take so long that it is refused."""
+        return False
+
+    @abc.abstractmethod
+    def body_runs(self, steps: int) -> int | None:
+        """How often the backward pass runs the body, differentiated or not."""
+
+    @abc.abstractmethod
+    def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
+        """Run the loop, and return its last state."""
+
+    @abc.abstractmethod
+    def backward(
+        self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
+    ) -> tuple[Adjoint, Checkpoints]:
+        """Differentiate every step, last to first. Returns the checkpoints as it leaves them."""

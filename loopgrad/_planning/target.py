@@ -1,0 +1,118 @@
+"""The device that a loop runs on, and every size at which loopgrad changes its way of working."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """No threshold changes a result by more than rounding. Tests lower them, to take each path."""
+
+    # The type of the device.
+    device: str = "CPU"
+    # How large a tensor stays in the cores' own caches, which decides tiles, panels and blocks of columns.
+    # `current` makes half a megabyte a core of 0.
+    cached_bytes: int = 0
+
+    # Orders of magnitude for a graph on one CPU core. Only decisions with a wide margin rest on them.
+    seconds_per_op: float = 2e-6
+    seconds_per_byte: float = 2e-10
+    seconds_per_flop: float = 2e-11
+    assumed_inner_steps: int = 100
+    # An eager call that a graph finishes sooner than this is dominated by tracing the body.
+    seconds_worth_compiling: float = 0.02
+    # For each result pixel and tap of a convolution XLA is this much slower, however few the channels. A
+    # graph takes longer to start one. With more pairs of channels, the products dominate and a graph is
+    # faster.
+    seconds_per_tap: float = 8e-9
+    seconds_to_start_convolution: float = 6e-5
+    most_channel_pairs: int = 128 * 128
+
+    # Lowering. Tensors of this many caches are tiled, in no more tiles than keeps a sum from drifting.
+    tiled_caches: int = 2
+    most_tiles: int = 256
+    # The smallest sum that is split into lanes, the longest last axis, and how far back the split reaches.
+    lane_entries: int = 2**14
+    most_lanes: int = 4
+    deepest_lane: int = 64
+    # Up to this many multiplications, a call to the matrix library costs more than the product.
+    small_product: int = 2**12
+
+    # Accumulators. Below this many entries, adding a whole gradient is cheaper than scattering into it.
+    patched_entries: int = 4096
+    # A product of this many caches is added in panels. A narrower one spends its time packing the other
+    # factor.
+    paneled_caches: int = 4
+    narrowest_panel: int = 32
+    # Columns with less than a cache line in a row are staged, if they make this many blocks of such a width.
+    cache_line_bytes: int = 64
+    fewest_column_blocks: int = 8
+    narrowest_column_block: int = 8
+    widest_column_block: int = 128
+    # Sums longer than this are added up in blocks, and the blocks in double precision. Large sums wait
+    # longer, since that takes twice their memory again. 1,024 float32 terms are off by 1e-5 at worst.
+    sum_block: int = 128
+    large_sum_block: int = 1024
+    large_sum_bytes: int = 2**20
+
+    # Chunks. The size at which a body is first traced, and which is used if its shapes are unknown.
+    trial_chunk: int = 32
+    largest_chunk: int = 2**16
+    # A CPU is fastest while its work stays in its last cache. A GPU needs far more to be kept busy.
+    cpu_working_bytes: int = 2**24
+    gpu_working_bytes: int = 2**29
+
+    # Checkpoints. For a length that is unknown while tracing. No step of up to 2,144 then runs more than
+    # twice before it is differentiated, and none of up to 47,904 more than three times.
+    default_checkpoints: int = 64
+    # A loop of up to this many steps keeps every carry.
+    kept_steps: int = 4
+    # Recomputation is refused as ruinous when it passes both of these.
+    ruinous_runs: int = 10**8
+    ruinous_repeats: int = 100
+    # From this size on, a carry that moves to another's place is worth taking steps in pairs.
+    paired_carry_bytes: int = 2**15
+    # From this size on, sparing a copy of the checkpoints is worth a second compiled function.
+    in_place_carry_bytes: int = 2**17
+    # A longer list of checkpoints grows as it is filled.
+    longest_reserved_list: int = 2**20
+    # A segment keeps its matrix products if they take this share of a step's time, and of them those that
+    # take this many times as long to make again as to write.
+    kept_products_share: float = 1 / 3
+    kept_product_ratio: float = 2
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "GPU"
+
+    @staticmethod
+    def current() -> "Target":
+        """For a loop that is called now. Outside any `tf.device` scope, TensorFlow prefers a GPU."""
+        asked = tf.DeviceSpec.from_string(tf_private.current_device()).device_type
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        cores = tf.config.threading.get_intra_op_parallelism_threads() or usable or 1
+        return dataclasses.replace(
+            _thresholds,
+            device=asked or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU"),
+            cached_bytes=_thresholds.cached_bytes or cores * 2**19,
+        )
+
+
+_thresholds = Target()
+
+
+@contextlib.contextmanager
+def thresholds_of(target: Target) -> Iterator[None]:
+    """For tests and benchmarks. It holds in all threads."""
+    global _thresholds
+    before, _thresholds = _thresholds, target
+    try:
+        yield
+    finally:
+        _thresholds = before

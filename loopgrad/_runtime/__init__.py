@@ -1,0 +1,1 @@
+"""Compiles and caches kernels, and binds a forward and a backward function into one op."""

@@ -1,0 +1,79 @@
+"""A step run once, as an op that keeps only its inputs. Its gradient is such an op too."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._emitting.emitter import Emitter
+from loopgrad._ir.step import Step, cotangent_slot
+from loopgrad._lowering.mode import Mode
+from loopgrad._planning.target import Target
+from loopgrad._runtime.bind import bind
+from loopgrad._runtime.compiling import Request
+from loopgrad._runtime.kernel import kernel_for
+from loopgrad._runtime.operands import Operands, Results, commit
+from loopgrad._runtime.plan import Engine, Plan
+from loopgrad._tracing.derivatives import Given, pull_back
+from loopgrad._tracing.trace import TracedStep
+
+
+@dataclasses.dataclass(frozen=True)
+class Application(Engine):
+    step: Step
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it repeats earlier work, which optimizers must not notice."""
+        return self.step.order > 0
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (self.step,)
+
+    def emit(self, operands: Operands, emitter: Emitter) -> Results:
+        inputs = operands.values
+        if self.repeats and emitter.xla:
+            inputs = inputs | _behind_barrier({s: t for s, t in inputs.items() if is_inexact(t.dtype)})
+        outputs, effects = emitter.run(self.step, inputs, emitter.first_effects(self.steps, inputs, False))
+        return Results(outputs) if self.repeats else Results.of(outputs, effects)
+
+
+def _behind_barrier(values: Values) -> Values:
+    # Compiled by itself, since TensorFlow may reuse the enclosing trace outside XLA.
+    barrier = tf.function(tf_private.optimization_barrier, jit_compile=True, autograph=False)
+    return dict(zip(values, barrier(list(values.values())))) if values else {}
+
+
+def compute(traced: TracedStep, inputs: Values, name: str) -> Results:
+    """The step's results, with no gradient."""
+    engine, operands = Application(traced.step), Operands(inputs)
+    request = Request(leader=Mode.XLA if traced.trace.xla else None)
+    with traced.captures.waiting():
+        return kernel_for(Plan.of(engine, operands, Target.current(), request, name, engine.repeats))(
+            operands
+        )
+
+
+def apply(traced: TracedStep, inputs: Values, name: str) -> Values:
+    """The step's differentiable outputs, once the variables that it writes have been written."""
+
+    def backward(inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
+        return pulled_back(traced, inputs | kept.logs, cotangents, wanted, name)
+
+    step, inputs = traced.step, traced.complete(inputs)
+    results = bind(inputs, compute(traced, inputs, name), step.outputs, backward, gradient=step.gradient)
+    return commit([traced], inputs, results)
+
+
+def pulled_back(
+    traced: TracedStep, inputs: Values, cotangents: Values, wanted: frozenset[str], name: str
+) -> Values:
+    """The gradients of the `wanted` inputs, by running the step again."""
+    pulled, parts = pull_back(traced, [Given(slot) for slot in sorted(cotangents)], wanted)
+    if not parts:
+        return {}
+    given = {cotangent_slot(traced.step, slot): cotangent for slot, cotangent in cotangents.items()}
+    gradients = apply(pulled, inputs | given, name)
+    return {part.source: gradients[part.slot] for part in parts}

@@ -1,0 +1,137 @@
+"""Whether XLA compiles a kernel: only where that keeps the meaning, and alike for all passes of a loop."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.errors import UnsupportedError
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Node, Program
+from loopgrad._ir.step import Step
+from loopgrad._lowering import meaning, portable_draws
+from loopgrad._lowering.mode import Mode
+from loopgrad._planning import costs
+from loopgrad._planning.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    # True, False or "auto".
+    jit_compile: bool | str = False
+    # About how often the steps run, if that is known.
+    runs: int | None = 1
+    # A reason of the caller's why "auto" must not compile.
+    obstacle: str | None = None
+    # How the kernel ran whose values this one computes again, if there is one.
+    leader: Mode | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    mode: Mode
+    # For `explain`.
+    reason: str
+    # If XLA is only to be tried, what to do if it turns the kernel down.
+    fallback: Mode | None = None
+
+
+def decide(
+    steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Request, target: Target
+) -> Decision:
+    """For a kernel that runs these steps, and whose inputs have these specs."""
+    jit_compile, leader = request.jit_compile, request.leader
+    # TensorFlow compiles the gradient of a compiled function, but does not always say so while tracing it.
+    if tf_private.in_xla_context() or leader == Mode.XLA:
+        _refuse_uncompilable(steps)
+        return Decision(Mode.XLA, "the enclosing function is compiled")
+    if jit_compile is False:
+        return Decision(Mode.GRAPH, "jit_compile=False")
+    if jit_compile is True:
+        _refuse_uncompilable(steps)
+        if any(spec.dtype == tf.variant for spec in specs):
+            raise UnsupportedError(
+                "XLA takes a TensorArray only as a loop variable whose element shape is known. Pass it in "
+                'loop_vars, close over its stack(), or leave jit_compile at "auto".'
+            )
+        return Decision(Mode.COMPILED, "jit_compile=True")
+    against = request.obstacle or _against_compiling(steps, specs)
+    if leader is None or all(meaning.is_smooth(*found) for found in _interpreted(steps)):
+        against, otherwise = against or _not_worth_compiling(steps, request.runs, target), Mode.GRAPH
+    elif leader == Mode.GRAPH:
+        return Decision(Mode.GRAPH, against or "the gradient has to round as the forward pass did")
+    else:
+        otherwise = Mode.IN_PIECES
+    if against:
+        return Decision(otherwise, against)
+    return Decision(Mode.COMPILED, "it compiles, and keeps its meaning", otherwise)
+
+
+def problem(function: Any) -> str | None:
+    """Try XLA's front end on the whole loop. The body alone would hide shapes that depend on the index."""
+    try:
+        program = tf_private.compiler_ir(function, "hlo")
+    except (ValueError, tf.errors.OpError) as error:
+        missing = re.search(r"on XLA_\w+: (\w+) \(", str(error))
+        return (
+            f"XLA has no {missing[1]} op"
+            if missing
+            else f"XLA says: {str(error).strip().splitlines()[0][:200]}"
+        )
+    # XLA pads such tensors to a bound, and not every op honours the padding.
+    return "a shape in the body depends on the data" if re.search(rb"[\[,]<=\d", program) else None
+
+
+def _interpreted(steps: Sequence[Step]) -> Iterator[tuple[Node, Program]]:
+    """The nodes that are not compiled anyway, each with the program that holds it."""
+    programs = [step.program for step in steps]
+    for program in programs:
+        for node in program.nodes:
+            yield node, program
+            programs += () if node.flag("_XlaMustCompile") else node.bodies
+
+
+def _refuse_uncompilable(steps: Sequence[Step]) -> None:
+    for node in (node for step in steps for node in step.program.walk()):
+        if node.kind is Kind.STORED or node.type in ("PyFuncStateless", "PrintV2"):
+            what = (
+                "Python code (numpy_op or tf.numpy_function)"
+                if "PyFunc" in node.type
+                else f"a {node.type} op"
+            )
+            raise UnsupportedError(
+                f'The body runs {what}, which XLA cannot compile. Leave jit_compile at "auto", and do not '
+                "call the loop from a function with jit_compile=True."
+            )
+
+
+def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec]) -> str | None:
+    for node, _ in _interpreted(steps):
+        if node.kind in (Kind.ONCE, Kind.STORED) and not node.is_own_check:
+            return f"XLA would drop or reject the {node.type} op"
+        if portable_draws.changes_draw(node):
+            return f"XLA would change the numbers that {node.type} draws"
+        if node.type.startswith("PyFunc"):
+            return "the body runs Python code"
+    for node, owner in _interpreted(steps):
+        if reason := meaning.obstacle(node, owner):
+            return reason
+    if any(spec.dtype in (tf.variant, tf.string, tf.resource) for spec in specs):
+        return "XLA takes no TensorArrays, strings or tables"
+    if not all(spec.shape.is_fully_defined() for spec in specs):
+        return "some shapes are unknown, and XLA would compile again for each"
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return "a tf.compat.v1 graph gives no way to try it first"
+    return None
+
+
+def _not_worth_compiling(steps: Sequence[Step], runs: int | None, target: Target) -> str | None:
+    seconds = math.inf if runs is None else runs * max(costs.graph_seconds(s.program, target) for s in steps)
+    if tf.executing_eagerly() and seconds < target.seconds_worth_compiling:
+        return "the loop is too short to repay compiling"
+    slow = None if target.on_gpu else costs.slow_convolution(steps[0].program, target)
+    return slow and f"XLA is slower at this {slow} on a CPU"

@@ -1,0 +1,49 @@
+"""What a kernel takes and gives."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import NO_VALUES, Values
+from loopgrad._emitting.frame import Effects
+from loopgrad._tracing.trace import TracedStep
+
+
+class Operands(NamedTuple):
+    """What a kernel takes: tensors by slot, or in a plan their specs."""
+
+    values: Values
+    # For a backward pass, the forward pass's checkpoints, and the schedule's record of where they are.
+    checkpoints: Values = NO_VALUES
+    layout: Values = NO_VALUES
+
+
+class Results(NamedTuple):
+    """What a kernel gives."""
+
+    outputs: Values
+    # The new values of the variables that were written, and the results of the stored ops.
+    variables: Values = NO_VALUES
+    logs: Values = NO_VALUES
+    checkpoints: Values = NO_VALUES
+    layout: Values = NO_VALUES
+    # Whether the checks in compiled code have held. It is empty if there are none, or they have been acted
+    # on.
+    verdict: tuple[tf.Tensor, ...] = ()
+
+    @classmethod
+    def of(cls, outputs: Values, effects: Effects, **rest: Values) -> "Results":
+        logs = {
+            slot: tf.raw_ops.TensorListStack(input_handle=log, element_shape=-1, element_dtype=tf.string)
+            for slot, log in effects.logs.items()
+        }
+        return cls(outputs, effects.variables, logs, verdict=effects.verdict, **rest)
+
+
+def commit(traced: Sequence[TracedStep], inputs: Values, results: Results) -> Values:
+    """Write the variables among the `results` of these steps, and return the outputs."""
+    steps = [each.step for each in traced]
+    overwritten = {step.program.labels[i] for step in steps for i in step.program.overwrites}
+    increased = {slot: inputs[slot] for step in steps for slot in step.writes if slot not in overwritten}
+    return traced[0].captures.commit(results.variables, increased, results.outputs)

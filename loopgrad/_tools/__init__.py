@@ -1,0 +1,1 @@
+"""`explain`, `profile`, `compare` and `check_gradients`."""

@@ -1,0 +1,93 @@
+"""Calls the user's body under `tf.function`, and makes a step of its graph."""
+
+import contextvars
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.errors import LoopgradValueError, UnsupportedError
+from loopgrad._base.tensors import Values
+from loopgrad._tracing import escapes, reader
+from loopgrad._tracing.captures import Captures
+from loopgrad._tracing.trace import Trace, TracedStep, View
+
+in_body = contextvars.ContextVar("in_body", default=False)
+# TensorFlow's errors about tracing, which would puzzle someone who never asked for any.
+_CAUSES = (
+    (
+        "only supports singleton tf.Variables",
+        UnsupportedError,
+        "The body creates a new variable or layer each time that it is called. Create it before the loop, "
+        "and close over it.",
+    ),
+    (
+        "on an eager-mode TensorArray",
+        UnsupportedError,
+        "The body is traced, so it cannot close over an eager TensorArray. Pass the array in loop_vars, or "
+        "close over its stack().",
+    ),
+    (
+        "'retval_[^']*' (is|must|has)|branch must also have a return statement|(?s:retval_.*None values)",
+        LoopgradValueError,
+        "The body has a `return` under an `if` on a tensor. There every branch must return tensors of one "
+        "structure and dtype, and none may return None. Assign to the results in the branches, and return "
+        "them once at the end.",
+    ),
+)
+
+
+def _concrete(function: Callable[..., Any], specs: list[tf.TensorSpec], xla: bool) -> Any:
+    def traced() -> Any:
+        return tf.function(function, autograph=False, jit_compile=xla or None).get_concrete_function(*specs)
+
+    try:
+        return traced()
+    except Exception:
+        # An accumulator around the loop follows the body's ops too, although nothing uses those tangents.
+        # It fails on conditionals and TensorArrays.
+        if not (accumulators := tf_private.tape_is_active() and tf_private.active_accumulators()):
+            raise
+    with tf_private.paused(accumulators):
+        return traced()
+
+
+def trace_step(
+    function: Callable[[Values], Values],
+    specs: Mapping[str, tf.TensorSpec],
+    captures: Captures,
+    body: Any,
+    xla: bool = False,
+) -> TracedStep:
+    """Trace `function`, which calls the user's `body`. With `xla`, it is known that XLA will run it."""
+    # TensorFlow's function objects are freed late, so this one must not hold the user's closure.
+    pending = [function]
+    slots: list[str] = []
+
+    def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        outputs = pending[0](dict(zip(specs, tensors)))
+        slots[:] = outputs
+        return list(outputs.values())
+
+    token = in_body.set(True)
+    try:
+        concrete = _concrete(flat, list(specs.values()), xla)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        for symptom, kind, cause in _CAUSES:
+            if re.search(symptom, str(error)):
+                raise kind(cause) from error
+        raise
+    finally:
+        in_body.reset(token)
+        pending.clear()
+    graph = concrete.graph
+    concrete.set_external_captures([])
+    escapes.refuse(body, graph)
+    tf_private.refuse_export(graph.saving_errors)
+
+    stateful = [op for op in graph.get_operations() if reader.may_have_effects(op)]
+    view = View(dict(zip(specs, graph.inputs)), dict(zip(slots, graph.outputs)), stateful, set(stateful))
+    trace = Trace(graph, view, captures, xla or tf_private.in_xla_context())
+    return TracedStep(trace.body.step, trace.body.sources, trace, lambda: view)

@@ -1,0 +1,33 @@
+"""Tells tracing what Keras's layers leave in Python objects when they are called in a body."""
+
+import os
+
+from loopgrad._base import source
+from loopgrad._tracing import escapes
+
+
+def register() -> None:
+    source.library_folders += [os.path.join("keras", "src"), "tf_keras"]
+    escapes.opaque_modules.append("keras.src.backend")
+    escapes.handlers.append(_handle)
+
+
+def _handle(escape: escapes.Escape) -> bool:
+    """Dead tensors are removed in any case. Keras would trip over them when the user has fixed the cause."""
+    if escape.name == "_losses" and escape.is_in_result():
+        # A layer's loss that the body has made part of its result is counted there.
+        escape.holder[:] = [loss for loss in escape.holder if loss is not escape.tensor]
+        return True
+    if escape.name == "_losses":
+        escape.holder.clear()
+        raise escape.refusal(
+            "a layer's add_loss", "Return the loss from the body, and add it after the loop."
+        )
+    if escape.name.endswith("dropout_mask"):
+        for name in ("_dropout_mask", "_recurrent_dropout_mask"):
+            if hasattr(escape.holder, name):
+                setattr(escape.holder, name, None)
+        raise escape.refusal(
+            way_out="Use loopgrad.keras.RNN, or make the cell's masks before the loop with get_dropout_mask."
+        )
+    return False

@@ -1,0 +1,47 @@
+"""Every differentiable public function, in every execution mode, to second order."""
+
+import contextlib
+import inspect
+
+import pytest
+from harness import AS_IF_LARGE, MAIN_MODES, MODES, agrees
+from programs import ARGUMENTS, PROGRAMS, numpy_op
+
+import loopgrad
+from loopgrad._base import cache
+from loopgrad._planning.target import thresholds_of
+
+# These report on functions and are not differentiated. Each has a test file of its own.
+REPORTS = {"check_gradients", "compare", "explain", "profile"}
+
+
+@pytest.fixture(params=["default", "strict"])
+def setting(request):
+    """When strict, each cache hit is built again and compared, and small tensors take the fast paths."""
+    with contextlib.ExitStack() as settings:
+        if request.param == "strict":
+            settings.enter_context(cache.verifying())
+            settings.enter_context(thresholds_of(AS_IF_LARGE))
+        yield request.param
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_values_and_two_derivatives(program, mode, setting):
+    # Random programs take second derivatives under the strict setting in the other modes.
+    agrees(program, *ARGUMENTS, mode=mode, order=2 if setting == "default" or mode in MAIN_MODES else 1)
+
+
+@pytest.mark.usefixtures("setting")
+@pytest.mark.parametrize("mode", MODES)
+def test_numpy_op_has_one_derivative_outside_xla(mode):
+    refused = (
+        pytest.raises(loopgrad.LoopgradError, match="XLA") if "xla" in mode else contextlib.nullcontext()
+    )
+    with refused:
+        agrees(numpy_op, *ARGUMENTS, mode=mode)
+
+
+def test_every_public_function_is_here():
+    functions = {name for name in loopgrad.__all__ if inspect.isfunction(getattr(loopgrad, name))}
+    assert functions - REPORTS <= {program.__name__ for program in [*PROGRAMS, numpy_op]}

@@ -1,0 +1,136 @@
+"""Schedules, replayed on an executor of plain integers that checks every move."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from loopgrad._planning.binomial import Binomial, plain_steps
+from loopgrad._planning.online import Online
+from loopgrad._planning.segments import KeepAll, TwoLevel
+
+
+class Simulator:
+    """A state is its position, and the adjoint is the number of steps still to differentiate."""
+
+    where, minimum, range, take = map(staticmethod, (np.where, np.minimum, np.arange, np.take))
+    wide, narrow, position, argmin = map(staticmethod, (np.int64, np.int32, int, np.argmin))
+
+    def __init__(self, schedule, steps):
+        self.schedule, self.steps, self.runs, self.stores = schedule, steps, 0, []
+
+    def loop(self, condition, body, variables):
+        while condition(*variables):
+            variables = body(*variables)
+        return variables
+
+    def count_down(self, count, body, *variables, most=None):
+        assert most is None or count <= most
+        for i in reversed(range(count)):
+            variables = body(i, *variables)
+        return variables
+
+    def sums_to_end(self, vector):
+        return np.cumsum(vector[::-1])[::-1]
+
+    def unfinished(self, state):
+        return state < self.steps
+
+    def advance(self, state, count):
+        assert count >= 0
+        count = min(int(count), self.steps - state)
+        self.runs += count
+        return state + count
+
+    def reserve(self, state):
+        self.stores.append((self.schedule.snapshots, {}))
+        return self.stores[-1]
+
+    def save(self, store, index, state):
+        assert index >= 0 and (store[0] is None or index < store[0])
+        store[1][int(index)] = state
+        return store
+
+    def reserve_segment(self, state):
+        self.stores.append((self.schedule.segment, {}))
+        return self.stores[-1]
+
+    def advance_saving(self, store, state, count):
+        for index in range(count):
+            store, state = self.save(store, index, state), self.advance(state, 1)
+        return store
+
+    def load(self, store, index, position):
+        assert store[1][int(index)] == position
+        return int(position)
+
+    load_segment = load
+
+    def reverse_step(self, adjoint, state):
+        assert state == adjoint - 1
+        self.runs += 1
+        return state
+
+
+def backward_runs(schedule, steps):
+    executor = Simulator(schedule, steps)
+    end, store, layout = schedule.forward(executor, 0, steps)
+    assert end == executor.runs == steps
+    assert schedule.backward(executor, steps, store, layout, steps)[0] == 0
+    assert (
+        schedule.stored is None or sum(len(snapshots) for _, snapshots in executor.stores) <= schedule.stored
+    )
+    return executor.runs - steps
+
+
+@functools.cache
+def fewest_steps(steps, snapshots):
+    """Try every split, with none of the closed forms."""
+    if snapshots == 1 or steps == 1:
+        return steps * (steps - 1) // 2
+    return min(
+        m + fewest_steps(m, snapshots) + fewest_steps(steps - m, snapshots - 1) for m in range(1, steps)
+    )
+
+
+@pytest.mark.parametrize("snapshots", [1, 2, 3, 5, 8, 70])
+def test_binomial_is_optimal(snapshots):
+    for steps in range(60):
+        schedule = Binomial(snapshots)
+        assert (
+            backward_runs(schedule, steps) == fewest_steps(steps + 1, snapshots) == schedule.body_runs(steps)
+        )
+
+
+@pytest.mark.parametrize(
+    ("steps", "snapshots", "plain", "runs"),
+    [
+        (10, 3, 15, 18),
+        (100, 5, 316, 320),
+        (100, 10, 222, 225),
+        (1000, 10, 3636, 3640),
+        (10000, 100, 24747, 24750),
+    ],
+)
+def test_binomial_figures(steps, snapshots, plain, runs):
+    assert plain_steps(steps, snapshots) == plain
+    assert backward_runs(Binomial(snapshots), steps) == runs
+
+
+@pytest.mark.parametrize(
+    ("steps", "snapshots", "equinox"), [(300, 7, 1172), (700, 40, 1360), (1000, 10, 5469), (1000, 50, 1950)]
+)
+def test_online_takes_no_more_runs_than_equinox(steps, snapshots, equinox):
+    assert backward_runs(Online(snapshots), steps) <= equinox
+
+
+@pytest.mark.parametrize("snapshots", [1, 2, 3, 4, 7, 16])
+def test_online_is_near_optimal(snapshots):
+    for steps in [*range(40), *range(40, 300, 43)]:
+        assert backward_runs(Online(snapshots), steps) <= 1.15 * plain_steps(steps + 1, snapshots)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 11, 12, 13])
+def test_even_schedules(steps):
+    for schedule in (KeepAll(steps), KeepAll(None), TwoLevel(-(-steps // 4), 4), TwoLevel(1, steps)):
+        assert backward_runs(schedule, steps) == schedule.body_runs(steps)
