@@ -19,8 +19,7 @@ from loopgrad._base.tensors import (
     as_tensor,
     check,
     leaves_with_names,
-    prepend,
-    shape_of,
+    run_along,
 )
 from loopgrad._engines import call_sites
 from loopgrad._engines.loop import Launcher, Options
@@ -215,5 +214,9 @@ def _with_chunk_axis(name: str, tensor: tf.Tensor, size: Count) -> tf.Tensor:
         return tensor
     fits = check(tf.equal(tf.shape(tensor)[0], size), f"The body's {name} lacks the chunk axis. {advice}")
     tensor = after([fits], tensor)
-    # From tf.ensure_shape, the graph optimizer would infer that the check holds.
-    return tf.reshape(tensor, prepend(known, shape_of(tensor)[1:])) if rank and known else tensor
+    if not (rank and known):
+        return tensor
+    # From a stated shape, the graph optimizer would infer that the check holds. XLA drops the check itself.
+    if tf_private.in_xla_context():
+        return tf.ensure_shape(tensor, [known, *tensor.shape[1:]])
+    return run_along(tensor, 0, 0, known)
