@@ -9,6 +9,11 @@ from fuzz import runner, workers
 from fuzz.generator import calls_for
 
 import loopgrad
+from loopgrad._base.cache import Cache
+from loopgrad._base.tensors import is_differentiable
+from loopgrad._engines.sweep import op as sweep_op
+from loopgrad._tracing import constants, trace
+from loopgrad._tracing.derivatives import pull_back
 
 
 def has_surrogate_in_scan(program, *_):
@@ -43,6 +48,39 @@ def test_random_program(seed):
 @pytest.mark.parametrize("seed", PINNED)
 def test_pinned_seed_keeps_its_meaning(seed):
     assert PINNED[seed](*calls_for(seed)), "The generator has changed. Pin another seed of this kind."
+
+
+def _reached_by_forward_ops(traced, slots):
+    step = traced.step
+    names = {name for name, slot in zip(step.program.inputs, step.program.labels) if slot in slots}
+    for node in step.program.nodes:
+        if names.intersection(node.inputs):
+            names.update(
+                name for name, spec in zip(node.outputs, node.specs) if is_differentiable(spec.dtype)
+            )
+    return frozenset(slot for slot, name in zip(step.outputs, step.program.outputs) if name and name in names)
+
+
+def _pull_back_missing_outputs(traced, seeds, wanted, **options):
+    """An input that may be patched, and that the step hands on as an output, gets only its patches."""
+    pulled, parts = pull_back(traced, seeds, wanted, **options)
+    missed = {traced.step.source_of(seed.slot) for seed in seeds}.intersection(options.get("patched", ()))
+    return pulled, tuple(part for part in parts if part.axes or part.source not in missed)
+
+
+UNDONE = {
+    102: (trace.TracedStep, "reached", _reached_by_forward_ops),
+    1797: (sweep_op, "pull_back", _pull_back_missing_outputs),
+    217: (constants, "data", lambda inputs: []),
+}
+
+
+@pytest.mark.parametrize("seed", UNDONE)
+def test_a_pinned_seed_fails_without_its_safeguard(seed, monkeypatch):
+    monkeypatch.setattr(trace, "shared_derivatives", Cache(256, trace.Reading.comparable))
+    monkeypatch.setattr(*UNDONE[seed])
+    outcome = runner.run(seed)
+    assert outcome.verdict == "failed" and ("wrong result" in outcome.detail or "Stale" in outcome.detail)
 
 
 def _without_gradient(results):
