@@ -33,6 +33,7 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/pytest benchmarks/suite.py -v --benchmark-columns=min,median,max
 	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.everyday
 
 # Runs the notebooks at full size, and saves their outputs in them.
 notebooks: .venv/.dev

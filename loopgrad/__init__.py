@@ -6,7 +6,8 @@ from loopgrad._api.custom.numpy_op import numpy_op
 from loopgrad._api.custom.override import override_gradients
 from loopgrad._api.custom.recompute import recompute
 from loopgrad._api.loops.reduce import map_loop, reduce_loop
-from loopgrad._api.loops.scan import scan, while_loop
+from loopgrad._api.loops.scan import scan
+from loopgrad._api.loops.while_loop import while_loop
 from loopgrad._base.errors import GradientCheckError, LoopgradError
 from loopgrad._tools.checking.check import check_gradients
 from loopgrad._tools.explain import Explanation, explain

@@ -29,6 +29,10 @@ AS_IF_LARGE = Target(
     longest_reserved_list=0,
     kept_products_share=0,
     kept_product_ratio=0,
+    most_compiled_shapes=10**6,
+    segment_steps=2,
+    segment_bytes=0,
+    segmented_eager_steps=0,
 )
 
 REDUCERS = {
@@ -273,7 +277,8 @@ def _while_loop(lib, step, xs, **options):
     length = xs.shape[0]
 
     def body(i, ys):
-        return i + 1, ys + tf.tensordot(tf.one_hot(i, length, dtype=xs.dtype), step(tf.gather(xs, i)), 0)
+        # As a carry that is only added to, it would make the steps independent.
+        return i + 1, 1 * ys + tf.tensordot(tf.one_hot(i, length, dtype=xs.dtype), step(tf.gather(xs, i)), 0)
 
     return lib.while_loop(lambda i, _: i < length, body, (0, tf.zeros_like(xs)), checkpoints=2, **options)[1]
 

@@ -30,7 +30,10 @@ def scan(lib, x, w):
 
 
 def while_loop(lib, x, w):
-    return lib.while_loop(lambda i, h: i < 6, lambda i, h: (i + 1, tf.sin(h @ w) + x), (0, x), checkpoints=3)
+    # A condition from which no length is read.
+    return lib.while_loop(
+        lambda i, h: i * i < 36, lambda i, h: (i + 1, tf.sin(h @ w) + x), (0, x), checkpoints=3
+    )
 
 
 def recompute(lib, x, w):

@@ -32,6 +32,11 @@ def spec_of(tensor: tf.Tensor) -> tf.TensorSpec:
     return tf.TensorSpec(tensor.shape, tensor.dtype)
 
 
+def with_length(length: int | None, like: tf.Tensor | tf.TensorSpec) -> tf.TensorSpec:
+    """The spec of `like`, with another length along axis 0."""
+    return tf.TensorSpec(tf.TensorShape([length]).concatenate(like.shape[1:]), like.dtype)
+
+
 def dimension(tensor: tf.Tensor, axis: int) -> Count:
     """The length of an axis, as a Python integer if it is known."""
     known = None if tensor.shape.rank is None else tensor.shape[axis]
@@ -43,6 +48,16 @@ def shape_of(tensor: tf.Tensor) -> Any:
     if tensor.shape.rank is None:
         return tf.shape(tensor)
     return [dimension(tensor, axis) for axis in range(tensor.shape.rank)]
+
+
+def smaller(first: Count, second: Count) -> Count:
+    if tf.is_tensor(first):
+        return tf.minimum(first, second)
+    return tf.minimum(second, first) if tf.is_tensor(second) else min(first, second)
+
+
+def larger(first: Count, least: int) -> Count:
+    return tf.maximum(first, least) if tf.is_tensor(first) else max(first, least)
 
 
 def prepend(size: Count, shape: Any) -> Any:

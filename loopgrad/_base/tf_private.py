@@ -33,6 +33,7 @@ _ATTRIBUTES = {
     "Registry": "register",
     "ag_ctx": "ControlStatusCtx Status",
     "autograph": "convert",
+    "cancellation": "CancellationManager",
     "composite_tensor": "CompositeTensor",
     "cond_v2": "get_func_graphs",
     "config": "is_op_determinism_enabled",
@@ -53,6 +54,7 @@ _ATTRIBUTES = {
     "random_seed": "DEFAULT_GRAPH_SEED _graph_to_seed_dict",
     "record": "record_operation stop_recording should_record_backprop could_possibly_record",
     "resource_variable_ops": "variable_accessed",
+    "save_context": "in_save_context",
     "tensor_util": "try_evaluate_constant",
     "weak_tensor": "WeakTensor",
     "while_v2": "_get_graph _WhileBodyGradFuncGraph",
@@ -63,7 +65,7 @@ _INSTANCE_ATTRIBUTES = {
     "Operation": "_gradient_function",
     "Registry": "_registry",
     "TensorArray": "_implementation _infer_shape",
-    "_EagerTensorArray": "_tensor_array",
+    "_EagerTensorArray": "_previously_read_indices _tensor_array",
     "_GraphTensorArrayV2": "_dynamic_size _element_shape _size",
 }
 
@@ -82,7 +84,7 @@ try:
     from tensorflow.python.autograph.core import ag_ctx
     from tensorflow.python.autograph.impl import api as autograph
     from tensorflow.python.autograph.pyct import parser
-    from tensorflow.python.eager import context, forwardprop_util, imperative_grad, record
+    from tensorflow.python.eager import cancellation, context, forwardprop_util, imperative_grad, record
     from tensorflow.python.eager.context import Context  # noqa: F401
     from tensorflow.python.eager.forwardprop import ForwardAccumulator
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction  # noqa: F401
@@ -109,6 +111,7 @@ try:
     )
     from tensorflow.python.ops.parallel_for import control_flow_ops as pfor
     from tensorflow.python.ops.tensor_array_ops import TensorArray, _EagerTensorArray, _GraphTensorArrayV2  # noqa: F401
+    from tensorflow.python.saved_model import save_context
     from tensorflow.python.util import nest
 except ImportError as error:
     raise _moved(error) from error
@@ -141,6 +144,10 @@ idle_accumulators = forwardprop_util.push_forwardprop_state
 tape_is_active = record.could_possibly_record
 # Reading a variable through its handle does not tell tapes and enclosing functions about it.
 variable_accessed = resource_variable_ops.variable_accessed
+# Stops a running graph between two of its ops.
+CancellationManager = cancellation.CancellationManager
+# Whether a function is being traced for a SavedModel.
+is_exporting = save_context.in_save_context
 # The seed attribute of a random op that was given a seed of its own and no global one.
 DEFAULT_GRAPH_SEED = random_seed.DEFAULT_GRAPH_SEED
 # Keeps XLA from merging a recomputation with the computation that it repeats.
@@ -332,7 +339,7 @@ def xla_context() -> Iterator[None]:
         scope.Exit()
 
 
-def compiler_ir(function: Any, stage: str) -> bytes:
+def compiler_ir(function: Any, stage: str, unknown_length: int = 1) -> bytes:
     """A compiled concrete function at a stage of XLA's work. Raises if XLA cannot compile it.
 
     `experimental_get_compiler_ir` either warns, or draws a random number to find the device.
@@ -342,7 +349,10 @@ def compiler_ir(function: Any, stage: str) -> bytes:
     return get(
         device_name=tf.zeros([1]).device,
         function_name=function.name,
-        flat_args=tf.nest.flatten(function.structured_input_signature),
+        flat_args=[
+            tf.TensorSpec([unknown_length if n is None else n for n in spec.shape], spec.dtype)
+            for spec in tf.nest.flatten(function.structured_input_signature)
+        ],
         captured_inputs=[],
         stage=stage,
         **newer,
@@ -531,3 +541,9 @@ def infers_shape(array: tf.TensorArray) -> bool:
 def eager_elements(array: tf.TensorArray) -> list[tf.Tensor | None] | None:
     """The Python list behind an eager TensorArray (None where unwritten), or None for a graph one."""
     return getattr(array._implementation, "_tensor_array", None)
+
+
+def has_cleared_elements(array: tf.TensorArray) -> bool:
+    """Whether an eager TensorArray has let go of an element, on its being read."""
+    own = array._implementation
+    return any(own._tensor_array[index] is None for index in own._previously_read_indices)

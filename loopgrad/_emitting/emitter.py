@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from loopgrad._base.tensors import Values
 from loopgrad._emitting import draws, nodes
-from loopgrad._emitting.frame import Effects, Frame, Handle
+from loopgrad._emitting.frame import Effects, Frame, Handle, Prints
 from loopgrad._ir.slots import INDEX, cursor_slot, log_slot
 from loopgrad._ir.step import Step
 from loopgrad._lowering import passes
@@ -25,11 +25,13 @@ class Emitter:
     def first_effects(self, steps: Sequence[Step], inputs: Values, checked: bool) -> Effects:
         """What `steps` hand from one run to the next, as it is before the first."""
         sites = {site: recalled for step in steps for site, recalled in step.logs.items()}
+        is_checked = checked and self.mode == Mode.COMPILED
         return Effects(
             variables={slot: inputs[slot] for step in steps for slot in step.writes},
             logs={log_slot(s): _empty_log() for s, recalled in sites.items() if not recalled},
             cursors={cursor_slot(site): tf.constant(0) for site in sites},
-            verdict=(tf.constant(True),) if checked and self.mode == Mode.COMPILED else (),
+            verdict=(tf.constant(True),) if is_checked else (),
+            prints=(Prints.none(),) if is_checked and any(step.prints for step in steps) else (),
         )
 
     def run(
@@ -42,6 +44,7 @@ class Emitter:
         frame = Frame(inputs, effects, keys, self.xla)
         arguments = [Handle(slot) if slot in step.handles else inputs.get(slot) for slot in program.labels]
         outputs = nodes.emit(program, arguments, frame)
+        frame.update(prints=tuple(each._replace(steps=each.steps + 1) for each in frame.effects.prints))
         return {
             slot: value for slot, name, value in zip(step.outputs, program.outputs, outputs) if name
         }, frame.effects

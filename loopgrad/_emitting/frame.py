@@ -10,6 +10,21 @@ from loopgrad._base.tensors import Values
 from loopgrad._ir.program import Program
 
 
+class Prints(NamedTuple):
+    """The steps in which a compiled loop would have printed, counted from its first."""
+
+    first: tf.Tensor
+    last: tf.Tensor
+    steps: tf.Tensor
+
+    @classmethod
+    def none(cls) -> "Prints":
+        return cls(tf.constant(tf.int32.max), tf.constant(-1), tf.constant(0))
+
+    def noted(self) -> "Prints":
+        return Prints(tf.minimum(self.first, self.steps), self.steps, self.steps)
+
+
 class Effects(NamedTuple):
     """What ops change, as plain tensors. One run of a step hands it to the next."""
 
@@ -20,6 +35,8 @@ class Effects(NamedTuple):
     cursors: Values
     # Whether every check of a compiled loop has held so far. It is empty where nothing is checked.
     verdict: tuple[tf.Tensor, ...] = ()
+    # It is empty unless the loop is compiled and prints.
+    prints: tuple[Prints, ...] = ()
 
     def while_valid(self, condition: tf.Tensor) -> tf.Tensor:
         """After a failed check, such as that of an index which XLA has clamped, a loop might never end."""

@@ -39,7 +39,8 @@ def _emit(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]
                 scope.enter_context(tf.control_dependencies(guards))
             if node.device:
                 scope.enter_context(tf.device(node.device))
-            if node.kind is Kind.ONCE and not (node.is_own_check and frame.effects.verdict):
+            is_deferred = node.type == ops.PRINTED or (node.is_own_check and frame.effects.verdict)
+            if node.kind is Kind.ONCE and not is_deferred:
                 awaited[node.name] = [op := _copy(node, inputs, frame)]
                 results = op.outputs
             else:
@@ -82,6 +83,9 @@ def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
         return unwrapped
     if node.kind is Kind.STORED and not node.derived:
         return _stored(node, inputs, frame)
+    if node.type == ops.PRINTED:
+        frame.update(prints=(frame.effects.prints[0].noted(),))
+        return []
     if node.kind is Kind.ONCE:
         frame.update(verdict=(frame.effects.verdict[0] & inputs[0],))
         return []
@@ -101,7 +105,7 @@ def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
         value, *results = variables.WRITES[node.type](node, _value(inputs[0], frame), *inputs[1:])
         frame.update(variables=frame.effects.variables | {inputs[0].slot: value})
         return results
-    return node.expansion(node, *inputs) if node.expansion else _copy(node, inputs, frame).outputs
+    return (node.expansion and node.expansion(node, *inputs)) or _copy(node, inputs, frame).outputs
 
 
 def _value(variable: Handle | tf.Tensor | None, frame: Frame) -> tf.Tensor:

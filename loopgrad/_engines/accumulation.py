@@ -1,5 +1,6 @@
 """Runs loops inside a kernel, and hands the steps' outputs to accumulators."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,6 @@ import tensorflow as tf
 
 from loopgrad._base.tensors import Count, Values, after, check, leaves_with_paths, spec_of
 from loopgrad._engines.accumulators.basic import Accumulator, Extent
-from loopgrad._ir.step import Step
 
 _MOST_AXES, _NO_SHAPE = 32, -2
 # Each accumulator's state, by its slot.
@@ -38,15 +38,15 @@ class Accumulation:
     def __init__(
         self,
         accumulators: Sequence[Accumulator],
-        step: Step,
+        output_specs: Mapping[str, tf.TensorSpec],
         shapes: Mapping[str, Any],
         inputs: Values,
         extent: Extent,
         invariants: Mapping[str, tf.TensorShape] | None = None,
     ) -> None:
-        self.accumulators, self.extent = accumulators, extent
+        self.accumulators, self.inputs, self.extent = accumulators, inputs, extent
         self.specs = {
-            a.slot: spec_of(inputs[a.source]) if a.source else step.output_specs[a.slot] for a in accumulators
+            a.slot: spec_of(inputs[a.source]) if a.source else output_specs[a.slot] for a in accumulators
         }
         self.start: Totals = {
             a.slot: {a.slot: tf.zeros_like(inputs[a.source])}
@@ -86,19 +86,21 @@ class Accumulation:
             if a.slot in outputs
         }
 
-    def finish(self, totals: Totals) -> Values:
+    def finish(self, totals: Totals, length: Count | None = None) -> Values:
+        """`length` is for a loop that has learnt it only now."""
+        extent = self.extent if length is None else dataclasses.replace(self.extent, length=length)
         results: Values = {}
         for accumulator in self.accumulators:
             spec = self.specs[accumulator.slot]
             if spec.dtype == tf.variant:
                 results |= totals[accumulator.slot]
                 continue
-            results |= accumulator.finish(totals[accumulator.slot], spec.dtype, self.extent)
+            results |= accumulator.finish(totals[accumulator.slot], spec.dtype, extent)
             if accumulator.stacks and accumulator.source:
                 results[accumulator.slot].set_shape(spec.shape)
             elif accumulator.stacks and spec.shape.rank is not None:
-                length = self.extent.length if isinstance(self.extent.length, int) else None
-                results[accumulator.slot].set_shape([length, *spec.shape[self.extent.chunk is not None :]])
+                known = extent.length if isinstance(extent.length, int) else None
+                results[accumulator.slot].set_shape([known, *spec.shape[extent.chunk is not None :]])
         return results
 
     def loop(self, condition: Callable[..., Any], body: Callable[..., Any], state: tuple[Any, ...]) -> Any:
@@ -118,6 +120,24 @@ class Accumulation:
                 condition, step, state, tf.nest.pack_sequence_as(state, shapes), parallel_iterations=1
             )
         )
+
+    def loop_over_varying_inputs(
+        self, condition: Callable[..., Any], body: Callable[..., Any], state: tuple[Any, ...]
+    ) -> Any:
+        """As `loop`, with `inputs` as loop variables meanwhile.
+
+        TensorFlow compiles a function again for each value of an argument that a slice's position depends on.
+        It does not follow a loop variable back to an argument.
+        """
+        outer = self.inputs
+
+        def step(tensors: tuple[tf.Tensor, ...], *state: Any) -> tuple[Any, ...]:
+            self.inputs = dict(zip(outer, tensors))
+            return tuple(tf.raw_ops.Snapshot(input=tensor) for tensor in tensors), *body(*state)
+
+        result = self.loop(lambda _, *state: condition(*state), step, (tuple(outer.values()), *state))
+        self.inputs = outer
+        return result[1:]
 
     def repeat(
         self, count: Count, body: Callable[..., Any], totals: Totals, *state: Any, most: int | None = None

@@ -11,8 +11,11 @@ from loopgrad._base.errors import LoopgradError
 from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import Values, is_differentiable, is_inexact, spec_of
 from loopgrad._engines import memory
-from loopgrad._engines.loop import Launch, Launcher, Loop
+from loopgrad._engines.loop import Launch, Launcher, Loop, is_outermost_and_auto
 from loopgrad._ir import ops
+from loopgrad._ir.slots import ADMITTED, LENGTH
+from loopgrad._lowering.mode import Mode
+from loopgrad._runtime import admission
 from loopgrad._runtime.bind import watched
 from loopgrad._runtime.operands import commit
 from loopgrad._tracing import reader
@@ -81,9 +84,31 @@ def run(loop: Loop, inputs: Values, notes: Sequence[str] = ()) -> Values:
     """The loop's outputs, once it has written its variables. `notes` are for `explain`."""
     inputs = loop.complete(inputs)
     if not tf.executing_eagerly():
+        inputs |= _admission(loop, inputs)
         tf.no_op().loopgrad_site = CallSite(loop, inputs, notes)
     with loop.traced[0].captures.waiting():
         return commit(loop.traced, inputs, loop(inputs))
+
+
+def _admission(loop: Loop, inputs: Values) -> Values:
+    """The input ADMITTED, if nothing but unknown lengths stands in the way of compiling."""
+    options = loop.launcher.options
+    if not is_outermost_and_auto(options) or all(t.shape.is_fully_defined() for t in inputs.values()):
+        return {}
+    plan = loop.first_plan(inputs | {ADMITTED: tf.TensorSpec([], tf.bool)})
+    if plan is None or plan.decision.mode != Mode.COMPILED:
+        return {}
+    specs = plan.signature.values.items()
+    lengths = [
+        tf.shape(inputs[slot])[axis] for slot, spec in specs for axis, n in enumerate(spec.shape) if n is None
+    ]
+    if not lengths:
+        return {}
+    # XLA would refuse shapes that do not fit the body, even if that never runs.
+    return {
+        ADMITTED: admission.admitted(loop.traced[0].step, lengths, options.target)
+        & (inputs.get(LENGTH, 1) > 0)
+    }
 
 
 def walk(graph: tf.Graph) -> Iterator[tuple[tf.Operation, CallSite | None]]:

@@ -6,13 +6,18 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import tensorflow as tf
+
+from loopgrad._base import tf_private
 from loopgrad._base.tensors import Values
 from loopgrad._engines.accumulators.basic import Accumulator
 from loopgrad._planning.target import Target
+from loopgrad._runtime import admission
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import Kernel, kernel_for
 from loopgrad._runtime.operands import Operands, Results
 from loopgrad._runtime.plan import Engine, Plan
+from loopgrad._tracing.body import in_body
 from loopgrad._tracing.trace import TracedStep
 
 
@@ -36,6 +41,8 @@ class Workload(NamedTuple):
     stops: bool = False
     # The checkpoints that it holds if it runs as a graph.
     stored_bytes: int = 0
+    # Whether it is one segment of a loop, whose caller carries out its prints.
+    is_segment: bool = False
 
 
 class LoopEngine(Engine):
@@ -47,7 +54,9 @@ class Launch(NamedTuple):
     kernel: Kernel
     workload: Workload
     # Whether the checkpoints that it returns are those that it was given.
-    in_place: bool
+    in_place: bool = False
+    # The checkpoints that the caller of a segment holds.
+    held_bytes: int = 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,19 +65,50 @@ class Launcher:
 
     options: Options
     history: list[Launch] = dataclasses.field(default_factory=list)
+    # Why "auto" must compile none of them.
+    obstacle: str | None = None
 
-    def kernel(self, engine: LoopEngine, operands: Operands, in_place: bool = False) -> Kernel:
+    def plan(self, engine: LoopEngine, operands: Operands) -> Plan:
         options = self.options
         workload = engine.workload(options.target)
         request = Request(
             options.jit_compile,
             runs=None if workload.stops or options.memory_limit else workload.steps,
-            obstacle=workload.obstacle,
+            obstacle=workload.obstacle or self.obstacle,
             leader=self.history[0].kernel.mode if self.history else None,
+            may_print=workload.is_segment and not workload.is_backward,
         )
-        kernel = kernel_for(Plan.of(engine, operands, options.target, request, options.name))
-        self.history.append(Launch(kernel, workload, in_place))
+        return Plan.of(engine, operands, options.target, request, options.name)
+
+    def kernel(
+        self, engine: LoopEngine, operands: Operands, in_place: bool = False, held_bytes: int = 0
+    ) -> Kernel:
+        plan = self.plan(engine, operands)
+        if not (self.history or _is_admitted(plan)):
+            self.obstacle = "its shapes keep changing"
+            plan = self.plan(engine, operands)
+        kernel = kernel_for(plan)
+        self.history.append(Launch(kernel, engine.workload(plan.target), in_place, held_bytes))
         return kernel
+
+
+def _is_admitted(plan: Plan) -> bool:
+    if plan.decision.fallback is None or not tf.executing_eagerly():
+        return True
+    return admission.admitted_eagerly(plan.engine.steps[0], hash(plan), plan.target)
+
+
+def is_outermost_and_auto(options: Options) -> bool:
+    """Whether the loop may choose at run time between a compiled kernel and a graph.
+
+    It may not where its ops will be read again: by XLA, by an enclosing loop, or from a SavedModel.
+    """
+    is_read_again = tf_private.in_xla_context() or in_body.get() or tf_private.is_exporting()
+    return (
+        options.jit_compile == "auto"
+        and not is_read_again
+        and tf.compat.v1.executing_eagerly_outside_functions()
+    )
 
 
 class Summary(NamedTuple):
@@ -90,6 +130,10 @@ class Loop(abc.ABC):
 
     def complete(self, inputs: Values) -> Values:
         return functools.reduce(lambda values, traced: traced.complete(values), self.traced, inputs)
+
+    @abc.abstractmethod
+    def first_plan(self, inputs: Values) -> Plan | None:
+        """The plan that it would start with, if that could run as a graph instead with no other change."""
 
     @abc.abstractmethod
     def __call__(self, inputs: Values) -> Results:

@@ -23,8 +23,11 @@ def working_bytes(history: Sequence[Launch], nested_bytes: int = 0) -> int:
     # A sweep's kernels of different orders need only its inputs, so a graph runs them side by side.
     together = max if any(launch.workload.stored_bytes for launch in history) else sum
     returned = (launch.kernel.function.structured_outputs for launch in history if not launch.in_place)
-    return sum(sizes.size(t) for results in returned for t in results.checkpoints.values()) + together(
-        scratch
+    held = max(launch.held_bytes for launch in history)
+    return (
+        held
+        + sum(sizes.size(t) for results in returned for t in results.checkpoints.values())
+        + together(scratch)
     )
 
 

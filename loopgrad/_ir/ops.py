@@ -42,6 +42,7 @@ INDEXES = frozenset({"reads the part of its first input that its second names"})
 INCREMENTS = frozenset({"adds to a variable, so that the order of such writes does not matter"})
 WRITES_LIST = frozenset({"returns the list that is its first input, changed and unread"})
 PASSES_THROUGH = frozenset({"returns its first input, which is all that is left of it on a second run"})
+FACTORISES = frozenset({"factorises a matrix, or solves with one"})
 RANDOM = frozenset({"draws random numbers"})
 
 
@@ -58,8 +59,9 @@ class Facts:
 
 
 # loopgrad's own ops. RECALL stands for a stored op on a second run, and reads the first run's results back.
-# Passes make the others: a run of ops to compile, a value that XLA must compute once, a loop over tiles.
-RECALL, PIECE, PIN, TILES = "Recall", "Piece", "Pin", "Tiles"
+# Passes make the others: a run of ops to compile, a value that XLA must compute once, a loop over tiles,
+# a note that a print would have run.
+RECALL, PIECE, PIN, TILES, PRINTED = "Recall", "Piece", "Pin", "Tiles", "Printed"
 
 # ANY is for an op that only hands on or measures whatever it is given.
 ANY, NONE = None, frozenset[tf.DType]()
@@ -190,6 +192,8 @@ _TABLE = {
     "Conv3D": Facts(NONE, PRODUCT),
     "Conv3DBackpropFilterV2 Conv3DBackpropInputV2": Facts(NONE, MULTILINEAR),
     "DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput": Facts(NONE, MULTILINEAR),
+    "Cholesky Eig LogMatrixDeterminant Lu MatrixDeterminant MatrixInverse": Facts(NONE, FACTORISES),
+    "MatrixSolve MatrixSquareRoot MatrixTriangularSolve Qr SelfAdjointEigV2 Svd": Facts(NONE, FACTORISES),
     # Scatters
     "ScatterNd TensorScatterAdd UnsortedSegmentSum": Facts(INEXACT | INDEX, ADDITIVE),
     "TensorScatterMax TensorScatterMin": Facts(REAL | INDEX, jumps=REAL),

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -64,8 +64,9 @@ class Node:
     gradient: Gradient = Gradient.BUILT_IN
     # The old-style functions that it calls, which a graph must be given before the op.
     functions: tuple[Any, ...] = ()
-    # What passes add. An expansion gives the op's results by other ops, from the node and its inputs.
-    expansion: Callable[..., Sequence[tf.Tensor]] | None = None
+    # What passes add. An expansion gives the op's results by other ops, from the node and its inputs, or
+    # else None.
+    expansion: Callable[..., Any] | None = None
     # Whether it goes into a compiled function of its own.
     isolated: bool = False
     tiling: Tiling | None = None
@@ -97,6 +98,17 @@ class Node:
     def arguments(self) -> tuple[str, ...]:
         """The inputs that go to the bodies."""
         return self.inputs[1:] if ops.has(self, ops.BRANCH) else self.inputs
+
+
+def constant_node(name: str, value: np.ndarray) -> Node:
+    tensor = tf.make_tensor_proto(value)
+    attrs = {
+        "dtype": tf.compat.v1.AttrValue(type=tensor.dtype),
+        "value": tf.compat.v1.AttrValue(tensor=tensor),
+    }
+    return Node(
+        name, "Const", Kind.PURE, FrozenDict(attrs), (), (name,), (tf.TensorSpec(value.shape, tensor.dtype),)
+    )
 
 
 def _hash(*parts: object) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Iterable
 
 import tensorflow as tf
@@ -66,7 +67,28 @@ class Step:
     def has_own_checks(self) -> bool:
         """Whether a derivative may fail where the body did not, or would loop for ever where that fails."""
         return self.from_custom_gradient or any(
-            ops.has(node, ops.LOOP) or (node.derived and node.is_own_check) for node in self.program.walk()
+            ops.has(node, ops.LOOP) or (node.derived and node.kind is Kind.ONCE)
+            for node in self.program.walk()
+        )
+
+    @functools.cached_property
+    def has_assertions(self) -> bool:
+        types = ("Assert", "CheckNumerics")
+        return any(node.type in types and not node.is_own_check for node in self.program.walk())
+
+    @functools.cached_property
+    def prints(self) -> bool:
+        return any(node.type == "PrintV2" for node in self.program.walk())
+
+    def trimmed(self, kept: Collection[str]) -> "Step":
+        """Without the unread inputs, other than `kept`. Their shapes then tell no steps apart."""
+        program = self.program
+        used = [program.uses(i) or slot in kept for i, slot in enumerate(program.labels)]
+        inputs, labels, specs = (
+            tuple(itertools.compress(each, used)) for each in (program.inputs, program.labels, program.specs)
+        )
+        return dataclasses.replace(
+            self, program=dataclasses.replace(program, inputs=inputs, labels=labels, specs=specs)
         )
 
     def source_of(self, output: str) -> str | None:
@@ -90,14 +112,14 @@ class Step:
     def given(self, slots: Collection[str]) -> "Step":
         """The step that takes as inputs, and does not compute, the values that have these hashes."""
         program = self.program
-        nodes = [n for n in program.nodes if n.outputs and program.hashes.get(n.outputs[0]) in slots]
-        names = tuple(node.outputs[0] for node in nodes)
+        nodes = [n for n in program.nodes if n.outputs and all(program.hashes[o] in slots for o in n.outputs)]
+        names = tuple(name for node in nodes for name in node.outputs)
         program = dataclasses.replace(
             program,
             nodes=tuple(node for node in program.nodes if node not in nodes),
             inputs=program.inputs + names,
             labels=program.labels + tuple(program.hashes[name] for name in names),
-            specs=program.specs + tuple(node.specs[0] for node in nodes),
+            specs=program.specs + tuple(program.value_specs[name] for name in names),
         )
         return dataclasses.replace(self, program=program)
 

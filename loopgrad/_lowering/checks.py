@@ -33,13 +33,14 @@ def added(program: Program, _: Target) -> Program:
         if not may_fail(node, program):
             return [node]
         holds = before(node, f"{node.name} holds", tf.TensorSpec([], tf.bool), _holds)
-        return [
-            holds,
-            Node(f"{node.name}/{CHECK_NAME}", "Assert", Kind.ONCE, FrozenDict(), holds.outputs, (), ()),
-            node,
-        ]
+        return [holds, own_check(node, holds.name), node]
 
     return program.rewritten(rewrite)
+
+
+def own_check(node: Node, condition: str) -> Node:
+    """On behalf of `node`. Where there is a verdict, it is added to that."""
+    return Node(f"{node.name}/{CHECK_NAME}", "Assert", Kind.ONCE, FrozenDict(), (condition,), (), ())
 
 
 def _holds(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:

@@ -24,12 +24,13 @@ def as_it_is(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
 
 
 def expand(program: Program, rule_for: Callable[[Node], Rule | None]) -> Program:
-    """The program with an expansion for each node that has a rule, unless an earlier pass gave it one."""
+    """The program with an expansion for each node that has a rule. An earlier pass's rule is tried first."""
 
     def rewrite(node: Node) -> list[Node]:
-        if node.expansion or (rule := rule_for(node)) is None:
+        if (rule := rule_for(node)) is None:
             return [node]
-        return [dataclasses.replace(node, expansion=lambda *args: rule(*args) or as_it_is(*args))]
+        earlier = node.expansion or (lambda *_: None)
+        return [dataclasses.replace(node, expansion=lambda *args: earlier(*args) or rule(*args))]
 
     return program.rewritten(rewrite)
 

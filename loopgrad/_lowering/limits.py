@@ -56,12 +56,13 @@ def odd_window(node: Node, _: Program | None = None) -> str | None:
         return "with explicit padding"
     if any(steps[axis] != 1 for steps in (sizes, strides) for axis in (0, -1)):
         return "across channels or examples"
+    if node.type.startswith("MaxPool") and not node.specs[0].shape.is_fully_defined():
+        return "on an unknown shape"
     large = node.type.startswith("MaxPoolGrad") and math.prod(sizes) > _MOST_TAPS
     return f"with a window of more than {_MOST_TAPS} entries" if large else None
 
 
 LIMITS: dict[str, Callable[[Node, Program], str | None]] = {
-    "Assert": lambda node, _: None if node.is_own_check else "of the body",
     "Cast": _cast,
     "Mean": _mean_of_nothing,
     **{f"Conv2D{end}": _channels for end in ("", "BackpropFilter", "BackpropInput")},

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from loopgrad._ir import ops
 from loopgrad._ir.program import Node, Program
 from loopgrad._lowering import (
+    assertions,
     checks,
     convolutions,
     extremes,
@@ -19,6 +20,7 @@ from loopgrad._lowering import (
     simplifications,
     tiling,
     trial,
+    views,
 )
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.target import Target
@@ -30,10 +32,13 @@ class Pass(NamedTuple):
     # It runs in the modes that include this one.
     mode: Mode
     cpu_only: bool = False
+    graph_only: bool = False
 
 
 PASSES = (
+    Pass(assertions.deferred, Mode.CHECKED),
     Pass(pieces.grouped, Mode.IN_PIECES),
+    Pass(views.copied, Mode.GRAPH, graph_only=True),
     Pass(extremes.pinned, Mode.XLA, cpu_only=True),
     Pass(portable_draws.expanded, Mode.COMPILED),
     Pass(isolated_draws.isolated, Mode.XLA),
@@ -50,7 +55,11 @@ PASSES = (
 
 def lowered(program: Program, mode: Mode, target: Target) -> Program:
     for each in PASSES:
-        if each.mode in mode and not (each.cpu_only and target.on_gpu):
+        if (
+            each.mode in mode
+            and not (each.cpu_only and target.on_gpu)
+            and not (each.graph_only and Mode.XLA in mode)
+        ):
             program = each.run(program, target)
 
     def with_bodies(node: Node) -> list[Node]:

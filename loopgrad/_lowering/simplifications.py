@@ -5,6 +5,7 @@ import functools
 import tensorflow as tf
 
 from loopgrad._base import tf_private
+from loopgrad._base.tensors import dimension, larger
 from loopgrad._ir.program import Node, Program
 from loopgrad._lowering.expansions import Expanded, Rule, expand
 from loopgrad._planning.target import Target
@@ -13,6 +14,7 @@ from loopgrad._planning.target import Target
 def simplified(program: Program, target: Target) -> Program:
     rules: dict[str, Rule] = {
         "Roll": _roll,
+        "StridedSliceGrad": _row_gradient,
         "MatMul": functools.partial(_small_product, target),
         "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
     }
@@ -22,19 +24,29 @@ def simplified(program: Program, target: Target) -> Program:
 def _roll(node: Node, value: tf.Tensor, shifts: tf.Tensor, axes: tf.Tensor) -> Expanded:
     """XLA would write two copies of the tensor side by side. Padded slices fuse into what reads them."""
     shifts, axes = tf_private.static_value(shifts), tf_private.static_value(axes)
-    if shifts is None or axes is None or not (value.shape.num_elements() and value.dtype.is_floating):
+    if shifts is None or axes is None or not (value.shape.rank and value.dtype.is_floating):
         return None
     if not all(-value.shape.rank <= axis < value.shape.rank for axis in axes.reshape(-1)):
         return None
     for shift, axis in zip(shifts.reshape(-1), axes.reshape(-1) % value.shape.rank):
-        length = value.shape[axis]
-        moved, others = int(shift) % length, [[0, 0]] * value.shape.rank
+        length = dimension(value, int(axis))
+        moved, others = int(shift) % larger(length, 1), [[0, 0]] * value.shape.rank
         parts = zip(tf.split(value, [length - moved, moved], int(axis)), ([moved, 0], [0, length - moved]))
         head, tail = (tf.pad(part, [*others[:axis], pad, *others[axis + 1 :]]) for part, pad in parts)
         # Adding the two would lose the sign of a zero, and padding with -0.0 takes twice as long.
         wrapped = tf.reshape(tf.range(length) < moved, [-1] + [1] * (value.shape.rank - 1 - axis))
         value = tf.where(wrapped, tail, head)
     return [value]
+
+
+def _row_gradient(node: Node, *inputs: tf.Tensor) -> Expanded:
+    """That of `x[3]`. As a padding, it would keep whatever it is added to from being vectorized."""
+    shape, begin, cotangent = node.specs[0].shape, tf.get_static_value(inputs[1]), inputs[-1]
+    masks = {name: attr.i for name, attr in node.attrs.items() if name.endswith("_mask") and attr.i}
+    if begin is None or len(begin) != 1 or masks != {"shrink_axis_mask": 1} or not shape.num_elements():
+        return None
+    is_row = tf.equal(tf.reshape(tf.range(shape[0]), [-1] + [1] * (shape.rank - 1)), int(begin[0]) % shape[0])
+    return [tf.where(is_row, cotangent[None], tf.zeros([], cotangent.dtype))]
 
 
 def _small_product(target: Target, node: Node, left: tf.Tensor, right: tf.Tensor) -> Expanded:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from loopgrad._base.frozen import FrozenDict
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.ops import Kind
-from loopgrad._ir.program import Node, Program, Tiling
+from loopgrad._ir.program import Node, Program, Tiling, constant_node
 from loopgrad._ir.sizes import row_axis
 from loopgrad._lowering import checks
 from loopgrad._planning.budget import dividing
@@ -42,22 +42,11 @@ def tiled(program: Program, target: Target) -> Program:
     return dataclasses.replace(program, nodes=tuple(finder.nodes))
 
 
-def _constant(name: str, value: np.ndarray) -> Node:
-    tensor = tf.make_tensor_proto(value)
-    attrs = {
-        "dtype": tf.compat.v1.AttrValue(type=tensor.dtype),
-        "value": tf.compat.v1.AttrValue(tensor=tensor),
-    }
-    return Node(
-        name, "Const", Kind.PURE, FrozenDict(attrs), (), (name,), (tf.TensorSpec(value.shape, tensor.dtype),)
-    )
-
-
 def _folded(node: Node, program: Program) -> Node:
     """A constant in place of an op that takes a known shape, and would seem to need the tensor."""
     if node.type != "Shape" or not (shape := program.value_specs[node.inputs[0]].shape).is_fully_defined():
         return node
-    return _constant(node.outputs[0], np.array(shape.as_list(), node.specs[0].dtype.as_numpy_dtype))
+    return constant_node(node.outputs[0], np.array(shape.as_list(), node.specs[0].dtype.as_numpy_dtype))
 
 
 class _Finder:
@@ -223,5 +212,5 @@ class _Finder:
             node = dataclasses.replace(
                 node, type="Reshape" if ops.has(node, ops.RESHAPES) else "BroadcastTo", attrs=FrozenDict()
             )
-        constant = _constant(f"{node.name} constant", np.asarray(value))
+        constant = constant_node(f"{node.name} constant", np.asarray(value))
         return constant, dataclasses.replace(node, inputs=(node.inputs[0], constant.name))

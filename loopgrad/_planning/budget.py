@@ -40,11 +40,15 @@ def schedule_within(
     preferred: Schedule,
     length: choice.Length,
     carry_bytes: int,
+    capped: Callable[[int], Schedule],
     target: Target,
 ) -> tuple[Schedule, int]:
-    """The fastest schedule that fits, and its need. The smallest if none does."""
+    """The fastest schedule that fits, and its need. The smallest if none does.
+
+    `capped(count)` is the schedule that stores so many carries.
+    """
     candidates = [preferred]
-    if preferred.segment and length.exact:
+    if preferred.segment and length.exact and not preferred.in_segments:
         if preferred.with_products:
             candidates.append(choice.two_level(length.exact))
         elif length.exact * carry_bytes <= target.cpu_working_bytes:
@@ -56,7 +60,7 @@ def schedule_within(
     count = max(min(limit // carry_bytes, preferred.stored or least), least)
     # The need is about linear in the count, with a slope that depends on how the loop runs.
     slope, last = 2 * carry_bytes, None
-    while (needed := needs(schedule := choice.capped(length, count))) > limit and count > least:
+    while (needed := needs(schedule := capped(count))) > limit and count > least:
         if last is not None:
             slope = max((last[1] - needed) // (last[0] - count), carry_bytes)
         last, count = (count, needed), max(count - -(-(needed - limit) // slope), least)

@@ -9,6 +9,7 @@ from loopgrad._base.errors import LoopgradValueError
 from loopgrad._planning.binomial import Binomial
 from loopgrad._planning.online import Online
 from loopgrad._planning.schedule import Schedule
+from loopgrad._planning.segmented import Segmented
 from loopgrad._planning.segments import KeepAll, TwoLevel
 from loopgrad._planning.target import Target
 
@@ -58,6 +59,32 @@ def schedule_for(
     if length.exact <= target.kept_steps:
         return KeepAll(max(length.exact, 1))
     return two_level(length.exact, max(carry_bytes, 1), product_bytes)
+
+
+def segmented(
+    checkpoints: int | str, length: Length, step_bytes: int | None, with_products: bool, target: Target
+) -> Schedule | None:
+    """The schedule in compiled segments, unless so few checkpoints leave no room for one.
+
+    A segment's length is a power of two, so that few are ever compiled. `step_bytes` is what it holds a step.
+    """
+    steps = target.segment_steps if length.exact is None else 2 ** round(math.log2(length.exact or 1) / 2)
+    filling = (
+        min(target.segment_bytes // max(step_bytes, 1), target.longest_segment)
+        if step_bytes is not None
+        else 0
+    )
+    steps = max(steps, 1 << max(filling, 1).bit_length() - 1)
+    count = target.default_checkpoints
+    if isinstance(checkpoints, int):
+        steps = min(steps, 1 << max(checkpoints // 2, 1).bit_length() - 1)
+        count, with_products = checkpoints - steps, False
+        if checkpoints < 4:
+            return None
+    elif checkpoints == "all" or length.exact is not None:
+        return Segmented.of(KeepAll(length.exact and -(-length.exact // steps)), steps, with_products)
+    segments = Length(length.most and -(-length.most // steps), length.online)
+    return Segmented.of(capped(segments, count), steps, with_products)
 
 
 @functools.cache

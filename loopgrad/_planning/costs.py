@@ -4,33 +4,43 @@ import math
 
 import tensorflow as tf
 
+from loopgrad._base.tensors import is_inexact
 from loopgrad._ir import ops, sizes
+from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 from loopgrad._planning.target import Target
 
 
-def product_seconds(program: Program, target: Target) -> float:
-    return target.seconds_per_flop * sum(sizes.flops(node, program) for node in program.nodes)
+def _work_seconds(node: Node, program: Program, target: Target) -> float:
+    """The time that a product, a draw or a factorisation takes, besides writing its results."""
+    entries = sum(sizes.size(spec) // spec.dtype.size for spec in node.specs if spec.dtype in ops.PLAIN)
+    if ops.has(node, ops.RANDOM) and is_inexact(node.specs[0].dtype):
+        return target.seconds_per_draw * entries
+    if ops.has(node, ops.FACTORISES):
+        return target.seconds_per_factorisation + target.seconds_per_draw * entries
+    return target.seconds_per_flop * sizes.flops(node, program)
 
 
-def kept_products(program: Program, target: Target) -> list[Node]:
-    """The matrix products to keep from a step's second run for its gradient, if they dominate its time."""
-    if product_seconds(program, target) < graph_seconds(program, target) * target.kept_products_share:
+def kept_products(program: Program, target: Target) -> list[str]:
+    """The results to keep from a step's second run for its gradient, if making them dominates its time."""
+    seconds = {node: _work_seconds(node, program, target) for node in program.nodes}
+    if sum(seconds.values()) < graph_seconds(program, target) * target.kept_products_share:
         return []
-    # One with a short inner axis is made again faster than it is written and read.
+    # A product with a short inner axis is made again faster than it is written and read.
     return [
-        node
+        name
         for node in program.nodes
-        if ops.has(node, ops.PRODUCT)
-        and node.specs[0].shape.is_fully_defined()
-        and target.seconds_per_flop * sizes.flops(node, program)
-        > target.kept_product_ratio * target.seconds_per_byte * sizes.size(node.specs[0])
+        if node.kind in (Kind.PURE, Kind.DRAW)
+        and all(spec.shape.is_fully_defined() for spec in node.specs)
+        and seconds[node]
+        > target.kept_product_ratio * target.seconds_per_byte * sum(map(sizes.size, node.specs))
+        for name in node.outputs
     ]
 
 
 def graph_seconds(program: Program, target: Target) -> float:
     """The time of one run, op by op."""
-    seconds = product_seconds(program, target)
+    seconds = sum(_work_seconds(node, program, target) for node in program.nodes)
     for node in program.nodes:
         inner = sum(graph_seconds(body, target) for body in node.bodies) * (
             target.assumed_inner_steps if ops.has(node, ops.LOOP) else 1

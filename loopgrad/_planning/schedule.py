@@ -100,11 +100,17 @@ class Schedule(abc.ABC):
     with_products = False
     # Whether the backward pass saves over the forward pass's checkpoints.
     overwrites = False
+    # Whether each of its steps stands for a whole segment.
+    in_segments = False
 
     @property
     def stored(self) -> int | None:
         """The most carries that it holds at one time."""
         return None if self.snapshots is None else self.snapshots + self.segment
+
+    def for_any_length(self) -> "Schedule":
+        """One that makes the same moves, and does not depend on a length that it does not need."""
+        return self
 
     def is_ruinous(self, steps: int, target: Target) -> bool:
         """Whether recomputing would take so long that it is refused."""

@@ -32,6 +32,9 @@ class KeepAll(Schedule):
     def __str__(self) -> str:
         return "every carry kept"
 
+    def for_any_length(self) -> Schedule:
+        return KeepAll(None)
+
     def body_runs(self, steps: int) -> int:
         return steps
 

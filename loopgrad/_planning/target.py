@@ -24,6 +24,8 @@ class Target:
     seconds_per_op: float = 2e-6
     seconds_per_byte: float = 2e-10
     seconds_per_flop: float = 2e-11
+    seconds_per_draw: float = 5e-9
+    seconds_per_factorisation: float = 1e-5
     assumed_inner_steps: int = 100
     # An eager call that a graph finishes sooner than this is dominated by tracing the body.
     seconds_worth_compiling: float = 0.02
@@ -33,6 +35,9 @@ class Target:
     seconds_per_tap: float = 8e-9
     seconds_to_start_convolution: float = 6e-5
     most_channel_pairs: int = 128 * 128
+
+    # A loop whose shapes change from call to call is compiled for this many of them.
+    most_compiled_shapes: int = 8
 
     # Lowering. Tensors of this many caches are tiled, in no more tiles than keeps a sum from drifting.
     tiled_caches: int = 2
@@ -82,10 +87,18 @@ class Target:
     in_place_carry_bytes: int = 2**17
     # A longer list of checkpoints grows as it is filled.
     longest_reserved_list: int = 2**20
-    # A segment keeps its matrix products if they take this share of a step's time, and of them those that
-    # take this many times as long to make again as to write.
+    # A segment keeps its matrix products, draws and factorisations if they take this share of a step's time,
+    # and of them those that take this many times as long to make again as to write.
     kept_products_share: float = 1 / 3
     kept_product_ratio: float = 2
+
+    # Compiled segments. Where the length is unknown they have this many steps. Small steps make longer ones,
+    # of this many bytes, so that calling a segment costs little beside its work.
+    segment_steps: int = 32
+    segment_bytes: int = 2**20
+    longest_segment: int = 4096
+    # An eager loop of this many steps runs in segments, and so is not compiled again for another length.
+    segmented_eager_steps: int = 256
 
     @property
     def on_gpu(self) -> bool:

@@ -22,6 +22,7 @@ from loopgrad._tracing.trace import TracedStep
 @dataclasses.dataclass(frozen=True)
 class Application(Engine):
     step: Step
+    loops = False
 
     @property
     def repeats(self) -> bool:

@@ -1,6 +1,7 @@
 """Whether XLA compiles a kernel: only where that keeps the meaning, and alike for all passes of a loop."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -10,13 +11,18 @@ import tensorflow as tf
 
 from loopgrad._base import tf_private
 from loopgrad._base.errors import UnsupportedError
+from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import Step
-from loopgrad._lowering import meaning, portable_draws
+from loopgrad._lowering import assertions, meaning, portable_draws
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning import costs
 from loopgrad._planning.target import Target
+
+# Stands for each unknown length when XLA is tried.
+_SAMPLE_LENGTH = 24
+_deferred = functools.lru_cache(64)(assertions.deferred)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +35,10 @@ class Request:
     obstacle: str | None = None
     # How the kernel ran whose values this one computes again, if there is one.
     leader: Mode | None = None
+    # Whether the caller will carry out the prints that a compiled kernel only notes.
+    may_print: bool = False
+    # Whether the input ADMITTED says at run time if its unknown shapes are worth compiling for.
+    has_admission: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +69,7 @@ def decide(
                 'loop_vars, close over its stack(), or leave jit_compile at "auto".'
             )
         return Decision(Mode.COMPILED, "jit_compile=True")
-    against = request.obstacle or _against_compiling(steps, specs)
+    against = request.obstacle or _against_compiling(steps, specs, request)
     if leader is None or all(meaning.is_smooth(*found) for found in _interpreted(steps)):
         against, otherwise = against or _not_worth_compiling(steps, request.runs, target), Mode.GRAPH
     elif leader == Mode.GRAPH:
@@ -74,7 +84,7 @@ def decide(
 def problem(function: Any) -> str | None:
     """Try XLA's front end on the whole loop. The body alone would hide shapes that depend on the index."""
     try:
-        program = tf_private.compiler_ir(function, "hlo")
+        program = tf_private.compiler_ir(function, "hlo", _SAMPLE_LENGTH)
     except (ValueError, tf.errors.OpError) as error:
         missing = re.search(r"on XLA_\w+: (\w+) \(", str(error))
         return (
@@ -88,9 +98,9 @@ def problem(function: Any) -> str | None:
 
 def _interpreted(steps: Sequence[Step]) -> Iterator[tuple[Node, Program]]:
     """The nodes that are not compiled anyway, each with the program that holds it."""
-    programs = [step.program for step in steps]
+    programs = [_deferred(step.program) for step in steps]
     for program in programs:
-        for node in program.nodes:
+        for node in (node for node in program.nodes if not node.expansion):
             yield node, program
             programs += () if node.flag("_XlaMustCompile") else node.bodies
 
@@ -109,29 +119,47 @@ def _refuse_uncompilable(steps: Sequence[Step]) -> None:
             )
 
 
-def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec]) -> str | None:
-    for node, _ in _interpreted(steps):
+def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Request) -> str | None:
+    if any(
+        step.prints and (not request.may_print or assertions.always_prints(step.program)) for step in steps
+    ):
+        return "XLA would drop or reject the PrintV2 op"
+    nodes = [(node, owner) for node, owner in _interpreted(steps) if node.type != ops.PRINTED]
+    for node, _ in nodes:
         if node.kind in (Kind.ONCE, Kind.STORED) and not node.is_own_check:
             return f"XLA would drop or reject the {node.type} op"
         if portable_draws.changes_draw(node):
             return f"XLA would change the numbers that {node.type} draws"
         if node.type.startswith("PyFunc"):
             return "the body runs Python code"
-    for node, owner in _interpreted(steps):
+    for node, owner in nodes:
         if reason := meaning.obstacle(node, owner):
             return reason
     if any(spec.dtype in (tf.variant, tf.string, tf.resource) for spec in specs):
         return "XLA takes no TensorArrays, strings or tables"
-    if not all(spec.shape.is_fully_defined() for spec in specs):
+    if any(spec.shape.rank is None for spec in specs):
+        return "a rank is unknown"
+    if not (request.has_admission or all(spec.shape.is_fully_defined() for spec in specs)):
         return "some shapes are unknown, and XLA would compile again for each"
+    # XLA needs both branches, and all the steps, to agree on shapes. Trying one set of lengths proves
+    # nothing.
+    if not all(spec.shape.is_fully_defined() for spec in specs):
+        for node, owner in nodes:
+            shapes = (owner.value_specs[name].shape for name in (*node.inputs, *node.outputs) if name)
+            if ops.has(node, ops.BRANCH | ops.LOOP) and not all(shape.is_fully_defined() for shape in shapes):
+                return "a conditional or a loop in the body takes an unknown shape"
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return "a tf.compat.v1 graph gives no way to try it first"
     return None
 
 
-def _not_worth_compiling(steps: Sequence[Step], runs: int | None, target: Target) -> str | None:
+def is_too_short(steps: Sequence[Step], runs: int | None, target: Target) -> bool:
     seconds = math.inf if runs is None else runs * max(costs.graph_seconds(s.program, target) for s in steps)
-    if tf.executing_eagerly() and seconds < target.seconds_worth_compiling:
+    return tf.executing_eagerly() and seconds < target.seconds_worth_compiling
+
+
+def _not_worth_compiling(steps: Sequence[Step], runs: int | None, target: Target) -> str | None:
+    if is_too_short(steps, runs, target):
         return "the loop is too short to repay compiling"
     slow = None if target.on_gpu else costs.slow_convolution(steps[0].program, target)
     return slow and f"XLA is slower at this {slow} on a CPU"

@@ -1,8 +1,12 @@
 """Builds a plan into one cached graph function, and calls it."""
 
 import contextlib
+import dataclasses
 import functools
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import tensorflow as tf
 
@@ -11,9 +15,12 @@ from loopgrad._base.cache import Cache
 from loopgrad._base.tensors import after, check
 from loopgrad._emitting import nodes
 from loopgrad._emitting.emitter import Emitter
+from loopgrad._emitting.frame import Prints
 from loopgrad._emitting.optionals import HeldOptionalError
+from loopgrad._ir.slots import ADMITTED
 from loopgrad._lowering.mode import Mode
 from loopgrad._runtime import compiling
+from loopgrad._runtime.compiling import Decision
 from loopgrad._runtime.operands import Operands, Results
 from loopgrad._runtime.plan import Plan
 from loopgrad._tracing.reader import KERNEL_PREFIX, Reader
@@ -62,12 +69,49 @@ class Kernel:
             {s: given[s] for s in group} for group, given in zip(self.plan.signature, operands)
         )
 
+    @property
+    def as_graph(self) -> "Kernel":
+        return kernel_for(dataclasses.replace(self.plan, decision=Decision(Mode.GRAPH, self.reason)))
+
+    def _called(self, operands: Operands) -> Results:
+        in_graph = not (Mode.XLA in self.mode or tf.executing_eagerly())
+        arguments = [tensor for group in self._arguments(operands) for tensor in group.values()]
+        if self.plan.engine.loops and tf.executing_eagerly() and Mode.XLA not in self.mode:
+            return _interruptibly(self.function, arguments)
+        with nodes.unclustered() if in_graph else contextlib.nullcontext():
+            return self.function(*arguments)
+
     def unchecked(self, operands: Operands) -> Results:
         """The results, with the verdict of the compiled checks among them."""
-        in_graph = not (Mode.XLA in self.mode or tf.executing_eagerly())
-        scope = nodes.unclustered() if in_graph else contextlib.nullcontext()
-        with tf_private.stop_recording(), tf_private.without_op_callbacks(), scope:
-            return self.function(*(t for group in self._arguments(operands) for t in group.values()))
+        with tf_private.stop_recording(), tf_private.without_op_callbacks():
+            if self.mode != Mode.COMPILED:
+                return self._called(operands)
+            shapes = (spec.shape for group in self.plan.signature for spec in group.values())
+            if ADMITTED not in operands.values or all(shape.is_fully_defined() for shape in shapes):
+                return self._asserted(operands)
+            compiled, otherwise = (
+                functools.partial(call, operands) for call in (self._asserted, self._declined)
+            )
+            return tf.cond(operands.values[ADMITTED], compiled, otherwise)
+
+    def _asserted(self, operands: Operands) -> Results:
+        """If an assertion has failed, a graph repeats the work, and raises with its message and data."""
+        results = self._called(operands)
+        if not (results.verdict and any(step.has_assertions for step in self.plan.engine.steps)):
+            return results
+
+        def repeated() -> tf.Tensor:
+            return after(tf.nest.flatten(self.as_graph(operands)), tf.constant(False))
+
+        return results._replace(verdict=(tf.cond(results.verdict[0], lambda: tf.constant(True), repeated),))
+
+    def _declined(self, operands: Operands) -> Results:
+        """A graph's results, in the form of the compiled ones."""
+        like = self.function.structured_outputs
+        return self.as_graph(operands)._replace(
+            verdict=tuple(tf.constant(True) for _ in like.verdict),
+            prints=tuple(Prints.none() for _ in like.prints),
+        )
 
     def __call__(self, operands: Operands) -> Results:
         return checked(self.unchecked(operands))
@@ -84,7 +128,7 @@ class Kernel:
 
             def overwriting(rest: Operands) -> Results:
                 read = {s: tf.raw_ops.ReadVariableOp(resource=h, dtype=dtypes[s]) for s, h in handles.items()}
-                results = self.unchecked(rest._replace(checkpoints=read))
+                results = self._called(rest._replace(checkpoints=read))
                 for slot, handle in handles.items():
                     tf.raw_ops.AssignVariableOp(resource=handle, value=results.checkpoints[slot])
                 return results._replace(checkpoints={})
@@ -93,6 +137,27 @@ class Kernel:
             function = tf.function(overwriting, jit_compile=True, autograph=False)
             # Calling it directly would capture the arguments in an XLA context, which a tf.cond gets wrong.
             return checked(function.get_concrete_function(rest)(rest))
+
+
+def _interruptibly(function: Any, arguments: list[tf.Tensor]) -> Results:
+    """Python notices Ctrl-C only in its main thread, and not while that waits for TensorFlow."""
+    if threading.current_thread() is not threading.main_thread():
+        return function(*arguments)
+    manager, device = tf_private.CancellationManager(), tf_private.current_device()
+
+    def run() -> Results:
+        with tf.device(device):
+            return manager.get_cancelable_function(function)(*arguments)
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(run)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            manager.start_cancel()
+            raise
+        finally:
+            del future  # Its exception refers to this frame, and that to the arguments.
 
 
 def checked(results: Results) -> Results:

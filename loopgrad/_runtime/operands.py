@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from loopgrad._base.tensors import NO_VALUES, Values
-from loopgrad._emitting.frame import Effects
+from loopgrad._emitting.frame import Effects, Prints
 from loopgrad._tracing.trace import TracedStep
 
 
@@ -31,6 +31,7 @@ class Results(NamedTuple):
     # Whether the checks in compiled code have held. It is empty if there are none, or they have been acted
     # on.
     verdict: tuple[tf.Tensor, ...] = ()
+    prints: tuple[Prints, ...] = ()
 
     @classmethod
     def of(cls, outputs: Values, effects: Effects, **rest: Values) -> "Results":
@@ -38,7 +39,7 @@ class Results(NamedTuple):
             slot: tf.raw_ops.TensorListStack(input_handle=log, element_shape=-1, element_dtype=tf.string)
             for slot, log in effects.logs.items()
         }
-        return cls(outputs, effects.variables, logs, verdict=effects.verdict, **rest)
+        return cls(outputs, effects.variables, logs, verdict=effects.verdict, prints=effects.prints, **rest)
 
 
 def commit(traced: Sequence[TracedStep], inputs: Values, results: Results) -> Values:

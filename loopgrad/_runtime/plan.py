@@ -2,12 +2,14 @@
 
 import abc
 import dataclasses
+from typing import ClassVar
 
 import tensorflow as tf
 
 from loopgrad._base.frozen import FrozenDict
-from loopgrad._base.tensors import spec_of
+from loopgrad._base.tensors import spec_of, with_length
 from loopgrad._emitting.emitter import Emitter
+from loopgrad._ir.slots import ADMITTED
 from loopgrad._ir.step import Step
 from loopgrad._planning.target import Target
 from loopgrad._runtime import compiling
@@ -18,6 +20,9 @@ from loopgrad._runtime.operands import Operands, Results
 class Engine(abc.ABC):
     """A way of running steps. Each is a frozen dataclass that holds no tensor, so that it can be a key."""
 
+    # Whether it runs its steps many times, and so may take long.
+    loops: ClassVar[bool] = True
+
     @property
     @abc.abstractmethod
     def steps(self) -> tuple[Step, ...]: ...
@@ -26,6 +31,11 @@ class Engine(abc.ABC):
     def inputs(self) -> frozenset[str]:
         """The slots that it reads, if they are there."""
         return frozenset[str]().union(*(step.inputs for step in self.steps))
+
+    @property
+    def any_length(self) -> frozenset[str]:
+        """The inputs for all of whose lengths along axis 0 one kernel is to serve."""
+        return frozenset()
 
     @abc.abstractmethod
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
@@ -59,8 +69,12 @@ class Plan:
         opaque: bool = False,
     ) -> "Plan":
         """For a call in the current graph, or eagerly."""
-        operands = operands._replace(values={s: t for s, t in operands.values.items() if s in engine.inputs})
-        signature = [FrozenDict({slot: spec_of(group[slot]) for slot in sorted(group)}) for group in operands]
+        values = {slot: spec_of(t) for slot, t in operands.values.items() if slot in engine.inputs}
+        for slot in engine.any_length.intersection(values):
+            values[slot] = with_length(None, values[slot])
+        groups = operands._replace(values=values)
+        signature = [FrozenDict({slot: spec_of(group[slot]) for slot in sorted(group)}) for group in groups]
+        request = dataclasses.replace(request, has_admission=ADMITTED in operands.values)
         specs = [spec for group in signature for spec in group.values()]
         # Once a loop is inlined, the optimizer takes a variable of unknown rank to keep its first one.
         opaque |= any(spec.shape.rank is None for step in engine.steps for spec in step.output_specs.values())

@@ -10,7 +10,7 @@ import tensorflow as tf
 from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradValueError, UnsupportedError
 from loopgrad._base.tensors import Values
-from loopgrad._tracing import escapes, reader
+from loopgrad._tracing import eager_arrays, escapes, reader
 from loopgrad._tracing.captures import Captures
 from loopgrad._tracing.trace import Trace, TracedStep, View
 
@@ -26,8 +26,8 @@ _CAUSES = (
     (
         "on an eager-mode TensorArray",
         UnsupportedError,
-        "The body is traced, so it cannot close over an eager TensorArray. Pass the array in loop_vars, or "
-        "close over its stack().",
+        "The body is traced, so it can only read an eager TensorArray that it closes over, and only one that "
+        "its closure or attributes lead to. Pass the array in loop_vars, or close over its stack().",
     ),
     (
         "'retval_[^']*' (is|must|has)|branch must also have a return statement|(?s:retval_.*None values)",
@@ -73,7 +73,11 @@ def trace_step(
 
     token = in_body.set(True)
     try:
-        concrete = _concrete(flat, list(specs.values()), xla)
+        try:
+            concrete = _concrete(flat, list(specs.values()), xla)
+        except NotImplementedError:
+            with eager_arrays.readable(body):
+                concrete = _concrete(flat, list(specs.values()), xla)
     except (ValueError, TypeError, NotImplementedError) as error:
         for symptom, kind, cause in _CAUSES:
             if re.search(symptom, str(error)):

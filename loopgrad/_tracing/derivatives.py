@@ -80,10 +80,10 @@ def pull_back(
         outputs = [view.outputs[seed.slot] for seed in seeds]
         with tf_private.without_op_callbacks():
             cotangents = [seed.cotangent(step, view) for seed in seeds]
-        path = set(reader.ancestors([output.op for output in outputs], set()))
+        path = set(reader.ancestors([output.op for output in outputs], {cut.op for cut in view.cuts}))
         reads = {s: patches.accesses(view.inputs[s], path, outputs) if s in patched else [] for s in slots}
         # Cotangents stop at the reads. Whatever reaches an input by another way is a part of its own.
-        stops = [read.result for slot in slots for read in reads[slot]]
+        stops = view.cuts + [read.result for slot in slots for read in reads[slot]]
         sources = [t for slot in slots for t in (view.inputs[slot], *(read.result for read in reads[slot]))]
         found = iter(_gradients(outputs, sources, cotangents, stops))
         if not with_forward:
@@ -116,7 +116,9 @@ def push_forward(
         outputs = {s: t for s, t in view.outputs.items() if s in of}
         cotangents = [tf.identity(tf.zeros_like(output)) for output in outputs.values()]
         tangents = [view.add_input(tangent_slot(step, slot), view.inputs[slot]) for slot in slots]
-        pulled = _gradients(list(outputs.values()), [view.inputs[slot] for slot in slots], cotangents)
+        pulled = _gradients(
+            list(outputs.values()), [view.inputs[slot] for slot in slots], cotangents, view.cuts
+        )
         pairs = [(g, t) for g, t in zip(pulled, tangents) if g is not None]
         pushed = _gradients([g for g, _ in pairs], cotangents, [t for _, t in pairs])
         moved = {s: _or_zeros(t, outputs[s]) for s, t in zip(outputs, pushed) if t is not None or s in zeros}

@@ -78,16 +78,21 @@ def refuse(body: Any, graph: tf.Graph) -> None:
 
 
 def _escapes(body: Any, graph: tf.Graph) -> Iterator[Escape]:
+    for value, holder, name in reachable(body):
+        if tf.is_symbolic_tensor(value) and _is_within(value.graph, graph):
+            yield Escape(value, holder, name, graph)
+
+
+def reachable(body: Any) -> Iterator[tuple[Any, Any, str]]:
+    """The objects that `body` can get at, each with its holder and the name that led to it."""
     queue, seen = collections.deque([("body", body)]), {id(body)}
     while queue and len(seen) < _MOST_OBJECTS:
         outer_name, holder = queue.popleft()
         for name, value in _references(holder):
-            if isinstance(value, _ATOMS) or id(value) in seen:
-                continue
-            seen.add(id(value))
-            if tf.is_symbolic_tensor(value) and _is_within(value.graph, graph):
-                yield Escape(value, holder, name or outer_name, graph)
-            queue.append((name or outer_name, value))
+            if not isinstance(value, _ATOMS) and id(value) not in seen:
+                seen.add(id(value))
+                yield value, holder, name or outer_name
+                queue.append((name or outer_name, value))
 
 
 def _is_within(inner: tf.Graph, graph: tf.Graph) -> bool:

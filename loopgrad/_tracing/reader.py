@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from loopgrad._base import tf_private
@@ -11,12 +12,14 @@ from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import spec_of
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
-from loopgrad._ir.program import Gradient, Node, Program
+from loopgrad._ir.program import Gradient, Node, Program, constant_node
 from loopgrad._ir.pruning import pruned
 from loopgrad._tracing import refusals
 
 # Starts the name of each function that loopgrad traces for an op of its own.
 KERNEL_PREFIX = "loopgrad_kernel_"
+# Names the function that admits a loop's shapes to compiling. Within another body, it admits none.
+ADMISSION = KERNEL_PREFIX + "admission"
 
 # These describe the op's place in its old graph, or a gradient that has been taken already.
 _STALE_ATTRS = frozenset(
@@ -126,6 +129,8 @@ class Reader:
         )
 
     def _node(self, op: tf.Operation, path: tuple[str, ...], derived: bool) -> Node:
+        if op.type == "PartitionedCall" and ADMISSION in op.get_attr("f").name:
+            return dataclasses.replace(constant_node(op.outputs[0].name, np.array(False)), name=op.name)
         kind, path, attrs = refusals.accepted_kind(op), (*path, op.name), op.node_def.attr
         if kind is Kind.WRITE and derived:
             raise refusals.refusal(

@@ -44,6 +44,11 @@ class View:
         found = connections.sources(self.inputs, self.outputs.values())
         return FrozenDict({slot: found.get(t.name, frozenset()) for slot, t in self.outputs.items()})
 
+    @property
+    def cuts(self) -> list[tf.Tensor]:
+        """The inputs that the body computes from others. Cotangents stop at them."""
+        return [tensor for tensor in self.inputs.values() if tensor.op.inputs]
+
     def add_input(self, slot: str, like: tf.Tensor | tf.TensorSpec) -> tf.Tensor:
         if slot not in self.inputs:
             spec = like if isinstance(like, tf.TensorSpec) else reader.input_spec(like)
@@ -186,12 +191,15 @@ class TracedStep:
         missing |= {slot: draws.fresh_key(seeds) for slot, seeds in step.keys.items() if slot not in values}
         return values | missing
 
-    def derive(self, how: Hashable, build: Callable[[View], Any]) -> tuple["TracedStep", Any]:
+    def derive(
+        self, how: Hashable, build: Callable[[View], Any], orders: int = 1
+    ) -> tuple["TracedStep", Any]:
         """The step that `build` makes of a copy of this one's view, and what `build` returned.
 
-        `how` says in full what `build` does, so that an equal body's result can be used again.
+        `how` says in full what `build` does, so that an equal body's result can be used again. `orders` is
+        the number of derivatives that it takes.
         """
-        trace, lineage = self.trace, (*self.lineage, how)
+        trace, lineage, order = self.trace, (*self.lineage, how), self.step.order + orders
         built = functools.cache(lambda: trace.extend(self.view(), build))
-        found = trace.derivatives.get((trace.identity, lineage), lambda: trace.read(*built(), len(lineage)))
+        found = trace.derivatives.get((trace.identity, lineage), lambda: trace.read(*built(), order))
         return TracedStep(found.step, found.sources, trace, lambda: built()[0], lineage), found.description

@@ -340,12 +340,11 @@ def test_tensor_arrays_in_a_loop_that_alone_is_compiled(program, mode):
     drops_in(compiled, normal(6, 2), mode=mode)
 
 
-def test_a_closed_over_tensor_array_is_refused_where_it_cannot_be_traced_or_compiled():
+def test_a_closed_over_tensor_array_works_eagerly_and_is_refused_by_xla():
     def compiled(*args):
         return loopgrad.while_loop(*args, jit_compile=True)
 
-    with pytest.raises(loopgrad.LoopgradError, match=r"eager TensorArray.*in loop_vars"):
-        closed_over(loopgrad.while_loop, normal(6, 2))
+    drops_in(closed_over, normal(6, 2), mode="eager")
     with pytest.raises(loopgrad.LoopgradError, match=r"XLA takes a TensorArray.*in loop_vars"):
         tf.function(closed_over)(compiled, normal(6, 2))
 

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from benchmarks import records, report, run, tables
+import loopgrad
+from benchmarks import everyday, records, report, run, tables
 from benchmarks.contenders import BASELINE, CONTENDERS, DEFAULT
 from benchmarks.records import Record
 from benchmarks.runner import Case, Runner, cases, check, fails_the_run
@@ -125,3 +127,9 @@ def test_the_report_is_whole(tmp_path):
     assert all(contender.label in blocks["workloads"] for contender in CONTENDERS.values())
     images = re.findall(r"\((images/benchmarks-\w+\.png)\)", text)
     assert images and all((tmp_path / image).stat().st_size for image in images)
+
+
+@pytest.mark.parametrize("name", everyday.CASES)
+def test_everyday_loops_agree_with_the_plain_ones(name):
+    plain, ours = (everyday.CASES[name](lib, True)() for lib in (tf, loopgrad))
+    np.testing.assert_allclose(ours, plain, rtol=1e-3, atol=1e-5)

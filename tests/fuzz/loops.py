@@ -96,7 +96,9 @@ def _while_loop(lib, program, xs, init, body):
 
     totals = [array(shape) if arrays else tf.zeros(shape, tf.float64) for shape in program.output_shapes]
     source = [array(program.shape).unstack(xs)] if arrays and "x" in program.over else []
-    cond = untouched(lambda i, *_: i < (100 if stop == "cap" else length))
+    end = 100 if stop == "cap" else length
+    # From the square, loopgrad reads no length.
+    cond = untouched(lambda i, *_: i < end if program.data_seed % 2 else i * i < end * end)
     _, carries, totals, _ = lib.while_loop(
         cond, untouched(step), (tf.constant(0), init, totals, source), **options
     )

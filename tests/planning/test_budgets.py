@@ -121,7 +121,7 @@ def test_explain_gives_plans_and_runs_nothing():
     def fn(x):
         loopgrad.reduce_loop(lambda v: (tf.print(counter.assign_add(1)), v)[1], x, chunk_size=30)
         traced_before(x)
-        loopgrad.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, h + x), (0, tf.zeros([100, 1])))
+        loopgrad.while_loop(lambda i, h: i * i < 9, lambda i, h: (i + 1, h + x), (0, tf.zeros([100, 1])))
 
     traced_before(tf.ones([100]))
     report = loopgrad.explain(fn, tf.ones([100]))

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradTypeError, UnsupportedError
-from loopgrad._base.tensors import is_inexact
 from loopgrad._ir.lists import written_into
 from loopgrad._ir.program import Gradient
+from loopgrad._tracing import eager_arrays
 from loopgrad._tracing.reader import Reader
 from loopgrad._tracing.trace import TracedStep
 
@@ -67,38 +67,13 @@ class ArrayLeaf:
             input_handle=flow, element_shape=self._known_shape, element_dtype=self.array.dtype
         )
 
-    def _listed(self, elements: Sequence[tf.Tensor | None]) -> tf.Tensor:
-        """A list of these, as one op. TensorFlow has no forward mode for the ops that write to a list."""
-        written = {index: element for index, element in enumerate(elements) if element is not None}
-
-        def build(*items: tf.Tensor) -> tf.Tensor:
-            flow = tf.raw_ops.TensorListReserve(
-                element_shape=self._known_shape, num_elements=len(elements), element_dtype=self.array.dtype
-            )
-            for index, item in zip(written, items):
-                flow = tf.raw_ops.TensorListSetItem(input_handle=flow, index=index, item=item)
-            return flow
-
-        def split(cotangent: tf.Tensor) -> list[tf.Tensor]:
-            return [
-                tf.raw_ops.TensorListGetItem(
-                    input_handle=cotangent, index=i, element_shape=tf.shape(item), element_dtype=item.dtype
-                )
-                for i, item in written.items()
-            ]
-
-        def linear(*items: tf.Tensor) -> list[tf.Tensor]:
-            with tf_private.stop_recording():
-                flow = build(*items)
-            tf_private.record_operation("LoopgradList", [flow], list(items), split, linear)
-            return [flow]
-
-        items = written.values()
-        return linear(*items)[0] if tf.executing_eagerly() and is_inexact(self.array.dtype) else build(*items)
-
     def unpack(self, array: tf.TensorArray) -> list[tf.Tensor]:
         elements = tf_private.eager_elements(array)
-        flow = array.flow if elements is None else self._listed(elements)
+        flow = (
+            array.flow
+            if elements is None
+            else eager_arrays.listed(elements, self._known_shape, self.array.dtype)
+        )
         if self.spec.dtype == tf.variant:
             return [flow]
         if (

@@ -115,7 +115,7 @@ def _validate_strategy(strategy: Any) -> None:
 
 def _run(call: "_Call", chunk_size: Any) -> Any:
     chunk_size = positive_or_word("chunk_size", chunk_size, (None, "auto"))
-    op = sizing.planned_sweep(call.traced, call.over, chunk_size, call.options)
+    op = sizing.planned_sweep(call.traced, call.over.inputs, chunk_size, call.options)
     if op.strategy is not None and any(step.writes or step.logs for step in op.sweep.steps):
         raise UnsupportedError(
             "The body changes variables or runs a sampler, a table or Python code, whose order strategy= "

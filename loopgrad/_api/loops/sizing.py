@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._api.loops.over import Over
+from loopgrad._api.loops import segmenting
 from loopgrad._base.cache import Cache
 from loopgrad._base.errors import LoopgradError, LoopgradValueError, UnsupportedError
 from loopgrad._base.tensors import Values, is_differentiable, is_inexact
@@ -77,7 +77,9 @@ def _has_limit(site: CallSite) -> bool:
     return _limit(options) is not None and shape is None
 
 
-def planned_sweep(trace: Callable[[Any], SweepOp], over: Over, chunk_size: Any, options: Options) -> SweepOp:
+def planned_sweep(
+    trace: Callable[[Any], SweepOp], inputs: Values, chunk_size: Any, options: Options
+) -> SweepOp:
     """`trace(size)` makes the sweep for a chunk size. The one returned is the last that it made."""
 
     @functools.lru_cache(maxsize=1)
@@ -86,7 +88,7 @@ def planned_sweep(trace: Callable[[Any], SweepOp], over: Over, chunk_size: Any, 
             return trace(size)
 
     def site(size: int | None) -> CallSite:
-        return _site(dataclasses.replace(traced(size), strategy=None), over.inputs)
+        return _site(dataclasses.replace(traced(size), strategy=None), inputs)
 
     if chunk_size != "auto":
         if options.memory_limit is not None and _has_limit(fixed := site(chunk_size)):
@@ -96,13 +98,13 @@ def planned_sweep(trace: Callable[[Any], SweepOp], over: Over, chunk_size: Any, 
 
     trial = site(options.target.trial_chunk)
     _refuse_batch_statistics(trial.loop.traced[0])
-    limited = _has_limit(trial)
+    limited, length = _has_limit(trial), traced(options.target.trial_chunk).sweep.length
 
     def decide() -> tuple[int, int]:
         if trial.unknown_shape is not None:
             return options.target.trial_chunk, 0
         size = budget.fastest_chunk(
-            lambda size: _step_bytes(traced(size), site(size).wanted), over.static_length, options.target
+            lambda size: _step_bytes(traced(size), site(size).wanted), length, options.target
         )
         if not limited:
             return size, 0
@@ -158,6 +160,8 @@ def planned_recurrence(
     preferred = choice.schedule_for(
         checkpoints, length, carry_bytes, recurrence.product_bytes(target), target
     )
+    in_segments = segmenting.schedules(scheduled(preferred), inputs, length, checkpoints)
+    preferred = in_segments(checkpoints) or preferred
     if preferred.stored is None and (xla or options.memory_limit is not None):
         raise UnsupportedError(
             f'checkpoints="all" with {"XLA" if xla else "memory_limit"} needs a bound on the length. '
@@ -173,10 +177,13 @@ def planned_recurrence(
     def needs(schedule: Schedule) -> int:
         return _site(scheduled(schedule), inputs).working_bytes
 
+    def capped(count: int) -> Schedule:
+        return in_segments(count) or choice.capped(length, count)
+
     def decide() -> tuple[Schedule, int]:
         if checkpoints != "auto":
             return preferred, needs(preferred)
-        return budget.schedule_within(limit, needs, preferred, length, carry_bytes, target)
+        return budget.schedule_within(limit, needs, preferred, length, carry_bytes, capped, target)
 
     schedule, needed = _decided(site, checkpoints, decide)
     plan = "with the fewest checkpoints" if checkpoints == "auto" else f"with checkpoints={checkpoints!r}"

@@ -34,6 +34,8 @@ class Extent:
     xla: bool = False
     # The number of steps after which accumulators are told to unload, if they are.
     block: int | None = None
+    # Whether `steps` is only a bound, and perhaps a very loose one.
+    grows: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,6 +161,14 @@ class Sum(Accumulator):
 
 
 @dataclasses.dataclass(frozen=True)
+class RunningSum(Sum):
+    """A carry that is only added to. It is added up term by term, as the plain loop does."""
+
+    def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
+        return {self.slot: tf.zeros(shape, at_least_single(dtype))}
+
+
+@dataclasses.dataclass(frozen=True)
 class Audit(Sum):
     """An integer sum that shows whether a backward pass recomputed what the forward pass computed."""
 
@@ -194,7 +204,9 @@ class Stack(Accumulator):
         element_shape = -1 if shape is None else tf.cast(shape, tf.int32)
         return {
             self.slot: tf.raw_ops.TensorListReserve(
-                element_shape=element_shape, num_elements=extent.steps, element_dtype=dtype
+                element_shape=element_shape,
+                num_elements=0 if extent.grows else extent.steps,
+                element_dtype=dtype,
             )
         }
 
@@ -206,7 +218,12 @@ class Stack(Accumulator):
                 filler = tf.zeros(prepend(chunk - dimension(item, 0), shape_of(item)[1:]), item.dtype)
                 item = tf.concat([item, filler], 0)
         return {
-            self.slot: tf.raw_ops.TensorListSetItem(input_handle=state[self.slot], index=index, item=item)
+            self.slot: tf.raw_ops.TensorListSetItem(
+                input_handle=state[self.slot],
+                index=index,
+                item=item,
+                resize_if_index_out_of_bounds=extent.grows,
+            )
         }
 
     def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
@@ -214,7 +231,8 @@ class Stack(Accumulator):
             input_handle=state[self.slot], element_shape=-1, element_dtype=dtype
         )
         if extent.chunk is not None:
-            stacked = tf.reshape(stacked, prepend(extent.steps * extent.chunk, tf.shape(stacked)[2:]))
-            if not isinstance(extent.length, int) or extent.length % extent.chunk:
+            rows = (tf.shape(stacked)[0] if extent.grows else extent.steps) * extent.chunk
+            stacked = tf.reshape(stacked, prepend(rows, tf.shape(stacked)[2:]))
+            if tf.is_tensor(extent.length) or tf.is_tensor(rows) or extent.length != rows:
                 stacked = stacked[: extent.length]
         return {self.slot: stacked}

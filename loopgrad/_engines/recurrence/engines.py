@@ -4,17 +4,17 @@ import dataclasses
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import Count
+from loopgrad._base.tensors import Count, Values, dimension
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._engines.accumulation import Accumulation
-from loopgrad._engines.accumulators.basic import Accumulator, Extent, Stack
+from loopgrad._engines.accumulators.basic import Accumulator, Extent
 from loopgrad._engines.accumulators.gradients import gradients_from
 from loopgrad._engines.loop import LoopEngine, Workload
 from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor, GraphExecutor, State
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.slicing import result_shapes
 from loopgrad._ir import sizes
-from loopgrad._ir.slots import CONDITION, LENGTH
+from loopgrad._ir.slots import CONDITION, FIRST, LENGTH
 from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.schedule import Schedule
@@ -30,6 +30,8 @@ class _Pass(LoopEngine):
     def _workload(self, accumulators: tuple[Accumulator, ...], is_backward: bool, target: Target) -> Workload:
         recurrence, schedule = self.recurrence, self.schedule
         obstacle = "a carry's shape may change" if recurrence.changes_shape else None
+        if recurrence.stops and recurrence.stacked and not recurrence.segment:
+            obstacle = "XLA needs the length of what is stacked"
         if schedule.stored is None:
             obstacle = "XLA needs a bound on the checkpoints"
         # Besides the checkpoints there are the carry being advanced and its cotangent.
@@ -37,7 +39,10 @@ class _Pass(LoopEngine):
         unread = sum(sizes.size(recurrence.step.specs[slot]) for slot in recurrence.unread(self.steps[0]))
         products = recurrence.product_bytes(target) if schedule.with_products else 0
         stored += schedule.segment * (products - unread)
-        return Workload(accumulators, recurrence.length, is_backward, obstacle, recurrence.stops, stored)
+        is_segment = recurrence.segment is not None
+        return Workload(
+            accumulators, recurrence.length, is_backward, obstacle, recurrence.stops, stored, is_segment
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,32 +56,32 @@ class ForwardPass(_Pass):
 
     @property
     def inputs(self) -> frozenset[str]:
-        return super().inputs | {LENGTH, CONDITION, *self.recurrence.carries}
+        return super().inputs | {LENGTH, FIRST, CONDITION, *self.recurrence.carries}
 
     def workload(self, target: Target) -> Workload:
-        return self._workload(tuple(map(Stack, self.recurrence.stacked)), False, target)
+        return self._workload(self.recurrence.accumulators, False, target)
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         recurrence, step, inputs = self.recurrence, self.recurrence.step, operands.values
         length: Count = inputs[LENGTH] if recurrence.length is None else recurrence.length
         effects = emitter.first_effects(self.steps, inputs, checked=step.order == 0 or step.has_own_checks)
-        stacks = [Stack(slot) for slot in recurrence.stacked]
-        shapes = result_shapes(step, stacks, inputs, recurrence.sliced, None, emitter)
+        shapes = result_shapes(step, recurrence.accumulators, inputs, recurrence.sliced, None, emitter)
         invariants = {slot: step.specs[slot].shape for slot in (*recurrence.carries, *step.writes)}
-        extent = Extent(length, length, emitter.target, xla=emitter.xla)
-        accumulation = Accumulation(stacks, step, shapes, inputs, extent, invariants)
-        executor = GraphExecutor(recurrence, self.schedule, inputs, accumulation, emitter)
+        rows, grows = recurrence.segment or length, recurrence.stops and not recurrence.segment
+        extent = Extent(rows, rows, emitter.target, xla=emitter.xla, grows=grows)
+        accumulation = Accumulation(
+            recurrence.accumulators, step.output_specs, shapes, inputs, extent, invariants
+        )
+        executor = GraphExecutor(recurrence, self.schedule, length, accumulation, emitter)
 
-        carries = {slot: inputs[slot] for slot in (*recurrence.carries, CONDITION) if slot in inputs}
+        carries = {slot: inputs[slot] for slot in recurrence.carries + (CONDITION,) * recurrence.stops}
         state, kept = State(tf.constant(0), carries, effects, accumulation.start), {}
         if recurrence.length != 0 and self.checkpointed:
             state, saved, layout = self.schedule.forward(executor, state, length)
             kept = {"checkpoints": executor.store.export(saved), "layout": layout}
         elif recurrence.length != 0:
             state = executor.advance(state, length)
-        outputs = {slot: state.carries[slot] for slot in recurrence.carries} | accumulation.finish(
-            state.totals
-        )
+        outputs = state.carries | accumulation.finish(state.totals, state.position if grows else None)
         return Results.of(
             outputs | ({LENGTH: state.position} if recurrence.stops else {}), state.effects, **kept
         )
@@ -101,10 +106,14 @@ class BackwardPass(_Pass):
     def inputs(self) -> frozenset[str]:
         cotangents = (cotangent_slot(self.recurrence.step, slot) for slot in self.seeds)
         sources = (accumulator.source for accumulator in self.accumulators)
-        return super().inputs | {LENGTH, *self.recurrence.unstored, *cotangents, *sources}
+        return super().inputs | {LENGTH, FIRST, *self.recurrence.unstored, *cotangents, *sources}
 
     def workload(self, target: Target) -> Workload:
         return self._workload(self.accumulators, True, target)
+
+    def rows(self, inputs: Values, length: Count) -> Count:
+        """Those of the stacked gradients. A loop that stops may leave some slices unread."""
+        return next((dimension(inputs[a.source], 0) for a in self.accumulators if a.stacks), length)
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         recurrence, step, inputs = self.recurrence, self.recurrence.step, operands.values
@@ -113,16 +122,12 @@ class BackwardPass(_Pass):
         invariants = {slot: spec.shape for slot, spec in recurrence.checkpoint_specs.items()}
         invariants |= {name: step.specs[slot].shape for name, slot in carried.items()}
         shapes = result_shapes(self.pulled, self.accumulators, inputs, recurrence.sliced, None, emitter)
-        extent = Extent(length, length, emitter.target, xla=emitter.xla)
-        accumulation = Accumulation(self.accumulators, self.pulled, shapes, inputs, extent, invariants)
-        sliced = recurrence.sliced | {cotangent_slot(step, slot) for slot in recurrence.stacked}
+        rows = recurrence.segment or self.rows(inputs, length)
+        extent = Extent(rows, rows, emitter.target, xla=emitter.xla)
+        accumulation = Accumulation(self.accumulators, {}, shapes, inputs, extent, invariants)
+        with_cotangents = dataclasses.replace(recurrence, sliced=recurrence.per_step)
         executor = BackwardGraphExecutor(
-            self.pulled,
-            dataclasses.replace(recurrence, sliced=sliced),
-            self.schedule,
-            inputs,
-            accumulation,
-            emitter,
+            self.pulled, with_cotangents, self.schedule, length, accumulation, emitter
         )
 
         verdict = emitter.first_effects([], inputs, checked=self.pulled.has_own_checks).verdict

@@ -12,7 +12,7 @@ from loopgrad._engines.accumulation import Accumulation, Totals
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.recurrence.stores import store_for
 from loopgrad._engines.slicing import step_inputs
-from loopgrad._ir.slots import CONDITION, cursor_slot
+from loopgrad._ir.slots import CONDITION, FIRST, INDEX, cursor_slot
 from loopgrad._ir.step import Step, cotangent_slot, gradient_slot
 from loopgrad._planning import costs
 from loopgrad._planning.schedule import Checkpoints, Schedule
@@ -47,17 +47,28 @@ class GraphExecutor:
         self,
         recurrence: Recurrence,
         schedule: Schedule,
-        inputs: Values,
+        length: Count,
         accumulation: Accumulation,
         emitter: Emitter,
     ) -> None:
-        self.recurrence, self.inputs, self.emitter = recurrence, inputs, emitter
-        self.accumulation, self.loop, self.length = (
+        self.recurrence, self.length, self.accumulation, self.emitter = (
+            recurrence,
+            length,
             accumulation,
-            accumulation.loop,
-            accumulation.extent.length,
+            emitter,
         )
         self.store = store_for(recurrence.checkpoint_specs, schedule.snapshots, emitter)
+        self._outer_inputs = accumulation.inputs
+
+    @property
+    def inputs(self) -> Values:
+        return self.accumulation.inputs
+
+    def loop(self, *arguments: Any) -> Any:
+        # A segment is called with other slices each time, and has to be compiled only once.
+        if self.recurrence.segment and self.emitter.xla and self.inputs is self._outer_inputs:
+            return self.accumulation.loop_over_varying_inputs(*arguments)
+        return self.accumulation.loop(*arguments)
 
     def argmin(self, vector: tf.Tensor) -> tf.Tensor:
         # tf.argmin does not say which of several it picks.
@@ -101,12 +112,17 @@ class GraphExecutor:
         return self.loop(lambda state, *_: self._before(stop, state), step, variables)
 
     def _index(self, state: State) -> tf.Tensor:
-        return self.length - 1 - state.position if self.recurrence.reverse else state.position
+        """That of the step's slice."""
+        is_reversed = self.recurrence.reverse and not self.recurrence.segment
+        return self.length - 1 - state.position if is_reversed else state.position
 
     def _arguments(self, step: Step, state: State) -> Values:
-        return (
-            step_inputs(self.inputs, self.recurrence.sliced & step.inputs, self._index(state)) | state.carries
-        )
+        values = step_inputs(self.inputs, self.recurrence.sliced & step.inputs, self._index(state))
+        if self.recurrence.segment:
+            values[INDEX] = self.inputs[FIRST] + (
+                -state.position if self.recurrence.reverse else state.position
+            )
+        return values | state.carries
 
     def _run(self, step: Step, state: State) -> tuple[State, Values]:
         """The next state, and the step's outputs."""
@@ -159,9 +175,7 @@ class BackwardGraphExecutor(GraphExecutor):
         plain, again = recurrence.plain, set(pulled.program.hashes.values())
         # The matrix products of the plain step that differentiating it would compute again.
         kept = costs.kept_products(plain.program, self.emitter.target) if schedule.with_products else []
-        self.recording = plain.returning(
-            n.outputs[0] for n in kept if plain.program.hashes[n.outputs[0]] in again
-        )
+        self.recording = plain.returning(name for name in kept if plain.program.hashes[name] in again)
         self.products = {s: spec for s, spec in self.recording.output_specs.items() if s not in plain.outputs}
         self.pulled = pulled.given(self.products)
         unread = recurrence.unread(pulled)

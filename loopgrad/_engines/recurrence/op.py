@@ -10,6 +10,7 @@ from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.tensors import Values, after, check
 from loopgrad._engines.accumulators.gradients import for_gradients, worth_patching
 from loopgrad._engines.loop import Launch, Loop, Summary
+from loopgrad._engines.recurrence import segment_calls
 from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._ir import linearity
@@ -21,6 +22,7 @@ from loopgrad._planning import choice
 from loopgrad._planning.schedule import MOST_STEPS, Schedule
 from loopgrad._runtime.bind import bind, may_be_differentiated
 from loopgrad._runtime.operands import Operands, Results
+from loopgrad._runtime.plan import Plan
 from loopgrad._tracing.derivatives import Given, pull_back, push_forward
 
 
@@ -35,6 +37,13 @@ class RecurrenceOp(Loop):
     def engine(self) -> ForwardPass:
         return ForwardPass(self.recurrence, self.schedule)
 
+    def first_plan(self, inputs: Values) -> Plan | None:
+        # A graph and a compiled kernel hold checkpoints in different ways. A segment holds none.
+        if not self.schedule.in_segments:
+            return None
+        engine = segment_calls.forward_segment(self.recurrence, self.schedule.segment)
+        return self.launcher.plan(engine, segment_calls.segment_operands(engine, inputs, is_backward=False))
+
     def summary(self, history: Sequence[Launch]) -> Summary:
         length, stops = self.recurrence.length, self.recurrence.stops
         bound = f", at most {length:,} steps" if stops and length not in (None, MOST_STEPS) else ""
@@ -45,10 +54,14 @@ class RecurrenceOp(Loop):
     def __call__(self, inputs: Values, is_differentiated: bool = False) -> Results:
         recurrence, operands = self.recurrence, Operands(inputs)
         engine = ForwardPass(recurrence, self.schedule, is_differentiated or may_be_differentiated(inputs))
+        if self.schedule.in_segments:
+            results = segment_calls.run_forward(self.launcher, engine, inputs)
+        else:
+            results = self.launcher.kernel(engine, operands)(operands)
         return bind(
             inputs,
-            self.launcher.kernel(engine, operands)(operands),
-            recurrence.carries + recurrence.stacked,
+            results,
+            recurrence.carries + recurrence.stacked + recurrence.summed,
             self.backward,
             kept=[*recurrence.carries, LENGTH] if recurrence.stops else recurrence.carries,
             gradient=recurrence.step.gradient,
@@ -107,19 +120,24 @@ class _Reversal:
         if engine.recurrence.stops or engine.recurrence.length is None:
             inputs[LENGTH] = self._affordable((kept.outputs if engine.recurrence.stops else inputs)[LENGTH])
         # The checkpoints are no inputs of the op: its derivatives come from the loop's own inputs.
-        operands, in_place = (
-            Operands(inputs, kept.checkpoints, kept.layout),
-            self._may_overwrite(kept.checkpoints),
-        )
-        kernel = self.op.launcher.kernel(engine, operands, in_place)
-        found = (kernel.in_place if in_place and kernel.mode == Mode.COMPILED else kernel)(operands).outputs
+        found = self._computed(Operands(inputs, kept.checkpoints, kept.layout)).outputs
         outputs = {gradient_slot(step, slot): gradient for slot, gradient in found.items()}
         bound = bind(inputs, Results(outputs), outputs, self.backward, gradient=step.gradient).outputs
         return {slot: bound[gradient_slot(step, slot)] for slot in found}
 
+    def _computed(self, operands: Operands) -> Results:
+        if self.op.schedule.in_segments:
+            return segment_calls.run_backward(self.op.launcher, self.engine, operands)
+        in_place = self._may_overwrite(operands.checkpoints)
+        kernel = self.op.launcher.kernel(self.engine, operands, in_place)
+        return kernel.in_place(operands) if in_place and kernel.mode == Mode.COMPILED else kernel(operands)
+
     def _may_overwrite(self, checkpoints: Values) -> bool:
         """Whether a compiled kernel may, to spare it a copy of them."""
-        if not (checkpoints and self.op.in_place and self.op.schedule.overwrites):
+        if (
+            not (checkpoints and self.op.in_place and self.op.schedule.overwrites)
+            or self.pulled.step.has_assertions
+        ):
             return False
         # It takes a variable, which a function that may be vectorized or replayed cannot hold.
         graph = tf.compat.v1.get_default_graph()
@@ -150,14 +168,14 @@ class _Reversal:
                 "loop's gradient. Do that outside the loop."
             )
         moved = {slot: weights[name] for slot in inputs if (name := gradient_slot(step, slot)) in weights}
-        tangent_op, carries, stacked = self._with_tangents(frozenset(moved))
+        tangent_op, carries, gathered = self._with_tangents(frozenset(moved))
         given = {cotangent_slot(step, slot): slot for slot in seeds}
         starts = {slot: tf.zeros_like(inputs[slot]) for slot in carries if slot not in moved} | moved
         primal = {slot: tensor for slot, tensor in inputs.items() if slot not in given and slot != CONDITION}
         both = tangent_op.complete(primal | {tangent_slot(step, slot): t for slot, t in starts.items()})
         wanted_primal = wanted.intersection(primal)
         results = tangent_op(both, is_differentiated=bool(wanted_primal))
-        pairs = {name: tangent_slot(step, slot) for name, slot in given.items() if slot in carries + stacked}
+        pairs = {name: tangent_slot(step, slot) for name, slot in given.items() if slot in carries + gathered}
         gradients = {name: results.outputs[tangent] for name, tangent in pairs.items()}
         if wanted_primal and pairs:
             cotangents = {tangent: inputs[name] for name, tangent in pairs.items()}
@@ -179,14 +197,17 @@ class _Reversal:
         carries = [slot for slot in recurrence.carries if slot in varying and slot in seeds]
         varied = varying.difference(recurrence.carries).union(carries)
         pushed, reached = push_forward(op.traced[0], seeds, varied, carries)
-        stacked = [slot for slot in recurrence.stacked if slot in reached]
-        pushed = pushed.without_effects([*recurrence.carries, *tangents(carries + stacked)])
+        stacked, summed = (
+            [s for s in slots if s in reached] for slots in (recurrence.stacked, recurrence.summed)
+        )
+        pushed = pushed.without_effects([*recurrence.carries, *tangents(carries + stacked + summed)])
         recurrence = dataclasses.replace(
             recurrence,
             step=pushed.step,
             carries=recurrence.carries + tangents(carries),
             stacked=tangents(stacked),
+            summed=tangents(summed),
             sliced=recurrence.sliced.union(tangents(recurrence.sliced)),
             length=None if recurrence.stops else recurrence.length,
         )
-        return dataclasses.replace(op, traced=(pushed,), recurrence=recurrence), carries, stacked
+        return dataclasses.replace(op, traced=(pushed,), recurrence=recurrence), carries, stacked + summed

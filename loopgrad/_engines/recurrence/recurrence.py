@@ -6,9 +6,10 @@ import functools
 import tensorflow as tf
 
 from loopgrad._base.frozen import FrozenDict
+from loopgrad._engines.accumulators.basic import Accumulator, RunningSum, Stack
 from loopgrad._ir import sizes
 from loopgrad._ir.slots import CONDITION, cursor_slot
-from loopgrad._ir.step import Step
+from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._planning import costs
 from loopgrad._planning.target import Target
 
@@ -19,7 +20,9 @@ class Recurrence:
 
     step: Step
     carries: tuple[str, ...]
+    # The outputs that are stacked over the steps, and those that are added up.
     stacked: tuple[str, ...]
+    summed: tuple[str, ...]
     sliced: frozenset[str]
     # None where the input LENGTH has it. If the step has the output CONDITION, it is only a bound.
     length: int | None
@@ -29,6 +32,18 @@ class Recurrence:
     growing: FrozenDict[str, tf.DType]
     # Whether a carry's shape may change from step to step.
     changes_shape: bool
+    # For one segment of a loop, the most steps. Its slices and stacks have that many rows, in the steps'
+    # order.
+    segment: int | None = None
+
+    @property
+    def accumulators(self) -> tuple[Accumulator, ...]:
+        return *map(Stack, self.stacked), *map(RunningSum, self.summed)
+
+    @property
+    def per_step(self) -> frozenset[str]:
+        """The inputs of the backward pass that are sliced."""
+        return self.sliced | {cotangent_slot(self.step, slot) for slot in self.stacked}
 
     @property
     def stops(self) -> bool:
@@ -52,7 +67,8 @@ class Recurrence:
         return sum(map(sizes.size, self.checkpoint_specs.values()))
 
     def product_bytes(self, target: Target) -> int:
-        return sum(sizes.size(node.specs[0]) for node in costs.kept_products(self.plain.program, target))
+        program = self.plain.program
+        return sum(sizes.size(program.value_specs[name]) for name in costs.kept_products(program, target))
 
     def unread(self, pulled: Step) -> set[str]:
         """The stored carries that the step's gradient does not look at, such as those that are only added."""
@@ -61,8 +77,9 @@ class Recurrence:
 
     def shifts(self, target: Target) -> bool:
         """Whether the step keeps each large carry for one more step under another name, as leapfrog does."""
+        specs, least = self.step.specs, target.paired_carry_bytes
         large = [
-            slot for slot in self.carries if sizes.size(self.step.specs[slot]) >= target.paired_carry_bytes
+            s for s in self.carries if not specs[s].shape.is_fully_defined() or sizes.size(specs[s]) >= least
         ]
         kept = {source for slot in large if (source := self.step.source_of(slot))}
         return bool(kept) and not self.stops and kept == {s for s in large if self.step.source_of(s) is None}

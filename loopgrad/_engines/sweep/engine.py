@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import Count, Values
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import Count, Values, dimension, larger, smaller
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
 from loopgrad._engines.accumulation import Accumulation, Totals
@@ -16,6 +17,7 @@ from loopgrad._engines.slicing import result_shapes, step_inputs
 from loopgrad._engines.sweep.columns import Blocks
 from loopgrad._ir.slots import LENGTH, REPLICA
 from loopgrad._ir.step import Step
+from loopgrad._lowering.mode import Mode
 from loopgrad._planning.target import Target
 from loopgrad._runtime.operands import Operands, Results
 
@@ -36,6 +38,8 @@ class Sweep(LoopEngine):
     has_forward: bool = True
     # How many replicas share the steps. Each has its number as the input REPLICA.
     replicas: int | None = None
+    # The inputs that are the first values of counters, each with what a step adds to it.
+    counters: FrozenDict[str, int] = dataclasses.field(default_factory=FrozenDict)
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -43,34 +47,42 @@ class Sweep(LoopEngine):
 
     @property
     def inputs(self) -> frozenset[str]:
-        return super().inputs | {LENGTH, REPLICA, *(a.source for a in self.accumulators)}
+        # Where the length is not known, XLA takes it from a shape.
+        measured = self.sliced if self.length is None else frozenset()
+        return super().inputs | measured | {LENGTH, REPLICA, *(a.source for a in self.accumulators)}
 
     def workload(self, target: Target) -> Workload:
         steps = None if self.length is None else -(-self.length // (self.chunk or 1))
-        sized_late = steps is None and (self.chunk is not None or any(a.stacks for a in self.accumulators))
+        needs_length = self.chunk is not None or any(a.stacks for a in self.accumulators)
+        sized_late = steps is None and needs_length and not self.sliced
         obstacle = "the count is a tensor, and XLA needs its value" if sized_late else None
         return Workload(self.accumulators, steps, self.whole.order > 0, obstacle)
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         inputs = operands.values
         length: Count = inputs[LENGTH] if self.length is None else self.length
+        sliced = sorted(self.sliced.intersection(inputs))
+        if self.length is None and sliced and emitter.mode == Mode.COMPILED:
+            length = dimension(inputs[sliced[0]], 0)  # XLA knows shapes, and would compile again for a value.
         stride = self.chunk or 1
         chunks, rest = length // stride, length % stride
-        first, count, last = 0, chunks, _at_most_one(rest)
+        first, count, last = 0, chunks, smaller(rest, 1)
         blocks = self._blocks(inputs, emitter)
         width = blocks.width if blocks else None
         extent = Extent(length, chunks + last, emitter.target, self.chunk, emitter.xla, width)
         if self.replicas:
             first, count, last = _share(inputs[REPLICA], self.replicas, chunks, last)
         # Under XLA, a chunk that never runs must still have a shape.
-        short_size = rest if isinstance(rest, int) else tf.maximum(rest, 1)
+        short_size = larger(rest, 1)
 
         effects = emitter.first_effects(self.steps, inputs, self.has_forward or self.whole.has_own_checks)
         trial_size = short_size if self.short is not None else self.chunk
         accumulators = (*self.accumulators, *self.audits)
         shapes = result_shapes(self.steps[-1], accumulators, inputs, self.sliced, trial_size, emitter)
         invariants = {slot: step.specs[slot].shape for step in self.steps for slot in step.writes}
-        accumulation = Accumulation(accumulators, self.steps[-1], shapes, inputs, extent, invariants)
+        accumulation = Accumulation(
+            accumulators, self.steps[-1].output_specs, shapes, inputs, extent, invariants
+        )
 
         def repeat(
             step: Step, count: Count, offset: Count, size: Count | None, staged: Values, *state: Any
@@ -78,6 +90,8 @@ class Sweep(LoopEngine):
             def run(i: tf.Tensor, totals: Totals, effects: Effects) -> tuple[Totals, Effects]:
                 index = (offset + i) * stride
                 values = step_inputs(inputs, self.sliced & step.inputs, index, size)
+                for slot in step.inputs.intersection(self.counters):
+                    values[slot] += tf.cast(index, values[slot].dtype) * self.counters[slot]
                 outputs, effects = emitter.run(step, values | {s: t[i] for s, t in staged.items()}, effects)
                 return accumulation.add(totals, outputs, index), effects
 
@@ -111,10 +125,6 @@ class Sweep(LoopEngine):
             return None
         fixed = {slot: tensor for slot, tensor in inputs.items() if slot not in self.sliced}
         return Blocks.of(self.whole, self.accumulators, fixed, self.length, emitter.target)
-
-
-def _at_most_one(count: Count) -> Count:
-    return min(count, 1) if isinstance(count, int) else tf.minimum(count, 1)
 
 
 def _share(replica: tf.Tensor, replicas: int, chunks: Count, last: Count) -> tuple[Count, Count, Count]:

@@ -15,7 +15,6 @@ from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradError
 from loopgrad._base.tensors import Values, is_inexact
 from loopgrad._engines.accumulators.gradients import gradients_from
-from loopgrad._engines.loop import Launcher
 from loopgrad._engines.sweep.op import SweepOp
 from loopgrad._ir import linearity
 from loopgrad._ir.ops import Kind
@@ -151,7 +150,7 @@ class _Fusion:
 
         def recomputed() -> Values:
             # It hardly ever runs, so it counts neither for `explain` nor for a limit.
-            launcher = Launcher(pulled.launcher.options, pulled.launcher.history[:1])
+            launcher = dataclasses.replace(pulled.launcher, history=pulled.launcher.history[:1])
             return dataclasses.replace(pulled, launcher=launcher).compute(inputs).outputs
 
         with tf_private.stop_recording():

@@ -21,6 +21,7 @@ from loopgrad._lowering.mode import Mode
 from loopgrad._runtime.bind import Backward, bind
 from loopgrad._runtime.kernel import checked
 from loopgrad._runtime.operands import Operands, Results
+from loopgrad._runtime.plan import Plan
 from loopgrad._tracing.derivatives import Part, pull_back
 from loopgrad._tracing.trace import TracedStep
 
@@ -33,6 +34,9 @@ class SweepOp(Loop):
     @property
     def engine(self) -> Sweep:
         return self.sweep
+
+    def first_plan(self, inputs: Values) -> Plan | None:
+        return None if self.strategy else self.launcher.plan(self.sweep, Operands(inputs))
 
     def __call__(self, inputs: Values) -> Results:
         return self.bind(inputs, self.compute(inputs), self.backward)

@@ -1,0 +1,75 @@
+"""Moves rows between the list of a TensorArray and one dense tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._api.custom.recompute import recompute
+from loopgrad._base import tf_private
+from loopgrad._base.tensors import Count, dimension
+
+
+def _with_forward_mode(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """TensorFlow has none for the ops on lists. loopgrad's own ops have one for anything."""
+
+    def call(*args: Any) -> tf.Tensor:
+        is_moving = any(tf.is_tensor(arg) and tf_private.has_tangent(arg) for arg in args)
+        return (recompute(tf_private.own_code(function)) if is_moving else function)(*args)
+
+    return call
+
+
+def _source(tensor: tf.Tensor) -> tf.Operation | None:
+    """The op that made a list, if that is known."""
+    while (
+        tf.is_symbolic_tensor(tensor)
+        and tensor.op.type == "Identity"
+        and not tf_private.gradient_rule(tensor.op)
+    ):
+        tensor = tensor.op.inputs[0]
+    return tensor.op if tf.is_symbolic_tensor(tensor) else None
+
+
+def unstacked_from(items: tf.Tensor) -> tf.Tensor | None:
+    op = _source(items)
+    return (
+        op.inputs[0]
+        if op is not None and op.type == "TensorListFromTensor" and op.inputs[0].shape.rank
+        else None
+    )
+
+
+def length_of(items: tf.Tensor) -> tf.Tensor:
+    op = _source(items)
+    is_new = op is not None and op.type == "TensorListReserve"
+    return op.inputs[1] if op and is_new else tf.raw_ops.TensorListLength(input_handle=items)
+
+
+@_with_forward_mode
+def written(items: tf.Tensor, first: int, rows: tf.Tensor) -> tf.Tensor:
+    op, count = _source(items), dimension(rows, 0)
+    is_new = op is not None and op.type == "TensorListReserve"
+    if (
+        op
+        and is_new
+        and first == 0
+        and not tf.is_tensor(count)
+        and tf_private.static_value(op.inputs[1]) == count
+    ):
+        return tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=op.inputs[0])
+    # The scatter would lengthen the list by itself, but its gradient would not shorten it again.
+    length = tf.raw_ops.TensorListLength(input_handle=items)
+    size = tf.where(count > 0, tf.maximum(length, first + count), length)
+    items = tf.raw_ops.TensorListResize(input_handle=items, size=size)
+    return tf.raw_ops.TensorListScatterIntoExistingList(
+        input_handle=items, tensor=rows, indices=first + tf.range(count)
+    )
+
+
+@_with_forward_mode
+def gathered(items: tf.Tensor, first: int, count: Count, shape: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    indices = first + tf.range(count)
+    return tf.raw_ops.TensorListGather(
+        input_handle=items, indices=indices, element_shape=shape, element_dtype=dtype
+    )

@@ -1,0 +1,69 @@
+"""Whether a recurrence runs in compiled segments."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Values
+from loopgrad._engines.loop import is_outermost_and_auto
+from loopgrad._engines.recurrence.op import RecurrenceOp
+from loopgrad._ir import ops, sizes
+from loopgrad._ir.slots import ADMITTED
+from loopgrad._ir.step import Step
+from loopgrad._lowering.mode import Mode
+from loopgrad._planning import choice, costs
+from loopgrad._planning.schedule import Schedule
+from loopgrad._planning.target import Target
+from loopgrad._runtime import compiling
+
+
+def schedules(
+    op: RecurrenceOp, inputs: Values, length: choice.Length, checkpoints: int | str
+) -> Callable[[int | str], Schedule | None]:
+    """The schedule for some `checkpoints`, if the loop is better off in compiled segments than as it is."""
+    recurrence, options = op.recurrence, op.launcher.options
+    step, target = recurrence.step, options.target
+    specs = [step.specs[slot] for slot in step.inputs if slot in step.specs]
+    is_known = all(spec.shape.is_fully_defined() for spec in specs)
+    is_long = (length.most or math.inf) >= target.segmented_eager_steps
+    is_generous = (
+        checkpoints == "all"
+        and length.online
+        and (length.most or math.inf) * recurrence.carry_bytes > target.segment_bytes
+    )
+    reasons = (
+        length.exact is None and bool(recurrence.sliced or recurrence.stacked),
+        not is_known,
+        step.prints,
+        options.memory_limit is None and is_generous,
+        options.memory_limit is None and checkpoints == "auto" and is_long and tf.executing_eagerly(),
+    )
+    if not (any(reasons) and is_outermost_and_auto(options)) or recurrence.unstored or recurrence.length == 0:
+        return lambda _: None
+    if options.memory_limit is None and compiling.is_too_short([step], length.exact, target):
+        return lambda _: None
+    rows = [step.specs[slot] for slot in recurrence.sliced]
+    rows += [step.output_specs[slot] for slot in recurrence.stacked]
+    product_bytes = recurrence.product_bytes(target)
+    step_bytes = recurrence.carry_bytes + product_bytes + sum(map(sizes.size, rows)) if is_known else None
+
+    def schedule(checkpoints: int | str) -> Schedule | None:
+        found = choice.segmented(checkpoints, length, step_bytes, product_bytes > 0, target)
+        repays = found and found.segment * costs.graph_seconds(step.program, target) > _table_seconds(
+            step, target
+        )
+        return found if repays else None
+
+    # The rest of the inputs, which only need to be described.
+    described = step.specs | dict.fromkeys(step.keys, tf.TensorSpec([], tf.int64)) | inputs
+    trial = dataclasses.replace(op, schedule=schedule("auto") or op.schedule)
+    plan = trial.first_plan(described | {ADMITTED: tf.TensorSpec([], tf.bool)})
+    return schedule if plan is not None and plan.decision.mode == Mode.COMPILED else lambda _: None
+
+
+def _table_seconds(step: Step, target: Target) -> float:
+    """Each segment makes, reads and adds up a whole gradient of a table, of which a step takes a few rows."""
+    tables = {node.inputs[0] for node in step.program.nodes if ops.has(node, ops.INDEXES)}
+    return 3 * target.seconds_per_byte * sum(sizes.size(step.program.value_specs[name]) for name in tables)

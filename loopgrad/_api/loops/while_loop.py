@@ -1,0 +1,94 @@
+"""`while_loop`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._api.functions import call_body, require_function
+from loopgrad._api.loops import recurrences
+from loopgrad._api.loops.carries import Carry
+from loopgrad._api.loops.options import positive_or_word, shared_options
+from loopgrad._api.loops.over import Over
+from loopgrad._api.loops.recognition import Recognition
+from loopgrad._base import tf_private
+from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._base.tensors import Values, as_tensor
+from loopgrad._ir.slots import CONDITION
+from loopgrad._planning.schedule import MOST_STEPS
+
+
+@tf_private.own_code
+def while_loop(
+    cond: Callable[..., Any],
+    body: Callable[..., Any],
+    loop_vars: Any,
+    shape_invariants: Any = None,
+    parallel_iterations: int = 10,
+    back_prop: bool = True,
+    swap_memory: bool = False,
+    maximum_iterations: Any = None,
+    name: str | None = None,
+    *,
+    checkpoints: int | str = "auto",
+    memory_limit: int | str | None = None,
+    jit_compile: bool | str = "auto",
+) -> Any:
+    """`tf.while_loop`, storing only a few carries for the gradient.
+
+    >>> (x,) = loopgrad.while_loop(lambda x: x >= 1, lambda x: [x / 2], [10.0])
+    >>> float(x)
+    0.625
+
+    The positional arguments are `tf.while_loop`'s, and the others are those of `scan`. Neither
+    `shape_invariants` nor `maximum_iterations` is ever needed. Steps run one at a time and stay on their
+    device, so `parallel_iterations` and `swap_memory` change nothing.
+    """
+    options = shared_options("while_loop", body, name, jit_compile, memory_limit)
+    checkpoints = positive_or_word("checkpoints", checkpoints, ("auto", "all"))
+    require_function("cond", cond)
+    positive_or_word("parallel_iterations", parallel_iterations, ())
+    if not isinstance(loop_vars, list | tuple) or not loop_vars:
+        raise LoopgradTypeError(
+            f"loop_vars must be a list or tuple of at least one value, but is {loop_vars!r}."
+        )
+    over = Over(_bound(maximum_iterations))
+    carry = Carry(loop_vars, "loop_vars", shape_invariants)
+
+    def proceeds(variables: Any) -> Values:
+        go = as_tensor("The result of cond", call_body(cond, "cond(*loop_vars)", *variables))
+        if go.dtype != tf.bool or go.shape.num_elements() not in (1, None):
+            raise LoopgradTypeError(
+                f"cond must return one truth value, but returns {go.dtype.name} of shape {go.shape}. "
+                "Compare it, or reduce it with tf.reduce_any or tf.reduce_all."
+            )
+        return {CONDITION: tf.reshape(go, [])}
+
+    def step(values: Values) -> Values:
+        result = call_body(body, "body(*loop_vars)", *carry.pack(values))
+        if len(loop_vars) == 1 and not (isinstance(result, list | tuple) and len(result) == 1):
+            result = [result]
+        outputs = carry.accept(result)
+        return outputs | proceeds(carry.pack(outputs))
+
+    loop = recurrences.Carried(step, (cond, body), carry, over, options)
+    inputs = loop.scan.inputs | proceeds(tf.nest.pack_sequence_as(carry.structure, carry.values))
+    recognition = Recognition(dataclasses.replace(loop.scan, inputs=inputs), options.target, loop.xla)
+    outputs = recognition.final(loop.run(recognition.scan(), checkpoints))
+    if not back_prop:
+        outputs = {slot: tf.stop_gradient(outputs[slot]) for slot in carry.specs()}
+    return carry.pack(outputs)
+
+
+def _bound(maximum_iterations: Any) -> Any:
+    if maximum_iterations is None:
+        return MOST_STEPS
+    bound = as_tensor("maximum_iterations", maximum_iterations)
+    if bound.shape.rank or not bound.dtype.is_integer:
+        raise LoopgradValueError(f"maximum_iterations must be one integer, but is {maximum_iterations!r}.")
+    # As for tf.while_loop, a negative bound means no steps.
+    known = tf_private.static_value(bound)
+    if known is None:
+        return tf.cast(tf.clip_by_value(tf.cast(bound, tf.int64), 0, MOST_STEPS), tf.int32)
+    return min(max(int(known), 0), MOST_STEPS)

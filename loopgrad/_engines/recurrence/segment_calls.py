@@ -1,0 +1,104 @@
+"""Plans the kernel of one segment, and calls the graph that drives it."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Values, with_length
+from loopgrad._engines.loop import Launcher
+from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
+from loopgrad._engines.recurrence.recurrence import Recurrence
+from loopgrad._engines.recurrence.segments import BackwardSegments, ForwardSegments
+from loopgrad._ir.slots import FIRST, LENGTH
+from loopgrad._ir.step import cotangent_slot
+from loopgrad._planning.segments import KeepAll, TwoLevel
+from loopgrad._runtime.compiling import Request
+from loopgrad._runtime.kernel import kernel_for
+from loopgrad._runtime.operands import Operands, Results
+from loopgrad._runtime.plan import Engine, Plan
+
+
+def forward_segment(recurrence: Recurrence, steps: int) -> ForwardPass:
+    return ForwardPass(_segment_of(recurrence, steps), KeepAll(1), checkpointed=False)
+
+
+def plain_segment(recurrence: Recurrence, steps: int) -> ForwardPass:
+    """For advancing from a checkpoint."""
+    return forward_segment(
+        dataclasses.replace(recurrence, step=recurrence.plain, stacked=(), summed=()), steps
+    )
+
+
+def backward_segment(whole: BackwardPass) -> BackwardPass:
+    """From one checkpoint. It hands on the cotangents of all the carries."""
+    recurrence, schedule = whole.recurrence, whole.schedule
+    return dataclasses.replace(
+        whole,
+        recurrence=_segment_of(recurrence, schedule.segment),
+        schedule=TwoLevel(1, schedule.segment, schedule.with_products),
+        pulled=whole.pulled.trimmed(()),
+        initial=whole.seeds.intersection(recurrence.carries),
+    )
+
+
+def _segment_of(recurrence: Recurrence, steps: int) -> Recurrence:
+    step = recurrence.step.trimmed((*recurrence.carries, *recurrence.step.writes))
+    return dataclasses.replace(recurrence, step=step, length=None, segment=steps)
+
+
+def segment_operands(engine: ForwardPass | BackwardPass, inputs: Values, is_backward: bool) -> Operands:
+    """The specs of what a segment is given, in a loop that has these inputs."""
+    recurrence, scalar = engine.recurrence, tf.TensorSpec([], tf.int32)
+    values = inputs | {
+        s: with_length(recurrence.segment, inputs[s]) for s in recurrence.per_step if s in inputs
+    }
+    # A carry may leave a segment with less known of its shape than it had at first.
+    values |= {slot: recurrence.step.specs[slot] for slot in recurrence.carries}
+    carried = ((cotangent_slot(recurrence.step, slot), slot) for slot in recurrence.carries)
+    values |= {name: recurrence.step.specs[slot] for name, slot in carried if name in inputs}
+    checkpoints = {
+        slot: tf.TensorSpec(tf.TensorShape([1]).concatenate(spec.shape), spec.dtype)
+        for slot, spec in recurrence.checkpoint_specs.items()
+    }
+    return Operands(values | {FIRST: scalar, LENGTH: scalar}, checkpoints if is_backward else {})
+
+
+def run_forward(launcher: Launcher, whole: ForwardPass, inputs: Values) -> Results:
+    recurrence, schedule = whole.recurrence, whole.schedule
+    engine = forward_segment(recurrence, schedule.segment)
+    plan = launcher.kernel(
+        engine, segment_operands(engine, inputs, False), held_bytes=_held_bytes(whole)
+    ).plan
+    any_length = dataclasses.replace(engine.recurrence, segment=None)
+    driver = ForwardSegments(any_length, schedule.for_any_length(), plan, plan, whole.checkpointed)
+    results = _called(launcher, driver, recurrence, Operands(inputs))
+    for slot in recurrence.stacked if not (recurrence.stops or tf.executing_eagerly()) else ():
+        results.outputs[slot].set_shape(with_length(recurrence.length, results.outputs[slot]).shape)
+    return results
+
+
+def run_backward(launcher: Launcher, whole: BackwardPass, operands: Operands) -> Results:
+    recurrence, schedule, inputs = whole.recurrence, whole.schedule, operands.values
+    engine = backward_segment(whole)
+    plan = launcher.kernel(engine, segment_operands(engine, inputs, True), held_bytes=_held_bytes(whole)).plan
+    plain = plain_segment(recurrence, schedule.segment)
+    advancing = launcher.plan(plain, segment_operands(plain, inputs, False)) if schedule.overwrites else plan
+    sources = tuple(dict.fromkeys(accumulator.source for accumulator in whole.accumulators))
+    recurrence = dataclasses.replace(engine.recurrence, segment=None)
+    driver = BackwardSegments(recurrence, schedule.for_any_length(), plan, advancing, whole.initial, sources)
+    results = _called(launcher, driver, whole.recurrence, operands)
+    for slot in results.outputs if not tf.executing_eagerly() else ():
+        results.outputs[slot].set_shape(inputs[slot].shape)
+    return results
+
+
+def _held_bytes(whole: ForwardPass | BackwardPass) -> int:
+    return ((whole.schedule.snapshots or 0) + 2) * whole.recurrence.carry_bytes
+
+
+def _called(launcher: Launcher, driver: Engine, recurrence: Recurrence, operands: Operands) -> Results:
+    if LENGTH not in operands.values:
+        operands = operands._replace(values=operands.values | {LENGTH: tf.constant(recurrence.length)})
+    return kernel_for(Plan.of(driver, operands, launcher.options.target, Request(), launcher.options.name))(
+        operands
+    )

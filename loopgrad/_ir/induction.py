@@ -1,0 +1,198 @@
+"""Proves what the carries of a `while_loop` are for: counting, adding up, or holding a row for each step."""
+
+import collections
+import dataclasses
+from collections.abc import Collection
+from typing import NamedTuple
+
+from loopgrad._ir import ops
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Gradient, Node
+from loopgrad._ir.slots import CONDITION, LENGTH
+from loopgrad._ir.step import Step
+
+_COMPARISONS = {
+    "Less": (1, True),
+    "LessEqual": (1, False),
+    "Greater": (-1, True),
+    "GreaterEqual": (-1, False),
+}
+
+
+class Position(NamedTuple):
+    """A counter as it enters the step, plus a constant."""
+
+    counter: str
+    offset: int
+
+
+class Bound(NamedTuple):
+    """The loop takes no further step once `position` has reached the value of `limit`, or passed it."""
+
+    position: Position
+    # Its one output depends on nothing that the loop changes.
+    limit: Step
+    strict: bool
+
+
+class Access(NamedTuple):
+    """The read or the write of one row, which moves on by one in each step."""
+
+    # The input that has the rows, and the name of the row's value.
+    slot: str
+    row: str
+    position: Position
+
+
+class Induction:
+    """The questions about one step, whose outputs named in `carries` are the next step's inputs."""
+
+    def __init__(self, step: Step, carries: Collection[str]) -> None:
+        self.step, self.program, self.moving = step, step.program, {*carries, *step.writes}
+        self._slots = dict(zip(self.program.inputs, self.program.labels))
+        self._outputs = {s: self._origin(name) for s, name in zip(step.outputs, self.program.outputs) if name}
+        operands = (name for node in self.program.nodes if not self._hands_on(node) for name in node.inputs)
+        self._uses = collections.Counter([*map(self._origin, operands), *self._outputs.values()])
+        found = {slot: self._position(self._outputs[slot]) for slot in carries}
+        # What a step adds to each counter.
+        self.strides = {
+            slot: new.offset for slot, new in found.items() if new and new.counter == slot and new.offset
+        }
+
+    def _hands_on(self, node: Node) -> bool:
+        if node.gradient is not Gradient.BUILT_IN or node.type not in ("Identity", "Reshape"):
+            return False
+        shapes = self.program.value_specs[node.inputs[0]].shape, node.specs[0].shape
+        return node.type == "Identity" or shapes[0].rank == shapes[1].rank == 0
+
+    def _origin(self, name: str) -> str:
+        while (node := self.program.producers.get(name)) is not None and self._hands_on(node):
+            name = node.inputs[0]
+        return name
+
+    def _maker(self, name: str, *types: str) -> Node | None:
+        node = self.program.producers.get(self._origin(name))
+        return (
+            node if node is not None and node.type in types and node.gradient is Gradient.BUILT_IN else None
+        )
+
+    def _position(self, name: str) -> Position | None:
+        spec = self.program.value_specs[name]
+        if spec.dtype not in ops.INDEX or spec.shape.rank != 0:
+            return None
+        if (slot := self._slots.get(self._origin(name))) is not None:
+            return Position(slot, 0)
+        node = self._maker(name, "AddV2", "Add", "Sub")
+        for moving, fixed in (
+            () if node is None else (node.inputs, node.inputs[::-1])[: 1 + (node.type != "Sub")]
+        ):
+            if (known := self.program.constant(fixed)) is not None and (before := self._position(moving)):
+                return before._replace(
+                    offset=before.offset + int(known) * (-1 if node and node.type == "Sub" else 1)
+                )
+        return None
+
+    def _invariant(self, name: str) -> Step | None:
+        """The step that computes only this value, if that is the same in all the steps."""
+        needed, nodes = {name}, []
+        for node in reversed(self.program.nodes):
+            if needed.intersection(node.outputs):
+                if node.kind not in (Kind.PURE, Kind.READ) or node.type.startswith("PyFunc"):
+                    return None
+                needed.update(filter(None, node.inputs))
+                nodes.append(node)
+        if any(slot in self.moving for name, slot in self._slots.items() if name in needed):
+            return None
+        # What the body computes for a carry must not be computed, and perhaps fail, if the body never runs.
+        if any(self._outputs.get(slot) in needed for slot in self.moving):
+            return None
+        program = dataclasses.replace(self.program, nodes=tuple(reversed(nodes)), outputs=(name,))
+        return dataclasses.replace(self.step, program=program, outputs=(LENGTH,)).trimmed(())
+
+    def bounds(self) -> tuple[list[Bound], bool]:
+        """The bounds on counters that the condition implies, and whether it says nothing else."""
+        bounds, is_all, terms = [], True, [self._outputs[CONDITION]]
+        for term in terms:
+            if (node := self._maker(term, "LogicalAnd")) is not None:
+                terms += node.inputs
+            elif (bound := self._bound(term)) is not None:
+                bounds.append(bound)
+            else:
+                known = self.program.constant(self._origin(term))
+                is_all &= known is not None and bool(known.all())
+        return bounds, is_all
+
+    def _bound(self, name: str) -> Bound | None:
+        if (node := self._maker(name, *_COMPARISONS)) is None or node.specs[0].shape.rank != 0:
+            return None
+        direction, strict = _COMPARISONS[node.type]
+        for sign, (counted, limit) in ((direction, node.inputs), (-direction, node.inputs[::-1])):
+            position = self._position(counted)
+            if (
+                position
+                and sign * self.strides.get(position.counter, 0) > 0
+                and (step := self._invariant(limit))
+            ):
+                return Bound(position, step, strict)
+        return None
+
+    def _access(self, whole: str, row: str, index: str) -> Access | None:
+        slot, position = self._slots.get(self._origin(whole)), self._position(index)
+        is_next_row = position is not None and self.strides.get(position.counter) == 1
+        return Access(slot, row, position) if slot is not None and position and is_next_row else None
+
+    def reads(self) -> list[Access]:
+        """Those of tensors and lists that the loop leaves alone."""
+        found = []
+        for node in self.program.nodes:
+            if node.gradient is Gradient.BUILT_IN and (index := self._index(node)) is not None:
+                found.append(self._access(node.inputs[0], node.outputs[0], index))
+        return [access for access in found if access and access.slot not in self.moving]
+
+    def _index(self, node: Node) -> str | None:
+        """The name of the index at which the op takes one row, if that is all that it does."""
+        if node.type == "TensorListGetItem":
+            return node.inputs[1]
+        if node.type == "GatherV2":
+            return node.inputs[1] if self.program.constant(node.inputs[2]) == 0 else None
+        begin = self._maker(node.inputs[1], "Pack") if node.type == "StridedSlice" else None
+        if begin is None or len(begin.inputs) != 1:
+            return None
+        masks = {name: attr.i for name, attr in node.attrs.items() if name.endswith("_mask") and attr.i}
+        return begin.inputs[0] if masks == {"shrink_axis_mask": 1} else None
+
+    def write(self, slot: str) -> Access | None:
+        """That to a carried list, if nothing else is done with the list and all the rows have one shape."""
+        node = self._maker(self._outputs[slot], "TensorListSetItem")
+        if node is None or not all(
+            self._uses[self._origin(name)] == 1 for name in (node.inputs[0], *node.outputs)
+        ):
+            return None
+        access, spec = (
+            self._access(*(node.inputs[i] for i in (0, 2, 1))),
+            self.program.value_specs[node.inputs[2]],
+        )
+        is_plain = spec.shape.is_fully_defined() and spec.dtype in ops.PLAIN
+        return access if access and access.slot == slot and is_plain else None
+
+    def terms(self, slot: str) -> tuple[tuple[str, int], ...] | None:
+        """The values that a step adds to a carry, with their signs, if it does nothing else with it."""
+        spec = self.step.specs[slot]
+
+        def added(name: str) -> tuple[tuple[str, int], ...] | None:
+            if self._uses[self._origin(name)] != 1:
+                return None
+            if self._slots.get(self._origin(name)) == slot:
+                return ()
+            node = self._maker(name, "AddV2", "Add", "AddN", "Sub")
+            if node is None or any(self.program.value_specs[operand] != spec for operand in node.inputs):
+                return None
+            sign = -1 if node.type == "Sub" else 1
+            for i, operand in enumerate(node.inputs[:1] if sign < 0 else node.inputs):
+                if (earlier := added(operand)) is not None:
+                    return *earlier, *((other, sign) for j, other in enumerate(node.inputs) if j != i)
+            return None
+
+        # In half precision, the terms by themselves may well overflow where the total does not.
+        is_plain = spec.shape.is_fully_defined() and spec.dtype in ops.FULL | ops.COMPLEX | ops.INDEX
+        return added(self._outputs[slot]) if is_plain else None

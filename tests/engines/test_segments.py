@@ -1,0 +1,269 @@
+"""Loops that stay compiled although they assert, print, or have unknown lengths and shapes."""
+
+import signal
+import threading
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import AS_IF_LARGE, LOOPS, Plain, agrees, assert_close, gradient, normal, taped
+
+import loopgrad
+from loopgrad._planning.target import Target, thresholds_of
+from loopgrad._runtime.kernel import kernels
+
+
+@pytest.fixture(autouse=True)
+def short_segments():
+    with thresholds_of(AS_IF_LARGE):
+        yield
+
+
+def is_compiled(fn, *args):
+    return all(loop.compiled for loop in loopgrad.explain(fn, *args).loops)
+
+
+def recurrence(lib, xs, w, **options):
+    def step(h, x):
+        h = tf.nn.relu(h * w + x) - 0.3 * h
+        return h, h * x
+
+    return lib.scan(step, w, xs, **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"reverse": True}, {"checkpoints": 4}, {"checkpoints": "all"}], ids=str
+)
+def test_one_trace_serves_every_length_and_width(options):
+    def run(lib):
+        return taped(lambda *args: recurrence(lib, *args, **options), order=1 if options else 2)
+
+    specs = [tf.TensorSpec([None] * rank, tf.float64) for rank in (2, 1)]
+    function = tf.function(run(loopgrad), input_signature=specs)
+    for length, width in (1, 2), (2, 2), (11, 2), (5, 3):
+        args = normal(length, width), normal(width)
+        assert_close(function(*args), run(Plain)(*args))
+    (last, ys), gradients = function(normal(0, 2), normal(2))[:2]
+    assert ys.shape == gradients[0].shape == [0, 2] and np.all(last == normal(2))
+    assert is_compiled(lambda *args: recurrence(loopgrad, *args, **options), *specs)
+
+
+def test_eager_calls_of_many_lengths_share_their_kernels():
+    for length in range(40, 44):
+        if length == 41:
+            builds = kernels.builds
+        agrees(recurrence, normal(length, 3), normal(3))
+    assert kernels.builds == builds
+
+
+def test_eager_counted_loops_of_many_lengths_share_their_kernels():
+    def program(lib, xs):
+        return lib.while_loop(lambda i, _: i < len(xs), lambda i, h: (i + 1, tf.sin(h + xs[i])), (0, xs[0]))
+
+    for length in range(50, 54):
+        if length == 51:
+            builds = kernels.builds
+        agrees(program, normal(length, 3))
+    assert kernels.builds == builds
+
+
+def test_draws_and_variables_go_on_across_segments():
+    count = tf.Variable(0.0)
+
+    def run(xs, jit_compile):
+        def step(h, x):
+            return h + tf.nn.dropout(x, 0.5) * count.assign_add(1.0), h
+
+        return loopgrad.scan(step, xs[0], xs, reverse=True, jit_compile=jit_compile)
+
+    results = []
+    for jit_compile in ("auto", False):
+        tf.random.set_seed(0)
+        count.assign(0.0)
+        function = taped(lambda xs, jit_compile=jit_compile: run(xs, jit_compile))
+        results.append(tf.function(function, input_signature=[tf.TensorSpec([None, 9])])(tf.ones([7, 9])))
+        assert count == 7
+    tf.random.set_seed(None)
+    assert_close(*results, 1e-5)
+
+
+def test_a_carry_whose_unknown_shape_changes_at_run_time():
+    def program(lib, xs, start):
+        return lib.scan(lambda h, x: (tf.sin(h + x), None), start, xs)[0]
+
+    agrees(program, normal(5, 3), normal(1), mode="unknown shapes")
+
+
+def test_shapes_that_keep_changing_go_on_as_a_graph():
+    def total(x, jit_compile="auto"):
+        return loopgrad.reduce_loop(lambda _: tf.math.erf(tf.tanh(x)), 2, jit_compile=jit_compile)
+
+    def ran_compiled(function, size):
+        """XLA rounds some of these otherwise."""
+        x = normal(256 * size, dtype=np.float32)
+        return bool(np.any(function(x) != total(x, jit_compile=False)))
+
+    with thresholds_of(Target(seconds_worth_compiling=0, most_compiled_shapes=2)):
+        for function in (total, tf.function(total, input_signature=[tf.TensorSpec([None])])):
+            assert [ran_compiled(function, size) for size in (1, 2, 3, 4, 2, 1, 3)] == [1, 1, 0, 0, 1, 1, 0]
+
+
+def test_a_function_with_unknown_shapes_can_be_vectorized_and_nested():
+    @tf.function(input_signature=[tf.TensorSpec([None, None], tf.float64)])
+    def total(xs):
+        return loopgrad.reduce_loop(tf.sin, xs)
+
+    batch = normal(2, 3, 4)
+    expected = tf.reduce_sum(tf.sin(batch), 1)
+    assert_close([total(batch[0]), total(batch[1])], list(expected))
+    assert_close(tf.vectorized_map(total, batch), expected)
+    assert_close(gradient(lambda batch: loopgrad.map_loop(total, batch), batch), tf.cos(batch))
+
+
+def test_a_limit_with_only_the_length_unknown():
+    def run(xs):
+        return loopgrad.scan(lambda h, x: (tf.sin(h + x), None), xs[0], xs, memory_limit=100_000)[0]
+
+    with thresholds_of(Target()):
+        (loop,) = loopgrad.explain(run, tf.TensorSpec([None, 1000])).loops
+    assert loop.compiled and 50_000 < loop.predicted_bytes <= 100_000
+
+
+ASSERTIONS = {
+    "assert_less": (lambda x: tf.debugging.assert_less(x, 5.5, "Too large."), r"(?s)Too large.*\b6\b"),
+    "Assert": (lambda x: tf.Assert(x < 5.5, [tf.strings.format("x is {}", x)]), "x is 6"),
+    "assert_all_finite": (lambda x: tf.debugging.assert_all_finite(1 / (x - 6), "A pole."), "A pole.*Inf"),
+}
+
+
+@pytest.mark.parametrize(("loop", "name"), [*zip(LOOPS, [*ASSERTIONS, "Assert"]), ("scan", "assert_less")])
+def test_an_assertion_is_compiled_and_still_raises(loop, name):
+    (assertion, message), count = ASSERTIONS[name], tf.Variable(0)
+
+    def step(x):
+        assertion(x)
+        count.assign_add(1)
+        return x * x
+
+    def run(xs):
+        return LOOPS[loop](loopgrad, step, xs)
+
+    assert is_compiled(run, tf.ones([8]))
+    for function in (run, tf.function(run)):
+        count.assign(0)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            function(tf.range(8.0))
+        assert count == 0
+        assert_close(gradient(function, tf.range(8.0) / 2), np.arange(8.0))
+
+
+def test_an_assertion_in_a_later_segment():
+    @tf.function(input_signature=[tf.TensorSpec([None, None])])
+    def run(xs):
+        def step(h, x):
+            tf.debugging.assert_less(h, 6.5, "Too large.")
+            return h + x, None
+
+        return loopgrad.scan(step, xs[0], xs)[0]
+
+    assert run(tf.ones([6, 1])) == [7]
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)Too large.*\[7\]"):
+        run(tf.ones([9, 1]))
+
+
+def test_an_assertion_in_a_gradient_function():
+    def slope(x):
+        return gradient(
+            lambda x: loopgrad.map_loop(lambda x: tf.sqrt(tf.debugging.check_numerics(x, "Bad.")), x), x
+        )
+
+    assert_close(slope(tf.ones([3])), np.full(3, 0.5))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"Bad\."):
+        slope(tf.zeros([3]))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_rare_print_is_compiled_and_prints_once(reverse, capfd):
+    def run(x):
+        def step(h, i):
+            if i % 5 < 2:
+                tf.print("at", i, h)
+            return h + 1, None
+
+        return loopgrad.scan(step, x, 13, reverse=reverse)[0]
+
+    with thresholds_of(Target(segment_bytes=0)):
+        assert is_compiled(run, tf.constant(0.0))
+        assert tf.function(lambda x: gradient(run, x))(tf.constant(0.0)) == 1
+    order = list(range(13))[:: -1 if reverse else 1]
+    printed = [line for line in capfd.readouterr().err.splitlines() if line.startswith("at ")]
+    assert printed == [f"at {i} {h}" for h, i in enumerate(order) if i % 5 < 2]
+
+
+def test_a_generous_bound_reserves_nothing():
+    def run(x):
+        options = {"checkpoints": "all", "maximum_iterations": 200_000}
+        return loopgrad.while_loop(lambda x: x[0] < 1000, lambda x: [2 * x], [x], **options)[0]
+
+    with thresholds_of(Target()):
+        function = tf.function(lambda x: gradient(run, x))
+        assert_close(function(tf.ones([500])), np.full(500, 1024.0))
+        assert is_compiled(run, tf.ones([500]))
+        assert loopgrad.profile(function, tf.ones([500])).peak_host_bytes < 20e6
+
+
+@pytest.mark.parametrize("jit_compile", ["auto", False])
+def test_ctrl_c_stops_an_eager_loop_that_would_run_for_hours(jit_compile):
+    count = tf.Variable(0)
+
+    def run(steps):
+        def step(h, _):
+            count.assign_add(1)
+            return tf.sin(h), None
+
+        return loopgrad.scan(step, tf.ones([10_000]), steps, jit_compile=jit_compile)
+
+    with thresholds_of(Target()):
+        timer = threading.Timer(5, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT])
+        timer.start()
+        with pytest.raises(KeyboardInterrupt):
+            run(2 * 10**9)
+        timer.join()
+        assert count == 0
+        run(300)
+    assert count == 300
+
+
+# XLA would pad the shorter branch, or refuse a branch that is not taken.
+UNEQUAL = {
+    "branches": lambda i, a, b: tf.cond(i % 2 == 0, lambda: a, lambda: b * a[0])[-1],
+    "a branch that is not taken": lambda i, a, b: tf.cond(
+        i > 9, lambda: tf.reduce_sum(a * b), lambda: a[0] * b[0]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNEQUAL)
+def test_unknown_lengths_that_differ(name):
+    def program(lib, a, b):
+        last = lib.scan(lambda h, i: (h / 2 + UNEQUAL[name](i, a, b), None), a[0], 2)[0]
+        return last, lib.reduce_loop(lambda i: UNEQUAL[name](i, a, b), 2)
+
+    agrees(program, normal(3), normal(2), mode="unknown shapes")
+
+
+def test_unknown_shapes_need_not_fit_a_body_that_never_runs():
+    @tf.function(input_signature=[tf.TensorSpec([None]), tf.TensorSpec([], tf.int32)])
+    def run(a, n):
+        return loopgrad.scan(lambda h, _: (tf.sin(h + a[2]), None), 1.0, n)[0]
+
+    assert run(tf.ones([2]), 0) == 1
+
+
+@pytest.mark.parametrize(("rows", "in_segments"), [(10, True), (10**6, False)])
+def test_a_large_table_keeps_its_gradient_in_place(rows, in_segments):
+    def run(table, tokens):
+        return loopgrad.scan(lambda h, token: (tf.sin(h + table[token]), None), table[0], tokens)[0]
+
+    (loop,) = loopgrad.explain(run, tf.TensorSpec([rows, 8]), tf.TensorSpec([None], tf.int32)).loops
+    assert ("compiled segments" in loop.notes[0]) == in_segments
