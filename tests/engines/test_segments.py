@@ -1,5 +1,6 @@
 """Loops that stay compiled although they assert, print, or have unknown lengths and shapes."""
 
+import contextlib
 import signal
 import threading
 
@@ -212,6 +213,23 @@ def test_a_generous_bound_reserves_nothing():
         assert loopgrad.profile(function, tf.ones([500])).peak_host_bytes < 20e6
 
 
+@contextlib.contextmanager
+def pressing_ctrl_c():
+    """Again and again, since Python drops one that arrives in a finalizer. A background job ignores it."""
+    done, handler = threading.Event(), signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def press():
+        while not done.wait(4):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=press).start()
+    try:
+        yield
+    finally:
+        done.set()
+        signal.signal(signal.SIGINT, handler)
+
+
 @pytest.mark.parametrize("jit_compile", ["auto", False])
 def test_ctrl_c_stops_an_eager_loop_that_would_run_for_hours(jit_compile):
     count = tf.Variable(0)
@@ -224,11 +242,8 @@ def test_ctrl_c_stops_an_eager_loop_that_would_run_for_hours(jit_compile):
         return loopgrad.scan(step, tf.ones([10_000]), steps, jit_compile=jit_compile)
 
     with thresholds_of(Target()):
-        timer = threading.Timer(5, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT])
-        timer.start()
-        with pytest.raises(KeyboardInterrupt):
-            run(2 * 10**9)
-        timer.join()
+        with pressing_ctrl_c(), pytest.raises(KeyboardInterrupt):
+            run(10**8)
         assert count == 0
         run(300)
     assert count == 300
