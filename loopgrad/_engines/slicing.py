@@ -19,10 +19,10 @@ def step_inputs(
     """`inputs` as one step sees them: slice `index`, or the chunk of `size` slices that starts there."""
 
     def cut(tensor: tf.Tensor) -> tf.Tensor:
+        # XLA would reject a slice longer than the tensor, even in a loop that never runs.
         if size is None:
-            return tensor[index]
+            return tensor[index] if tensor.shape[:1].is_fully_defined() else tf.gather(tensor, index)
         if not tensor.shape.is_fully_defined():
-            # XLA would reject a slice longer than the tensor, even in a loop that never runs.
             return tf.gather(tensor, index + tf.range(size))
         return run_along(tensor, 0, index, size)
 

@@ -193,7 +193,8 @@ _TABLE = {
     "Conv3DBackpropFilterV2 Conv3DBackpropInputV2": Facts(NONE, MULTILINEAR),
     "DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput": Facts(NONE, MULTILINEAR),
     "Cholesky Eig LogMatrixDeterminant Lu MatrixDeterminant MatrixInverse": Facts(NONE, FACTORISES),
-    "MatrixSolve MatrixSquareRoot MatrixTriangularSolve Qr SelfAdjointEigV2 Svd": Facts(NONE, FACTORISES),
+    "MatrixSolve MatrixTriangularSolve": Facts(NONE, FACTORISES, linear_in=1),
+    "MatrixSquareRoot Qr SelfAdjointEigV2 Svd": Facts(NONE, FACTORISES),
     # Scatters
     "ScatterNd TensorScatterAdd UnsortedSegmentSum": Facts(INEXACT | INDEX, ADDITIVE),
     "TensorScatterMax TensorScatterMin": Facts(REAL | INDEX, jumps=REAL),

@@ -37,9 +37,11 @@ PINNED = {
     1797: has_second_derivative_of_bias,
     1841: has_second_derivative_of_bias,
 }
+# No steps under XLA, forward mode through compiled arrays, and the second derivative of a solve.
+CRASHED = (461, 661, 865)
 
 
-@pytest.mark.parametrize("seed", [*range(40), *PINNED])
+@pytest.mark.parametrize("seed", [*range(40), *PINNED, *CRASHED])
 def test_random_program(seed):
     outcome = runner.run(seed)
     assert outcome.verdict in ("passed", "refused"), runner.report(seed, outcome)

@@ -88,7 +88,7 @@ class Call:
 
 
 def _body(program, values):
-    scope = types.SimpleNamespace(**values)
+    scope = types.SimpleNamespace(**values, is_chunked="chunks" in program.traits)
     for step in program.steps:
         values[step.name] = _evaluate(step, scope, [values[name] for name in step.operands])
     outputs = [values[name] for name in program.outputs]

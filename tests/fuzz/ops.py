@@ -74,6 +74,11 @@ def _clipped(a):
     return tf.identity(a), lambda g: tf.clip_by_value(g, -0.3, 0.3)
 
 
+def _clip_gradient(s, a):
+    """A value that a chunk's slices share gets their summed cotangent, whose clipping depends on chunks."""
+    return a if s.is_chunked and a.shape.rank < 3 else _clipped(a)
+
+
 def _closing_gradient(s, a, b):
     return tf.custom_gradient(lambda a: (tf.sin(a), lambda g: g * tf.cos(b)))(a)
 
@@ -212,7 +217,7 @@ OPS = {
     "stop_gradient": Op(lambda s, a: tf.stop_gradient(a)),
     "spike": Op(lambda s, a: _spike(a + s.offsets), 4, custom_gradient=True),
     "round": Op(lambda s, a: _rounded(a + s.offsets), 2, custom_gradient=True),
-    "clip_gradient": Op(lambda s, a: _clipped(a), 1, ("higher order", "forward"), custom_gradient=True),
+    "clip_gradient": Op(_clip_gradient, 1, ("higher order", "forward"), custom_gradient=True),
     "closing_gradient": Op(_closing_gradient, 1, ("chunks",), custom_gradient=True),
     "defun": Op(_defun, custom_gradient=True),
     "override": Op(_overridden, 0.7, custom_gradient=True),

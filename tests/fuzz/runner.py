@@ -28,7 +28,9 @@ class Outcome:
 
 def _differentiates_a_custom_gradient(program):
     has_recurrence = {"scan", "while_loop"} & {program.loop, *(w for s in program.steps for w in s.within)}
-    has_custom = any(OPS[step.op].custom_gradient for step in program.steps)
+    # TensorFlow's float64 tanh has a custom gradient, and beside it these are not proved to be linear.
+    unproved = ("eigh", "svd", "signed_eigh", "signed_svd")
+    has_custom = any(OPS[step.op].custom_gradient or step.op in unproved for step in program.steps)
     return has_recurrence and has_custom and program.traits & {"higher order", "forward"}
 
 

@@ -44,6 +44,8 @@ class ArrayLeaf:
 
     def pack(self, tensors: Sequence[tf.Tensor]) -> tf.TensorArray:
         (flow,) = tensors
+        if self.spec.dtype != tf.variant and tf.executing_eagerly():
+            return tf_private.eager_array(self.array, tf.unstack(flow), self.element_shape)
         if self.spec.dtype != tf.variant:
             flow = tf.raw_ops.TensorListFromTensor(tensor=flow, element_shape=self._known_shape)
         if not tf.executing_eagerly():
