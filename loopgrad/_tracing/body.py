@@ -43,11 +43,14 @@ def _concrete(function: Callable[..., Any], specs: list[tf.TensorSpec], xla: boo
     def traced() -> Any:
         return tf.function(function, autograph=False, jit_compile=xla or None).get_concrete_function(*specs)
 
+    # An accumulator around the loop follows the body's ops too, although nothing uses those tangents. It
+    # fails on conditionals and TensorArrays, and spoils nested functions and loops. Finding it is slow.
     try:
-        return traced()
+        concrete = traced()
+        if not (tf_private.tape_is_active() and any(map(tf_private.has_tangent, concrete.graph.inputs))):
+            return concrete
+        accumulators = tf_private.active_accumulators()
     except Exception:
-        # An accumulator around the loop follows the body's ops too, although nothing uses those tangents.
-        # It fails on conditionals and TensorArrays.
         if not (accumulators := tf_private.tape_is_active() and tf_private.active_accumulators()):
             raise
     with tf_private.paused(accumulators):

@@ -37,8 +37,8 @@ PINNED = {
     1797: has_second_derivative_of_bias,
     1841: has_second_derivative_of_bias,
 }
-# No steps under XLA, forward mode through compiled arrays, and the second derivative of a solve.
-CRASHED = (461, 661, 865)
+# No steps under XLA, forward mode through arrays and an inner loop, and the second derivative of a solve.
+CRASHED = (461, 661, 865, 1139)
 
 
 @pytest.mark.parametrize("seed", [*range(40), *PINNED, *CRASHED])

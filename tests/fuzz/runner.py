@@ -35,7 +35,10 @@ def _differentiates_a_custom_gradient(program):
 
 
 # Words of each refusal that the docs announce, and the programs that it may meet.
-REFUSALS = {"may not be linear in its cotangent": _differentiates_a_custom_gradient}
+REFUSALS = {
+    "may not be linear in its cotangent": _differentiates_a_custom_gradient,
+    "with XLA needs a bound on the length": lambda program: {"xla", "unknown shapes"} <= program.traits,
+}
 
 
 def run(seed):
