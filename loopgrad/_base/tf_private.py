@@ -26,8 +26,8 @@ _ATTRIBUTES = {
     "Context": "op_callbacks add_op_callback remove_op_callback device_name get_compiler_ir",
     "EagerTensor": "_handle_data",
     "ForwardAccumulator": "_watch _pop_accumulator _push_accumulator",
-    "FuncGraph": "captures deferred_external_captures function_captures mark_as_unsaveable outer_graph "
-    "saving_errors variables",
+    "FuncGraph": "captures deferred_external_captures external_captures function_captures "
+    "mark_as_unsaveable outer_graph saving_errors variables",
     "Graph": "_get_function _override_gradient_function _get_control_flow_context _set_control_flow_context",
     "Operation": "_update_input",
     "Registry": "register",
@@ -214,6 +214,11 @@ def asked_for() -> Sequence[tf.Tensor] | None:
 def has_tangent(tensor: tf.Tensor) -> bool:
     """Whether an active `ForwardAccumulator` follows `tensor`."""
     return bool(forwardprop_util.pack_tangents([tensor]).tangents)
+
+
+def sees_tangents(graph: tf.Graph) -> bool:
+    """Whether an accumulator follows something that a function closes over."""
+    return tape_is_active() and any(map(has_tangent, (*graph.inputs, *graph.external_captures)))
 
 
 def active_accumulators() -> list[ForwardAccumulator]:
@@ -448,6 +453,22 @@ def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
 def gradient_rule(op: tf.Operation) -> Callable[..., Any] | None:
     """The gradient function attached to this one op, if any."""
     return op._gradient_function
+
+
+def has_tensorflows_custom_gradient(op: tf.Operation) -> bool:
+    """Whether `op` comes from a `tf.custom_gradient` that stands for a true derivative, as tanh's does."""
+    function = ops._gradient_registry._registry.get(op.get_attr("_gradient_op_type").decode(), {}).get("type")
+    for name in ("tape_grad_fn", "grad_fn"):
+        cells = (
+            zip(function.__code__.co_freevars, function.__closure__ or ())
+            if inspect.isfunction(function)
+            else ()
+        )
+        function = next((cell.cell_contents for free, cell in cells if free == name), None)
+    return getattr(function, "__module__", "") in (
+        "tensorflow.python.ops.math_ops",
+        "tensorflow.python.ops.nn_impl",
+    )
 
 
 def set_gradient_rule(op: tf.Operation, rule: Callable[..., Any]) -> None:

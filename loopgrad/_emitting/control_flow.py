@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from loopgrad._emitting import draws, optionals
 from loopgrad._emitting.frame import Effects, Emit, Frame, Handle, shaped
+from loopgrad._emitting.loops import repeated
 from loopgrad._ir.program import Node, Program
 
 Run = Callable[[Frame], Sequence[Any]]
@@ -114,17 +115,17 @@ def loop(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> list[Any]:
 
     start = (tf.constant(0), [shaped(inputs[i], body.specs[i]) for i in moving], frame.effects)
     scalar = tf.TensorShape([])
-    _, _, values, effects = tf.while_loop(
+    _, _, values, effects = repeated(
         lambda turn, go, values, effects: go if carried else proceed(turn, values, effects)[1],
         step,
         proceed(*start) if carried else (start[0], tf.constant(True), *start[1:]),
-        shape_invariants=(
+        (
             scalar,
             scalar,
             [body.specs[i].shape for i in moving],
             tf.nest.map_structure(lambda value: value.shape, frame.effects),
         ),
-        parallel_iterations=node.attrs["parallel_iterations"].i,
+        node.attrs["parallel_iterations"].i,
     )
     frame.effects = effects
     final = dict(zip(moving, values))

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.tensors import Count, Values, after, check, leaves_with_paths, spec_of
+from loopgrad._emitting.loops import repeated
 from loopgrad._engines.accumulators.basic import Accumulator, Extent
 
 _MOST_AXES, _NO_SHAPE = 32, -2
@@ -115,11 +116,7 @@ class Accumulation:
                     tensor.set_shape(shape)
             return result
 
-        return tuple(
-            tf.while_loop(
-                condition, step, state, tf.nest.pack_sequence_as(state, shapes), parallel_iterations=1
-            )
-        )
+        return repeated(condition, step, state, tf.nest.pack_sequence_as(state, shapes))
 
     def loop_over_varying_inputs(
         self, condition: Callable[..., Any], body: Callable[..., Any], state: tuple[Any, ...]

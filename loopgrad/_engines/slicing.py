@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import Count, Values, nonempty, run_along, shape_of
+from loopgrad._base import tf_private
+from loopgrad._base.tensors import Count, Values, nonempty, prepend, run_along, shape_of
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._engines.accumulators.basic import Accumulator
 from loopgrad._ir.slots import INDEX, SIZE
@@ -23,7 +24,10 @@ def step_inputs(
         if size is None:
             return tensor[index] if tensor.shape[:1].is_fully_defined() else tf.gather(tensor, index)
         if not tensor.shape.is_fully_defined():
-            return tf.gather(tensor, index + tf.range(size))
+            chunk = tf.gather(tensor, index + tf.range(size))
+            # From a tensor with no rows, XLA gathers a single one.
+            is_xla = tf_private.in_xla_context()
+            return tf.broadcast_to(chunk, prepend(size, shape_of(tensor)[1:])) if is_xla else chunk
         return run_along(tensor, 0, index, size)
 
     values = inputs | {slot: cut(inputs[slot]) for slot in sliced if slot in inputs} | {INDEX: index}

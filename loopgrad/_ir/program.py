@@ -21,7 +21,7 @@ class Gradient(enum.Enum):
     """Where an op's gradient comes from."""
 
     BUILT_IN = "TensorFlow's registry"
-    LOOPGRAD = "a loopgrad op that holds only built-in gradients"
+    TRUSTED = "code of loopgrad's or of TensorFlow's that gives the true derivative"
     CUSTOM = "the user's code, which may do anything with the cotangent"
 
 

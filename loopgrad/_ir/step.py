@@ -61,7 +61,7 @@ class Step:
     @functools.cached_property
     def gradient(self) -> Gradient:
         """What an op that runs this step should say of its own gradient."""
-        return Gradient.CUSTOM if self.program.has(Gradient.CUSTOM) else Gradient.LOOPGRAD
+        return Gradient.CUSTOM if self.program.has(Gradient.CUSTOM) else Gradient.TRUSTED
 
     @functools.cached_property
     def has_own_checks(self) -> bool:

@@ -7,6 +7,8 @@ import tensorflow as tf
 from loopgrad._base import tf_private
 from loopgrad._base.tensors import Values, is_inexact
 from loopgrad._emitting.emitter import Emitter
+from loopgrad._ir import ops
+from loopgrad._ir.program import Program
 from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.target import Target
@@ -17,6 +19,9 @@ from loopgrad._runtime.operands import Operands, Results, commit
 from loopgrad._runtime.plan import Engine, Plan
 from loopgrad._tracing.derivatives import Given, pull_back
 from loopgrad._tracing.trace import TracedStep
+
+# TensorFlow makes a constant of an eager tensor with up to this many entries.
+_FEW = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +41,22 @@ class Application(Engine):
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         inputs = operands.values
         if self.repeats and emitter.xla:
-            inputs = inputs | _behind_barrier({s: t for s, t in inputs.items() if is_inexact(t.dtype)})
+            hidden = {s for s, t in inputs.items() if is_inexact(t.dtype)} - _positions(self.step.program)
+            inputs = inputs | _behind_barrier({s: t for s, t in inputs.items() if s in hidden})
         outputs, effects = emitter.run(self.step, inputs, emitter.first_effects(self.steps, inputs, False))
         return Results(outputs) if self.repeats else Results.of(outputs, effects)
+
+
+def _positions(program: Program) -> set[str]:
+    """The small inputs that may make an index. XLA aborts on a constant index from behind a barrier."""
+    needed: set[str] = set()
+    for node in reversed(program.nodes):
+        counts = node.bodies or any(spec.dtype.is_integer for spec in node.specs)
+        if (counts or needed.intersection(node.outputs)) and not ops.has(node, ops.MEASURES):
+            needed.update(node.inputs)
+    inputs = zip(program.inputs, program.labels, program.specs)
+    small = ((name, slot) for name, slot, spec in inputs if 0 < (spec.shape.num_elements() or 0) <= _FEW)
+    return {slot for name, slot in small if name in needed}
 
 
 def _behind_barrier(values: Values) -> Values:

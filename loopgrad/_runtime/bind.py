@@ -168,7 +168,7 @@ class _Op:
         with tf_private.stop_recording():
             gated = tf.raw_ops.Identity(input=result)
         if not tf.executing_eagerly():
-            tf_private.set_gradient_rule(gated.op, GradientRule(note, Gradient.LOOPGRAD))
+            tf_private.set_gradient_rule(gated.op, GradientRule(note, Gradient.TRUSTED))
         tf_private.record_operation("LoopgradResult", [gated], [result], note, lambda tangent: [tangent])
         return gated
 

@@ -47,7 +47,7 @@ def _concrete(function: Callable[..., Any], specs: list[tf.TensorSpec], xla: boo
     # fails on conditionals and TensorArrays, and spoils nested functions and loops. Finding it is slow.
     try:
         concrete = traced()
-        if not (tf_private.tape_is_active() and any(map(tf_private.has_tangent, concrete.graph.inputs))):
+        if not tf_private.sees_tangents(concrete.graph):
             return concrete
         accumulators = tf_private.active_accumulators()
     except Exception:

@@ -73,11 +73,12 @@ def may_have_effects(op: tf.Operation) -> bool:
 
 def gradient_of(op: tf.Operation) -> Gradient:
     if ops.has(op, ops.CALL):
-        return Gradient.LOOPGRAD if KERNEL_PREFIX in op.get_attr("f").name else Gradient.BUILT_IN
+        return Gradient.TRUSTED if KERNEL_PREFIX in op.get_attr("f").name else Gradient.BUILT_IN
     if (rule := tf_private.gradient_rule(op)) is not None:
         return rule.origin if isinstance(rule, GradientRule) else Gradient.CUSTOM
-    known = op.type in _RAW_OPS or op.type.startswith("Xla")
-    return Gradient.BUILT_IN if known and "_gradient_op_type" not in op.node_def.attr else Gradient.CUSTOM
+    if "_gradient_op_type" in op.node_def.attr:
+        return Gradient.TRUSTED if tf_private.has_tensorflows_custom_gradient(op) else Gradient.CUSTOM
+    return Gradient.BUILT_IN if op.type in _RAW_OPS or op.type.startswith("Xla") else Gradient.CUSTOM
 
 
 def is_transparent(op: tf.Operation) -> bool:

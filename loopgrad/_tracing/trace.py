@@ -97,7 +97,7 @@ class Trace:
         self.body = self._reading(program, view, 0)
 
         # Bodies share their derivatives, unless Python code has a say in them.
-        is_shared = not (self._has_custom_gradient or program.has(Gradient.LOOPGRAD))
+        is_shared = not (self._has_custom_gradient or program.has(Gradient.TRUSTED))
         self.derivatives = shared_derivatives if is_shared else Cache(64, Reading.comparable)
         self.identity = is_shared and (self.body, constants.visible(graph, view.inputs.values()), xla)
         # The constants whose values are no part of the identity, until they are hidden from gradients.
@@ -146,7 +146,7 @@ class Trace:
                 view.outputs = {slot: tf.identity(tensor) for slot, tensor in view.outputs.items()}
             return description
 
-        if any(map(tf_private.has_tangent, view.inputs.values())):
+        if tf_private.sees_tangents(self.graph) or any(map(tf_private.has_tangent, view.inputs.values())):
             # Forward accumulators would follow the new ops, and nested ones crash on some. They belong to
             # their thread. Stopping them here would stop a custom gradient's own tape too.
             with ThreadPoolExecutor(1) as pool:

@@ -39,6 +39,8 @@ PINNED = {
 }
 # No steps under XLA, forward mode through arrays and an inner loop, and the second derivative of a solve.
 CRASHED = (461, 661, 865, 1139)
+# Forward mode through a tf.function, a constant index under recompute, loops in a row, and an empty chunk.
+CRASHED += (1547, 1533, 1440, 1952)
 
 
 @pytest.mark.parametrize("seed", [*range(40), *PINNED, *CRASHED])

@@ -28,15 +28,16 @@ class Outcome:
 
 def _differentiates_a_custom_gradient(program):
     has_recurrence = {"scan", "while_loop"} & {program.loop, *(w for s in program.steps for w in s.within)}
-    # TensorFlow's float64 tanh has a custom gradient, and beside it these are not proved to be linear.
-    unproved = ("eigh", "svd", "signed_eigh", "signed_svd")
-    has_custom = any(OPS[step.op].custom_gradient or step.op in unproved for step in program.steps)
+    has_custom = any(OPS[step.op].custom_gradient for step in program.steps)
     return has_recurrence and has_custom and program.traits & {"higher order", "forward"}
 
 
 # Words of each refusal that the docs announce, and the programs that it may meet.
 REFUSALS = {
     "may not be linear in its cotangent": _differentiates_a_custom_gradient,
+    "cannot differentiate a tf.cond": lambda program: any(
+        step.op == "closing_gradient" and len(step.within) > 1 for step in program.steps
+    ),
     "with XLA needs a bound on the length": lambda program: {"xla", "unknown shapes"} <= program.traits,
 }
 

@@ -1,0 +1,25 @@
+"""The `tf.while_loop` that kernels are made of."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+
+def repeated(
+    condition: Callable[..., Any], body: Callable[..., Any], state: Any, shapes: Any, parallel: int = 1
+) -> tuple[Any, ...]:
+    """The last state. A tensor that the body hands back untouched is the one that went in.
+
+    If such a tensor is a constant, XLA's front end loses a loop that takes it from an earlier loop.
+    """
+    untouched: list[bool] = []
+
+    def step(*old: Any) -> Any:
+        new = body(*old)
+        untouched[:] = [a is b for a, b in zip(tf.nest.flatten(old), tf.nest.flatten(new))]
+        return new
+
+    last = tuple(tf.while_loop(condition, step, state, shapes, parallel_iterations=parallel))
+    leaves = zip(tf.nest.flatten(state), tf.nest.flatten(last), untouched)
+    return tf.nest.pack_sequence_as(last, [old if same else new for old, new, same in leaves])
