@@ -411,7 +411,16 @@ def subgraphs(op: tf.Operation) -> list[tf.Graph]:
         return [while_v2._get_graph(op, name, f"_{name}_graph") for name in ("cond", "body")]
     if op.type.endswith(("If", "Case")):
         return list(cond_v2.get_func_graphs(op))
-    return [_function_named(op.get_attr("f").name, op.graph).graph]
+    return [called_function(op).graph]
+
+
+def called_function(op: tf.Operation) -> Any:
+    return _function_named(op.get_attr("f").name, op.graph)
+
+
+def call_again(function: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Call what `called_function` gave, in the current graph."""
+    return list(function.call_flat(*arguments))
 
 
 def _function_named(name: str, graph: tf.Graph) -> Any:

@@ -12,6 +12,7 @@ from loopgrad._ir.slots import INDEX, cursor_slot, log_slot
 from loopgrad._ir.step import Step
 from loopgrad._lowering import passes
 from loopgrad._lowering.mode import Mode
+from loopgrad._planning import costs
 from loopgrad._planning.target import Target
 
 
@@ -21,6 +22,9 @@ class Emitter:
     def __init__(self, mode: Mode, target: Target) -> None:
         self.mode, self.target, self.xla = mode, target, Mode.XLA in mode
         self._lowered = functools.cache(passes.lowered)
+
+    def steps_in_flight(self, steps: Sequence[Step]) -> int:
+        return 1 if self.xla else costs.steps_in_flight([step.program for step in steps], self.target)
 
     def first_effects(self, steps: Sequence[Step], inputs: Values, checked: bool) -> Effects:
         """What `steps` hand from one run to the next, as it is before the first."""

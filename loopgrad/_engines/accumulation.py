@@ -104,8 +104,14 @@ class Accumulation:
                 results[accumulator.slot].set_shape([known, *spec.shape[extent.chunk is not None :]])
         return results
 
-    def loop(self, condition: Callable[..., Any], body: Callable[..., Any], state: tuple[Any, ...]) -> Any:
-        """`tf.while_loop`, one step at a time, where the shapes of the loop variables need no stating."""
+    def loop(
+        self,
+        condition: Callable[..., Any],
+        body: Callable[..., Any],
+        state: tuple[Any, ...],
+        of_steps: bool = False,
+    ) -> Any:
+        """`tf.while_loop`, where the shapes of the loop variables need no stating. Only steps overlap."""
         state = tf.nest.map_structure(tf.convert_to_tensor, tuple(state))
         shapes = [self.invariants.get(path[-1], tensor.shape) for path, tensor in leaves_with_paths(state)]
 
@@ -116,7 +122,8 @@ class Accumulation:
                     tensor.set_shape(shape)
             return result
 
-        return repeated(condition, step, state, tf.nest.pack_sequence_as(state, shapes))
+        in_flight = self.extent.in_flight if of_steps else 1
+        return repeated(condition, step, state, tf.nest.pack_sequence_as(state, shapes), in_flight)
 
     def loop_over_varying_inputs(
         self, condition: Callable[..., Any], body: Callable[..., Any], state: tuple[Any, ...]
@@ -145,7 +152,10 @@ class Accumulation:
 
         def run(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
             return self.loop(
-                lambda i, *_: i < stop, lambda i, *rest: (i + 1, *body(i, *rest)), (start, *state)
+                lambda i, *_: i < stop,
+                lambda i, *rest: (i + 1, *body(i, *rest)),
+                (start, *state),
+                of_steps=True,
             )
 
         def block(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from loopgrad._engines import memory
 from loopgrad._engines.loop import Launch, Launcher, Loop, is_outermost_and_auto
 from loopgrad._ir import ops
 from loopgrad._ir.slots import ADMITTED, LENGTH
+from loopgrad._ir.step import Step
 from loopgrad._lowering.mode import Mode
 from loopgrad._runtime import admission
 from loopgrad._runtime.bind import watched
@@ -42,7 +43,10 @@ class CallSite:
     def unknown_shape(self) -> tf.TensorShape | None:
         """A shape that the memory depends on and that is not known, if there is one."""
         step = self.loop.traced[0].step
-        shapes = (spec.shape for slot, spec in step.specs.items() if slot in step.inputs)
+        inputs = zip(step.program.inputs, step.specs.items())
+        shapes = (
+            spec.shape for name, (slot, spec) in inputs if slot in step.inputs and not _is_table(step, name)
+        )
         return next((shape for shape in shapes if not shape.is_fully_defined()), None)
 
     @functools.cached_property
@@ -67,6 +71,21 @@ class CallSite:
 
         tf.function(function, autograph=False).get_concrete_function(dict(self.specs))
         return loop.launcher.history
+
+
+def _is_table(step: Step, name: str) -> bool:
+    """Whether the step only takes parts of a known shape from this input."""
+    readers = [node for node in step.program.nodes if name in node.inputs and not ops.has(node, ops.MEASURES)]
+    return (
+        name not in step.program.outputs
+        and bool(readers)
+        and all(
+            ops.has(node, ops.INDEXES)
+            and name not in node.inputs[1:]
+            and node.specs[0].shape.is_fully_defined()
+            for node in readers
+        )
+    )
 
 
 def _differentiated(run: Callable[[], Sequence[tf.Tensor]], sources: list[tf.Tensor]) -> Sequence[tf.Tensor]:

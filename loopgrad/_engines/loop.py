@@ -42,7 +42,7 @@ class Workload(NamedTuple):
     # The checkpoints that it holds if it runs as a graph.
     stored_bytes: int = 0
     # Whether it is one segment of a loop, whose caller carries out its prints.
-    is_segment: bool = False
+    may_print: bool = False
 
 
 class LoopEngine(Engine):
@@ -76,7 +76,7 @@ class Launcher:
             runs=None if workload.stops or options.memory_limit else workload.steps,
             obstacle=workload.obstacle or self.obstacle,
             leader=self.history[0].kernel.mode if self.history else None,
-            may_print=workload.is_segment and not workload.is_backward,
+            may_print=workload.may_print,
         )
         return Plan.of(engine, operands, options.target, request, options.name)
 

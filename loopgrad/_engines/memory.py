@@ -13,6 +13,7 @@ from loopgrad._engines.accumulators.basic import Extent
 from loopgrad._engines.loop import Launch
 from loopgrad._ir import sizes
 from loopgrad._lowering.mode import Mode
+from loopgrad._planning import costs
 from loopgrad._planning.schedule import MOST_STEPS
 
 
@@ -39,5 +40,6 @@ def _scratch_bytes(launch: Launch, nested_bytes: int) -> int:
         with contextlib.suppress(ValueError, tf.errors.OpError):  # A shape may rest on an input's value.
             return kernel.scratch_bytes + sum(a.rearranged_bytes(t) for a, t in results if a.slot in outputs)
     extent = Extent(0, MOST_STEPS if workload.steps is None else workload.steps, kernel.plan.target)
-    step = max(sizes.peak_bytes(step.program) for step in kernel.plan.engine.steps)
+    programs = [step.program for step in kernel.plan.engine.steps]
+    step = max(map(sizes.peak_bytes, programs)) * costs.steps_in_flight(programs, kernel.plan.target)
     return step + nested_bytes + workload.stored_bytes + sum(a.scratch_bytes(t, extent) for a, t in results)

@@ -1,6 +1,6 @@
 """What one step sees of a loop's inputs, and the shapes of what it gives."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -32,6 +32,10 @@ def step_inputs(
 
     values = inputs | {slot: cut(inputs[slot]) for slot in sliced if slot in inputs} | {INDEX: index}
     return values if size is None else values | {SIZE: tf.convert_to_tensor(size)}
+
+
+def known_shapes(specs: Mapping[str, tf.TensorSpec]) -> dict[str, Any]:
+    return {s: spec.shape.as_list() if spec.shape.is_fully_defined() else None for s, spec in specs.items()}
 
 
 def result_shapes(

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
-from loopgrad._ir import ops
+from loopgrad._ir import ops, shapes, slices
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Gradient, Node
-from loopgrad._ir.slots import CONDITION, LENGTH
+from loopgrad._ir.slots import CONDITION, INDEX, LENGTH
 from loopgrad._ir.step import Step
 
 _COMPARISONS = {
@@ -41,7 +42,8 @@ class Access(NamedTuple):
     # The input that has the rows, and the name of the row's value.
     slot: str
     row: str
-    position: Position
+    # None for a write at the end of a list.
+    position: Position | None
 
 
 class Induction:
@@ -62,8 +64,8 @@ class Induction:
     def _hands_on(self, node: Node) -> bool:
         if node.gradient is not Gradient.BUILT_IN or node.type not in ("Identity", "Reshape"):
             return False
-        shapes = self.program.value_specs[node.inputs[0]].shape, node.specs[0].shape
-        return node.type == "Identity" or shapes[0].rank == shapes[1].rank == 0
+        before, after = self.program.value_specs[node.inputs[0]].shape, node.specs[0].shape
+        return node.type == "Identity" or before.rank == after.rank == 0
 
     def _origin(self, name: str) -> str:
         while (node := self.program.producers.get(name)) is not None and self._hands_on(node):
@@ -156,24 +158,56 @@ class Induction:
         if node.type == "GatherV2":
             return node.inputs[1] if self.program.constant(node.inputs[2]) == 0 else None
         begin = self._maker(node.inputs[1], "Pack") if node.type == "StridedSlice" else None
-        if begin is None or len(begin.inputs) != 1:
+        is_row = begin is not None and len(begin.inputs) == 1 and slices.takes_one_row(node.attrs)
+        return begin.inputs[0] if begin and is_row else None
+
+    def _setter(self, slot: str, other_uses: int = 0) -> Node | None:
+        """The one write to a carried list, if all its rows have one shape."""
+        node = self._maker(self._outputs[slot], "TensorListSetItem")
+        if node is None or self._slots.get(self._origin(node.inputs[0])) != slot:
             return None
-        masks = {name: attr.i for name, attr in node.attrs.items() if name.endswith("_mask") and attr.i}
-        return begin.inputs[0] if masks == {"shrink_axis_mask": 1} else None
+        uses = [self._uses[self._origin(name)] for name in (node.inputs[0], *node.outputs)]
+        spec = self.program.value_specs[node.inputs[2]]
+        is_plain = (
+            spec.dtype in ops.PLAIN and spec.shape.rank is not None and node.inputs[2] not in self._unsteady
+        )
+        return node if is_plain and uses == [1 + other_uses, 1] else None
+
+    @functools.cached_property
+    def _unsteady(self) -> set[str]:
+        return shapes.unsteady(self.step, {*self.moving, INDEX})
 
     def write(self, slot: str) -> Access | None:
-        """That to a carried list, if nothing else is done with the list and all the rows have one shape."""
-        node = self._maker(self._outputs[slot], "TensorListSetItem")
-        if node is None or not all(
-            self._uses[self._origin(name)] == 1 for name in (node.inputs[0], *node.outputs)
+        """That to a carried list, at a counter or at its end, if nothing else is done with the list."""
+        if (node := self._setter(slot)) is not None:
+            return self._access(*(node.inputs[i] for i in (0, 2, 1)))
+        if (node := self._setter(slot, other_uses=1)) is None or not node.flag(
+            "resize_if_index_out_of_bounds"
         ):
             return None
-        access, spec = (
-            self._access(*(node.inputs[i] for i in (0, 2, 1))),
-            self.program.value_specs[node.inputs[2]],
+        end = self._maker(node.inputs[1], "TensorListLength")
+        is_end = end is not None and self._origin(end.inputs[0]) == self._origin(node.inputs[0])
+        return (
+            Access(slot, node.inputs[2], None)
+            if is_end and self._uses[self._origin(node.inputs[1])] == 1
+            else None
         )
-        is_plain = spec.shape.is_fully_defined() and spec.dtype in ops.PLAIN
-        return access if access and access.slot == slot and is_plain else None
+
+    def overwrite(self, slot: str) -> tuple[str, int] | None:
+        """The row of numbers that each step writes to one and the same index of a list, and that index."""
+        node = self._setter(slot)
+        if node is None or (index := self.program.constant(node.inputs[1])) is None:
+            return None
+        return (
+            (node.inputs[2], int(index))
+            if self.program.value_specs[node.inputs[2]].dtype in ops.NUMBER
+            else None
+        )
+
+    def grows(self, slot: str) -> bool:
+        """Whether a write beyond the list's end lengthens it."""
+        node = self._maker(self._outputs[slot], "TensorListSetItem")
+        return node is not None and node.flag("resize_if_index_out_of_bounds")
 
     def terms(self, slot: str) -> tuple[tuple[str, int], ...] | None:
         """The values that a step adds to a carry, with their signs, if it does nothing else with it."""

@@ -64,6 +64,8 @@ class Node:
     gradient: Gradient = Gradient.BUILT_IN
     # The old-style functions that it calls, which a graph must be given before the op.
     functions: tuple[Any, ...] = ()
+    # For a call of one of loopgrad's compiled kernels, the function that its body was read from.
+    kernel: Any = None
     # What passes add. An expansion gives the op's results by other ops, from the node and its inputs, or
     # else None.
     expansion: Callable[..., Any] | None = None

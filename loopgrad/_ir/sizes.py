@@ -9,10 +9,17 @@ from loopgrad._ir import ops
 from loopgrad._ir.program import Node, Program
 
 
+def entries(spec: tf.TensorSpec | tf.Tensor, unknown_length: int = 1) -> int:
+    return (
+        math.prod(unknown_length if length is None else length for length in spec.shape)
+        if spec.shape.rank
+        else 1
+    )
+
+
 def size(spec: tf.TensorSpec) -> int:
     """The bytes of a tensor, with 1 for each unknown length."""
-    entries = math.prod(1 if length is None else length for length in spec.shape) if spec.shape.rank else 1
-    return entries * (8 if spec.dtype in (tf.variant, tf.string, tf.resource) else spec.dtype.size)
+    return entries(spec) * (8 if spec.dtype in (tf.variant, tf.string, tf.resource) else spec.dtype.size)
 
 
 def peak_bytes(program: Program) -> int:
@@ -68,5 +75,5 @@ def row_axis(shape: Sequence[int]) -> int:
 
 def is_broadcast(op_type: str, before: list[int], after: list[int]) -> bool:
     """Whether an op that takes the shape `before` to `after` only repeats axes of length 1."""
-    tiles = op_type == "Tile" and all(old in (1, new) for old, new in zip(before, after))
+    tiles = op_type == "Tile" and all(old is not None and old in (1, new) for old, new in zip(before, after))
     return tiles or op_type == "BroadcastTo"

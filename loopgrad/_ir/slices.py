@@ -36,5 +36,12 @@ def cuts(attrs: Mapping[str, Any], rank: int, length: int) -> list[Cut]:
     return found
 
 
+def takes_one_row(attrs: Mapping[str, Any]) -> bool:
+    """Whether a strided slice with one entry in its index is `x[i]`."""
+    return {name: attr.i for name, attr in attrs.items() if name.endswith("_mask") and attr.i} == {
+        "shrink_axis_mask": 1
+    }
+
+
 def ignores_bad_indices(attrs: Mapping[str, Any]) -> bool:
     return "bad_indices_policy" in attrs and attrs["bad_indices_policy"].s == b"IGNORE"

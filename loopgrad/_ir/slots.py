@@ -6,8 +6,8 @@ INDEX = "index"
 LENGTH, SIZE = "length", "size"
 # The number of the replica that runs a share of the steps.
 REPLICA = "replica"
-# The index of a segment's first step.
-FIRST = "first"
+# The index of a segment's first step, and that of a loop's last.
+FIRST, LAST = "first", "last"
 # Whether the shapes of this call are among the few that the loop is compiled for.
 ADMITTED = "admitted"
 # Whether a `while_loop` takes another step.

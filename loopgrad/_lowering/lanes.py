@@ -9,6 +9,7 @@ import operator
 
 import tensorflow as tf
 
+from loopgrad._base.tensors import shape_of
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Node, Program
 from loopgrad._lowering.expansions import Expanded, expand
@@ -29,13 +30,13 @@ def _sum(target: Target, node: Node, tensor: tf.Tensor, axes: tf.Tensor) -> Expa
     if (
         known is None
         or not shape.rank
-        or (shape.num_elements() or 0) < max(target.lane_entries, 1)
-        or not 1 < shape[-1] <= target.most_lanes
+        or sizes.entries(tensor, target.assumed_length) < max(target.lane_entries, 1)
+        or not 1 < (shape[-1] or 0) <= target.most_lanes
         or tensor.dtype not in (tf.float32, tf.float64)
     ):
         return None
     try:
-        lanes = _split(tensor, shape, {}, target.deepest_lane)
+        lanes = _Splitter(tensor, target).lanes(tensor, target.deepest_lane)
     except _CannotSplitError:
         return None
     last, reduced = shape.rank - 1, {int(axis) % shape.rank for axis in known.reshape(-1)}
@@ -46,31 +47,38 @@ def _sum(target: Target, node: Node, tensor: tf.Tensor, axes: tf.Tensor) -> Expa
     return [total[..., None] if keep_dims else total]
 
 
-def _split(
-    tensor: tf.Tensor, whole: tf.TensorShape, found: dict[str, list[tf.Tensor]], depth: int
-) -> list[tf.Tensor]:
-    """The lanes of a tensor that broadcasts to `whole`."""
-    if tensor.name in found:
-        return found[tensor.name]
-    op, shape, count = tensor.op, tensor.shape, whole[-1]
-    if not shape.is_fully_defined() or depth < 0:
+class _Splitter:
+    def __init__(self, whole: tf.Tensor, target: Target) -> None:
+        self.whole, self.count, self.assumed_length = whole, whole.shape[-1], target.assumed_length
+        self.found: dict[str, list[tf.Tensor]] = {}
+
+    def lanes(self, tensor: tf.Tensor, depth: int) -> list[tf.Tensor]:
+        """Those of a tensor that broadcasts to the whole."""
+        if tensor.shape.rank is None or depth < 0:
+            raise _CannotSplitError
+        if tensor.name not in self.found:
+            self.found[tensor.name] = self._split(tensor, depth)
+        return self.found[tensor.name]
+
+    def _split(self, tensor: tf.Tensor, depth: int) -> list[tf.Tensor]:
+        op, shape = tensor.op, tensor.shape
+        if shape.rank == 0 or shape[-1] == 1:
+            return [tf.squeeze(tensor, -1) if shape.rank else tensor] * self.count
+        if shape[-1] is None:  # As in the gradient of a sum over unknown lengths.
+            return tf.unstack(tf.broadcast_to(tensor, [*shape_of(tensor)[:-1], self.count]), self.count, -1)
+        if sizes.entries(tensor, self.assumed_length) < sizes.entries(self.whole, self.assumed_length):
+            return tf.unstack(tensor, axis=-1)
+        if ops.has(op, ops.ELEMENTWISE):
+            operands = [self.lanes(operand, depth - 1) for operand in op.inputs]
+            attrs = {name: attr for name, attr in op.node_def.attr.items() if not name.startswith("_")}
+            graph = tf.compat.v1.get_default_graph()
+            return [graph.create_op(op.type, list(lane), attrs=attrs).outputs[0] for lane in zip(*operands)]
+        if (
+            op.inputs
+            and op.inputs[0].shape.rank is not None
+            and sizes.is_broadcast(op.type, op.inputs[0].shape, shape)
+        ):
+            return [
+                tf.broadcast_to(lane, shape_of(tensor)[:-1]) for lane in self.lanes(op.inputs[0], depth - 1)
+            ]
         raise _CannotSplitError
-    if shape.rank == 0 or shape[-1] == 1:
-        lanes = [tf.reshape(tensor, shape[:-1]) if shape.rank else tensor] * count
-    elif shape.num_elements() < whole.num_elements():
-        lanes = tf.unstack(tensor, axis=-1)
-    elif ops.has(op, ops.ELEMENTWISE):
-        operands = [_split(operand, whole, found, depth - 1) for operand in op.inputs]
-        attrs = {name: attr for name, attr in op.node_def.attr.items() if not name.startswith("_")}
-        graph = tf.compat.v1.get_default_graph()
-        lanes = [graph.create_op(op.type, list(lane), attrs=attrs).outputs[0] for lane in zip(*operands)]
-    elif (
-        op.inputs
-        and op.inputs[0].shape.rank is not None
-        and sizes.is_broadcast(op.type, op.inputs[0].shape, shape)
-    ):
-        lanes = [tf.broadcast_to(lane, shape[:-1]) for lane in _split(op.inputs[0], whole, found, depth - 1)]
-    else:
-        raise _CannotSplitError
-    found[tensor.name] = lanes
-    return lanes

@@ -8,10 +8,12 @@ from loopgrad._ir import ops
 from loopgrad._ir.program import Node, Program
 from loopgrad._lowering import (
     assertions,
+    chains,
     checks,
     convolutions,
     extremes,
     isolated_draws,
+    kernel_calls,
     lanes,
     moving_slices,
     pieces,
@@ -29,16 +31,16 @@ from loopgrad._planning.target import Target
 class Pass(NamedTuple):
     # It rewrites the program's own nodes. `lowered` takes it to the programs inside them.
     run: Callable[[Program, Target], Program]
-    # It runs in the modes that include this one.
+    # It runs in the modes that include the first, and have nothing of the second.
     mode: Mode
+    unless: Mode = Mode.GRAPH
     cpu_only: bool = False
-    graph_only: bool = False
 
 
 PASSES = (
     Pass(assertions.deferred, Mode.CHECKED),
     Pass(pieces.grouped, Mode.IN_PIECES),
-    Pass(views.copied, Mode.GRAPH, graph_only=True),
+    Pass(views.copied, Mode.GRAPH, unless=Mode.XLA),
     Pass(extremes.pinned, Mode.XLA, cpu_only=True),
     Pass(portable_draws.expanded, Mode.COMPILED),
     Pass(isolated_draws.isolated, Mode.XLA),
@@ -48,18 +50,16 @@ PASSES = (
     Pass(convolutions.rewritten, Mode.XLA, cpu_only=True),
     Pass(lanes.split, Mode.XLA, cpu_only=True),
     Pass(tiling.tiled, Mode.XLA, cpu_only=True),
+    Pass(chains.cut, Mode.XLA, cpu_only=True),
     Pass(checks.added, Mode.CHECKED),
+    Pass(kernel_calls.kept, Mode.XLA, unless=Mode.TRIAL),
     Pass(trial.padded, Mode.TRIAL),
 )
 
 
 def lowered(program: Program, mode: Mode, target: Target) -> Program:
     for each in PASSES:
-        if (
-            each.mode in mode
-            and not (each.cpu_only and target.on_gpu)
-            and not (each.graph_only and Mode.XLA in mode)
-        ):
+        if each.mode in mode and not (each.cpu_only and target.on_gpu) and not each.unless & mode:
             program = each.run(program, target)
 
     def with_bodies(node: Node) -> list[Node]:

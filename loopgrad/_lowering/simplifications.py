@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from loopgrad._base import tf_private
 from loopgrad._base.tensors import dimension, larger
+from loopgrad._ir import slices
 from loopgrad._ir.program import Node, Program
 from loopgrad._lowering.expansions import Expanded, Rule, expand
 from loopgrad._planning.target import Target
@@ -42,8 +43,7 @@ def _roll(node: Node, value: tf.Tensor, shifts: tf.Tensor, axes: tf.Tensor) -> E
 def _row_gradient(node: Node, *inputs: tf.Tensor) -> Expanded:
     """That of `x[3]`. As a padding, it would keep whatever it is added to from being vectorized."""
     shape, begin, cotangent = node.specs[0].shape, tf.get_static_value(inputs[1]), inputs[-1]
-    masks = {name: attr.i for name, attr in node.attrs.items() if name.endswith("_mask") and attr.i}
-    if begin is None or len(begin) != 1 or masks != {"shrink_axis_mask": 1} or not shape.num_elements():
+    if begin is None or len(begin) != 1 or not slices.takes_one_row(node.attrs) or not shape.num_elements():
         return None
     is_row = tf.equal(tf.reshape(tf.range(shape[0]), [-1] + [1] * (shape.rank - 1)), int(begin[0]) % shape[0])
     return [tf.where(is_row, cotangent[None], tf.zeros([], cotangent.dtype))]

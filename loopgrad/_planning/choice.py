@@ -87,6 +87,13 @@ def segmented(
     return Segmented.of(capped(segments, count), steps, with_products)
 
 
+def independent_segment(step_bytes: int, step_seconds: float, target: Target) -> int:
+    """The steps in a compiled segment of a sweep. `step_bytes` is what a step slices and stacks."""
+    filling = max(target.segment_bytes // max(step_bytes, 1), 2)
+    steps = min(filling, target.longest_segment, int(target.segment_seconds / max(step_seconds, 1e-9)))
+    return 1 << max(steps, 1).bit_length() - 1
+
+
 @functools.cache
 def most_steps(schedule: Schedule, target: Target) -> int | None:
     """The longest loop whose recomputation is not ruinous, or None if there is no such limit."""

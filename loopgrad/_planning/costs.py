@@ -1,6 +1,7 @@
 """Rough times of a program on a target."""
 
 import math
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -13,7 +14,7 @@ from loopgrad._planning.target import Target
 
 def _work_seconds(node: Node, program: Program, target: Target) -> float:
     """The time that a product, a draw or a factorisation takes, besides writing its results."""
-    entries = sum(sizes.size(spec) // spec.dtype.size for spec in node.specs if spec.dtype in ops.PLAIN)
+    entries = sum(sizes.entries(spec) for spec in node.specs if spec.dtype in ops.PLAIN)
     if ops.has(node, ops.RANDOM) and is_inexact(node.specs[0].dtype):
         return target.seconds_per_draw * entries
     if ops.has(node, ops.FACTORISES):
@@ -49,6 +50,14 @@ def graph_seconds(program: Program, target: Target) -> float:
     return seconds
 
 
+def steps_in_flight(programs: Sequence[Program], target: Target) -> int:
+    """How many steps a graph runs at a time. A second fills the cores that small ops leave idle."""
+    is_known = all(spec.shape.is_fully_defined() for each in programs for spec in each.specs)
+    has_loop = any(ops.has(node, ops.LOOP) for each in programs for node in each.walk())
+    is_small = max(map(sizes.peak_bytes, programs)) <= target.overlapped_step_bytes
+    return 2 if is_known and is_small and not has_loop else 1
+
+
 def op_seconds(node: Node, target: Target) -> float:
     """What a graph spends on starting an op and writing its results. XLA spares most of it."""
     if node.type in ("Const", "Identity"):
@@ -56,14 +65,16 @@ def op_seconds(node: Node, target: Target) -> float:
     return target.seconds_per_op + target.seconds_per_byte * sum(map(sizes.size, node.specs))
 
 
-def slow_convolution(program: Program, target: Target) -> str | None:
-    """The type of a convolution in the program that makes XLA slower than a graph, if there is one."""
+def slow_op(program: Program, target: Target) -> str | None:
+    """The type of a convolution or a draw that makes XLA slower than a graph, if the program has one."""
     losses = [(_seconds_lost(node, owner, target), node.type) for node, owner in program.walk_with_owners()]
     return max(losses)[1] if sum(seconds for seconds, _ in losses) > 0 else None
 
 
 def _seconds_lost(node: Node, program: Program, target: Target) -> float:
-    """About how much longer the op takes under XLA. It is negative for all but convolutions."""
+    """About how much longer the op takes under XLA. It is negative for all but convolutions and draws."""
+    if ops.has(node, ops.RANDOM) and "Normal" in node.type:
+        return target.seconds_lost_per_normal * sizes.entries(node.specs[0]) - op_seconds(node, target)
     if not node.type.startswith("Conv2D"):
         return math.inf if "Conv" in node.type and "Convert" not in node.type else -op_seconds(node, target)
     given = [program.value_specs[name] for name in node.inputs]

@@ -36,6 +36,10 @@ class Target:
     seconds_to_start_convolution: float = 6e-5
     most_channel_pairs: int = 128 * 128
 
+    # XLA takes this much longer than TensorFlow's kernel for a normal draw.
+    seconds_lost_per_normal: float = 1e-8
+    # In a graph, a step that holds no more than this starts while the one before it is still running.
+    overlapped_step_bytes: int = 2**20
     # A loop whose shapes change from call to call is compiled for this many of them.
     most_compiled_shapes: int = 8
 
@@ -46,6 +50,11 @@ class Target:
     lane_entries: int = 2**14
     most_lanes: int = 4
     deepest_lane: int = 64
+    # What the split takes an unknown length to be.
+    assumed_length: int = 128
+    # If XLA would repeat this many ops of a step, its chains of elementwise ops are cut at this length.
+    repeated_ops: int = 1000
+    longest_chain: int = 24
     # Up to this many multiplications, a call to the matrix library costs more than the product.
     small_product: int = 2**12
 
@@ -97,6 +106,10 @@ class Target:
     segment_steps: int = 32
     segment_bytes: int = 2**20
     longest_segment: int = 4096
+    # Each segment of independent steps makes a gradient for all that they close over, which must be small.
+    segmented_closure_bytes: int = 2**22
+    # Such a segment takes no longer than this as a graph, so that Ctrl-C need not wait long.
+    segment_seconds: float = 0.25
     # An eager loop of this many steps runs in segments, and so is not compiled again for another length.
     segmented_eager_steps: int = 256
 

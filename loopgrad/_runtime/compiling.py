@@ -161,5 +161,5 @@ def is_too_short(steps: Sequence[Step], runs: int | None, target: Target) -> boo
 def _not_worth_compiling(steps: Sequence[Step], runs: int | None, target: Target) -> str | None:
     if is_too_short(steps, runs, target):
         return "the loop is too short to repay compiling"
-    slow = None if target.on_gpu else costs.slow_convolution(steps[0].program, target)
+    slow = None if target.on_gpu else costs.slow_op(steps[0].program, target)
     return slow and f"XLA is slower at this {slow} on a CPU"

@@ -10,7 +10,8 @@ import tensorflow as tf
 from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradValueError, UnsupportedError
 from loopgrad._base.tensors import Values
-from loopgrad._tracing import eager_arrays, escapes, reader
+from loopgrad._ir.slots import INDEX
+from loopgrad._tracing import eager_arrays, escapes, list_reads, reader
 from loopgrad._tracing.captures import Captures
 from loopgrad._tracing.trace import Trace, TracedStep, View
 
@@ -92,9 +93,16 @@ def trace_step(
     graph = concrete.graph
     concrete.set_external_captures([])
     escapes.refuse(body, graph)
-    tf_private.refuse_export(graph.saving_errors)
+    return step_of(graph, dict(zip(specs, graph.inputs)), dict(zip(slots, graph.outputs)), captures, xla)
 
+
+def step_of(graph: tf.Graph, inputs: Values, outputs: Values, captures: Captures, xla: bool) -> TracedStep:
+    """The step between these tensors of a body's graph, which is loopgrad's to change from now on."""
+    tf_private.refuse_export(graph.saving_errors)
+    # Only for a loop. Within another, all the rows would be stacked at each of its steps.
+    if INDEX in inputs and not in_body.get():
+        list_reads.gather_instead(graph)
     stateful = [op for op in graph.get_operations() if reader.may_have_effects(op)]
-    view = View(dict(zip(specs, graph.inputs)), dict(zip(slots, graph.outputs)), stateful, set(stateful))
+    view = View(inputs, outputs, stateful, set(stateful))
     trace = Trace(graph, view, captures, xla or tf_private.in_xla_context())
     return TracedStep(trace.body.step, trace.body.sources, trace, lambda: view)

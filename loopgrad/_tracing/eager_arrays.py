@@ -10,6 +10,7 @@ import tensorflow as tf
 from loopgrad._base import tf_private
 from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.tensors import is_inexact
+from loopgrad._ir import ops
 from loopgrad._tracing import escapes
 
 
@@ -59,12 +60,12 @@ def readable(body: Any) -> Iterator[None]:
 
 def _readers(array: tf.TensorArray) -> dict[str, Callable[..., tf.Tensor]]:
     elements = tf_private.eager_elements(array) or []
-    shapes = {element.shape for element in elements if element is not None}
-    shape = shapes.pop() if len(shapes) == 1 else array.element_shape
-    # Outside the body, where a tape sees it.
-    flow = listed(
-        elements, tf.constant(shape.as_list(), tf.int32) if shape.is_fully_defined() else -1, array.dtype
-    )
+    written = [element.shape for element in elements if element is not None]
+    shape = written[0] if len(set(written)) == 1 else array.element_shape
+    # Outside the body, where a tape sees it. XLA can take a dense tensor.
+    is_dense = len(written) == len(elements) and len(set(written)) == 1 and array.dtype in ops.PLAIN
+    known = tf.constant(shape.as_list(), tf.int32) if shape.is_fully_defined() else -1
+    rows = tf.stack(elements) if is_dense else listed(elements, known, array.dtype)
 
     def reader(name: str) -> Callable[..., tf.Tensor]:
         def read(*args: Any, **kwargs: Any) -> tf.Tensor:
@@ -73,10 +74,17 @@ def _readers(array: tf.TensorArray) -> dict[str, Callable[..., tf.Tensor]]:
                     "The body reads a TensorArray of which an element has been read and cleared already. "
                     "Make it with clear_after_read=False."
                 )
+            if is_dense and not tf.executing_eagerly():
+                return _gathered(rows, *args, **kwargs)
             # Another thread may use the array eagerly.
-            own = array if tf.executing_eagerly() else tf_private.array_with_flow(array, flow, shape)
+            own = array if tf.executing_eagerly() else tf_private.array_with_flow(array, rows, shape)
             return getattr(tf.TensorArray, name)(own, *args, **kwargs)
 
         return read
 
     return {name: reader(name) for name in ("read", "gather")}
+
+
+def _gathered(rows: tf.Tensor, index: Any = None, name: str | None = None, indices: Any = None) -> tf.Tensor:
+    """It takes the arguments of `read`, and those of `gather`."""
+    return tf.gather(rows, indices if index is None else index, name=name)

@@ -170,7 +170,13 @@ class Reader:
             derived=derived,
             gradient=gradient_of(op),
             functions=functions,
+            kernel=tf_private.called_function(op) if _calls_compiled_kernel(op) else None,
         )
+
+
+def _calls_compiled_kernel(op: tf.Operation) -> bool:
+    is_kernel = ops.has(op, ops.CALL) and gradient_of(op) is Gradient.TRUSTED
+    return is_kernel and "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")
 
 
 def _old_style_functions(op: tf.Operation, attrs: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -359,3 +359,92 @@ def test_a_cleared_element_is_not_read_as_zero():
     source.read(1)
     with pytest.raises(loopgrad.LoopgradError, match="clear_after_read=False"):
         loopgrad.reduce_loop(lambda i: source.read(i), 3)
+
+
+# Each gives a new array, and writes a step's carry to it.
+WRITES = {
+    "appended": (
+        lambda: array(0, dynamic_size=True).write(0, TABLE[0]),
+        lambda i, a, h: a.write(a.size(), h),
+    ),
+    "at one index": (lambda: array(3), lambda i, a, h: a.write(1, h * h)),
+    "backwards": (array, lambda i, a, h: a.write(6 - i, h * h)),
+    "snapshots": (
+        lambda: array(3),
+        lambda i, a, h: tf.cond(i % 2 < 1, lambda: a.write(i // 2, h), lambda: a),
+    ),
+    "over others": (
+        lambda: array().unstack(2 * normal(7, 2)),
+        lambda i, a, h: a.write(i // 2, h).write(6, tf.sin(h)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_arrays_that_are_no_stacks_compile(name):
+    new, write = WRITES[name]
+
+    def program(lib, xs, w):
+        source = array().unstack(tf.sin(xs))
+
+        def body(i, h, rows):
+            return i + 1, tf.sin(h * w + source.read(5 - i)), write(i, rows, h)
+
+        return lib.while_loop(lambda i, *_: i < 5, body, (0, w, new()))[2].stack()
+
+    with thresholds_of(AS_IF_LARGE):
+        agrees(program, XS, W)
+        agrees(program, XS, W, mode="function", order=2)
+    assert explained(program, XS, W).compiled
+
+
+def rows_of_any_width(row, index=lambda i: i, size=4):
+    def program(lib, xs):
+        def body(i, h, rows):
+            return i + 1, tf.sin(h * xs[i]), rows.write(index(i), row(i, h))
+
+        start = 0, xs[0], tf.TensorArray(tf.float64, size, infer_shape=False)
+        return lib.while_loop(lambda i, *_: i < 4, body, start)[2].concat()
+
+    return program
+
+
+@pytest.mark.parametrize("last_only", [False, True])
+def test_rows_of_an_unknown_shape_compile(last_only):
+    program = rows_of_any_width(lambda i, h: h * h, *([lambda i: 0, 1] if last_only else []))
+    with thresholds_of(AS_IF_LARGE):
+        agrees(program, XS, mode="unknown shapes", order=2)
+    assert explained(program, tf.TensorSpec([None, None], tf.float64)).compiled
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda i, h: h[: i % 2 + 1],
+        lambda i, h: tf.tile(h, [i + 1]),
+        lambda i, h: tf.boolean_mask(h, h >= h[i % 2]),
+    ],
+)
+def test_rows_whose_shape_changes_are_no_stack(row):
+    agrees(rows_of_any_width(row), XS, mode="unknown shapes")
+
+
+def test_rows_that_grow_with_a_carry_are_no_stack():
+    def program(lib, w):
+        def body(i, h, rows):
+            return i + 1, tf.concat([h, tf.sin(w)], 0), rows.write(i, h * h)
+
+        start = 0, w, tf.TensorArray(tf.float64, 3, infer_shape=False)
+        return lib.while_loop(lambda i, *_: i < 3, body, start)[2].concat()
+
+    agrees(program, W, mode="unknown shapes")
+
+
+def test_a_total_beside_tensorflows_own_custom_gradient():
+    def program(lib, xs):
+        return lib.while_loop(
+            lambda i, _: i < 7, lambda i, t: (i + 1, t + tf.nn.silu(tf.tanh(xs[i]))), (0, W)
+        )
+
+    agrees(program, XS, order=2)
+    assert "one slice a step" in explained(program, XS).notes[0]

@@ -282,3 +282,65 @@ def test_a_large_table_keeps_its_gradient_in_place(rows, in_segments):
 
     (loop,) = loopgrad.explain(run, tf.TensorSpec([rows, 8]), tf.TensorSpec([None], tf.int32)).loops
     assert ("compiled segments" in loop.notes[0]) == in_segments
+
+
+@pytest.mark.parametrize("chunk_size", [None, 3])
+def test_one_kernel_serves_every_length_of_independent_steps(chunk_size):
+    w, names = normal(2), ("sum", "max", "logsumexp")
+
+    def program(lib, xs, w):
+        reduced = lib.reduce_loop(lambda x: (tf.sin(x * w),) * 3, xs, reduction=names, chunk_size=chunk_size)
+        return reduced, lib.map_loop(lambda x: tf.sin(x * w), xs, chunk_size=chunk_size)
+
+    specs = tf.TensorSpec([None, 2], tf.float64), tf.TensorSpec([2], tf.float64)
+    function = tf.function(taped(lambda *args: program(loopgrad, *args)), input_signature=specs)
+    for length in 1, 6, 7, 17:
+        args = normal(length, 2), w
+        assert_close(function(*args), taped(lambda *args: program(Plain, *args))(*args))
+    for loop in loopgrad.explain(lambda *args: program(loopgrad, *args), *specs).loops:
+        assert loop.compiled and "in compiled segments" in loop.notes[0]
+
+
+def test_eager_sweeps_of_many_lengths_share_their_kernels():
+    for length in range(40, 43):
+        if length == 41:
+            builds = kernels.builds
+        agrees(lambda lib, xs: lib.map_loop(tf.sin, xs), normal(length, 3))
+    assert kernels.builds == builds
+
+
+def test_independent_steps_print_and_write_across_segments(tmp_path):
+    state, path = tf.Variable(0.5, dtype=tf.float64), tmp_path / "log"
+
+    def program(lib, xs):
+        def body(i):
+            tf.cond(i % 4 == 1, lambda: tf.print(i, output_stream=f"file://{path}"), tf.no_op)
+            return state.assign(tf.sin(state + 1)) * tf.sin(xs[i])
+
+        state.assign(0.5)
+        return lib.map_loop(body, 7)
+
+    agrees(program, normal(7, 2), mode="function")
+    assert path.read_text().split() == ["1", "5"] * 2
+    assert is_compiled(lambda xs: program(loopgrad, xs), normal(7, 2))
+
+
+def test_a_bad_index_in_a_segment_of_independent_steps_raises():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="out of range"):
+        loopgrad.reduce_loop(lambda i: tf.gather(normal(3), 4 - i), 5)
+
+
+def test_a_limit_where_a_closed_over_tensor_has_the_unknown_length():
+    def program(lib, xs):
+        return lib.scan(lambda h, i: (tf.sin(h * xs[i]), None), xs[0], tf.shape(xs)[0], memory_limit="1MB")[0]
+
+    function = tf.function(
+        taped(lambda xs: program(loopgrad, xs)), input_signature=[tf.TensorSpec([None, 2], tf.float64)]
+    )
+    assert_close(function(normal(9, 2)), taped(lambda xs: program(Plain, xs))(normal(9, 2)))
+
+
+def test_a_body_of_normal_draws_stays_on_tensorflows_kernels():
+    assert not is_compiled(
+        lambda x: loopgrad.scan(lambda h, _: (h * tf.random.normal([9999]), None), x, 9), tf.ones([9999])
+    )

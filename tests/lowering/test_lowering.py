@@ -1,14 +1,17 @@
 """The rewrites for XLA on a CPU change no value, and spare the memory that they are there for."""
 
+import functools
 import re
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import Plain, agrees, assert_close, normal, taped
+from harness import AS_IF_LARGE, Plain, agrees, assert_close, gradient, normal, taped
 
 import loopgrad
+from loopgrad._base import tf_private
 from loopgrad._planning.target import Target, thresholds_of
+from loopgrad._runtime.kernel import kernels
 
 
 @pytest.fixture(autouse=True)
@@ -356,3 +359,45 @@ def test_a_compiled_loop_whose_gradient_is_a_graph(checkpoints):
     ] == [True, False]
     expected = slope(kernel, jit_compile=False)
     assert tf.norm(function(kernel) - expected) < 1e-5 * tf.norm(expected)
+
+
+def test_code_grows_in_step_with_the_number_of_variables():
+    def lines(count):
+        factors = [tf.Variable(normal(3, seed=i)) for i in range(count)]
+
+        def program(lib, x):
+            return lib.map_loop(lambda h: functools.reduce(lambda h, v: tf.sin(h * v), factors, h), x)
+
+        with thresholds_of(Target(repeated_ops=0, longest_chain=8)):
+            agrees(program, normal(2, 3), mode="function", variables=factors)
+        kernel = list(kernels._entries.values())[-1]
+        return len(tf_private.compiler_ir(kernel.function, "optimized_hlo").splitlines())
+
+    assert lines(24) < 2.3 * lines(12)
+
+
+def test_a_nested_loop_is_written_once(monkeypatch):
+    def nested(depth, x):
+        body = functools.partial(nested, depth - 1) if depth > 1 else tf.cos
+        return loopgrad.scan(lambda h, _: (body(h), None), x, 3)[0]
+
+    written, original = [], tf.while_loop
+    monkeypatch.setattr(tf, "while_loop", lambda *a, **k: written.append(1) or original(*a, **k))
+    counts = []
+    for depth in 1, 3:
+        tf.function(
+            lambda x, depth=depth: gradient(functools.partial(nested, depth), x)
+        ).get_concrete_function(normal(depth, 7))
+        counts.append(len(written) - sum(counts))
+    assert counts[1] == 3 * counts[0] > 0
+
+
+def test_lanes_for_an_unknown_number_of_points():
+    def program(lib, x):
+        x = tf.ensure_shape(x, [None, 3])
+        return lib.reduce_loop(
+            lambda rows: tf.sin(tf.reduce_sum((rows[:, None] - x) ** 2, -1)), x, chunk_size=2
+        )
+
+    with thresholds_of(AS_IF_LARGE):
+        agrees(program, normal(5, 3), mode="unknown shapes", order=2)

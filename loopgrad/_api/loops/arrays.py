@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradTypeError, UnsupportedError
+from loopgrad._ir import ops
 from loopgrad._ir.lists import written_into
 from loopgrad._ir.program import Gradient
 from loopgrad._tracing import eager_arrays
@@ -38,6 +39,15 @@ class ArrayLeaf:
         if self.element_shape.is_fully_defined():
             size = tf.get_static_value(self.array.size())
             self.spec = tf.TensorSpec([size, *self.element_shape], self.array.dtype)
+
+    def dense_spec(self) -> tf.TensorSpec | None:
+        """That of its rows as one tensor, if they are sure to make one of a known shape."""
+        if self.array.dynamic_size or not (
+            self.element_shape.is_fully_defined() and self.array.dtype in ops.PLAIN
+        ):
+            return None
+        size = tf_private.static_value(self.array.size())
+        return tf.TensorSpec([int(size), *self.element_shape], self.array.dtype) if size else None
 
     def specs(self) -> list[tf.TensorSpec]:
         return [self.spec]

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from loopgrad._api.custom.recompute import recompute
 from loopgrad._base import tf_private
-from loopgrad._base.tensors import Count, dimension
+from loopgrad._base.tensors import Count, dimension, larger
 
 
 def _with_forward_mode(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -40,24 +40,43 @@ def unstacked_from(items: tf.Tensor) -> tf.Tensor | None:
     )
 
 
-def length_of(items: tf.Tensor) -> tf.Tensor:
+def reserved(items: tf.Tensor) -> tf.Operation | None:
+    """The op that made a list to which nothing has been written, if it is one."""
     op = _source(items)
-    is_new = op is not None and op.type == "TensorListReserve"
-    return op.inputs[1] if op and is_new else tf.raw_ops.TensorListLength(input_handle=items)
+    return op if op is not None and op.type == "TensorListReserve" else None
+
+
+def length_of(items: tf.Tensor) -> tf.Tensor:
+    op = reserved(items)
+    return tf.raw_ops.TensorListLength(input_handle=items) if op is None else op.inputs[1]
 
 
 @_with_forward_mode
-def written(items: tf.Tensor, first: int, rows: tf.Tensor) -> tf.Tensor:
-    op, count = _source(items), dimension(rows, 0)
-    is_new = op is not None and op.type == "TensorListReserve"
-    if (
-        op
-        and is_new
-        and first == 0
-        and not tf.is_tensor(count)
-        and tf_private.static_value(op.inputs[1]) == count
-    ):
-        return tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=op.inputs[0])
+def as_tensor(items: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    """All the rows, with zeros for those that have not been written."""
+    if reserved(items) is not None:
+        return tf.zeros(spec.shape, spec.dtype)
+    shape = tf.constant(spec.shape[1:].as_list(), tf.int32)
+    return tf.raw_ops.TensorListStack(
+        input_handle=items, element_shape=shape, element_dtype=spec.dtype, num_elements=spec.shape[0]
+    )
+
+
+@_with_forward_mode
+def as_list(rows: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=tf.shape(rows)[1:])
+
+
+@_with_forward_mode
+def written(items: tf.Tensor, first: Count, rows: tf.Tensor) -> tf.Tensor:
+    """The list with these rows from `first` on. Under XLA it has to be a new one."""
+    op, count = reserved(items), dimension(rows, 0)
+    if op is not None and not tf.is_tensor(first):
+        if first == 0 and not tf.is_tensor(count) and tf_private.static_value(op.inputs[1]) == count:
+            return tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=op.inputs[0])
+        if tf_private.in_xla_context():
+            after = larger(op.inputs[1] - first - count, 0)
+            return as_list(tf.pad(rows, [[first, after], *[[0, 0]] * (rows.shape.rank - 1)]))
     # The scatter would lengthen the list by itself, but its gradient would not shorten it again.
     length = tf.raw_ops.TensorListLength(input_handle=items)
     size = tf.where(count > 0, tf.maximum(length, first + count), length)

@@ -67,7 +67,7 @@ def scan(
         structure[:] = [tf.nest.map_structure(lambda _: None, result[1])]
         return carry.accept(result[0]) | ys
 
-    loop = recurrences.Carried(step, body, carry, parsed, options)
+    loop = recurrences.traced_loop(step, body, carry, parsed, options)
     outputs = loop.scan.inputs | loop.run(loop.scan, checkpoints, reverse)
     ys = [outputs.get(f"y{i}") for i in range(len(tf.nest.flatten(structure[0])))]
     return carry.pack(outputs), tf.nest.pack_sequence_as(structure[0], ys)

@@ -1,4 +1,4 @@
-"""Whether a recurrence runs in compiled segments."""
+"""Whether a loop runs in compiled segments."""
 
 import dataclasses
 import math
@@ -7,8 +7,9 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from loopgrad._base.tensors import Values
-from loopgrad._engines.loop import is_outermost_and_auto
+from loopgrad._engines.loop import Loop, is_outermost_and_auto
 from loopgrad._engines.recurrence.op import RecurrenceOp
+from loopgrad._engines.sweep.op import SweepOp
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.slots import ADMITTED
 from loopgrad._ir.step import Step
@@ -56,11 +57,52 @@ def schedules(
         )
         return found if repays else None
 
+    trial = dataclasses.replace(op, schedule=schedule("auto") or op.schedule)
+    return schedule if _compiles(trial, inputs) else lambda _: None
+
+
+def swept(op: SweepOp, inputs: Values) -> SweepOp:
+    """The sweep in compiled segments, if it is better off so."""
+    sweep, options = op.sweep, op.launcher.options
+    step, target, stride = sweep.whole, options.target, sweep.chunk or 1
+    steps, seconds = sweep.workload(target).steps, costs.graph_seconds(step.program, target)
+    stacks = [step.output_specs[each.slot] for each in sweep.accumulators if each.stacks]
+    is_long = steps and (
+        steps >= target.segmented_eager_steps or steps * seconds > 4 * target.segment_seconds
+    )
+    reasons = (
+        steps is None and bool(sweep.sliced or stacks or sweep.chunk),
+        step.prints,
+        is_long and tf.executing_eagerly(),
+    )
+    if (
+        not (any(reasons) and is_outermost_and_auto(options))
+        or op.strategy
+        or options.memory_limit
+        or steps == 0
+    ):
+        return op
+    taken = {slot: spec for slot, spec in step.specs.items() if slot in step.inputs}
+    closure_bytes = sum(sizes.size(spec) for slot, spec in taken.items() if slot not in sweep.sliced)
+    if (
+        not all(spec.shape.is_fully_defined() for spec in (*taken.values(), *step.output_specs.values()))
+        or closure_bytes > target.segmented_closure_bytes
+        or compiling.is_too_short([step], steps, target)
+    ):
+        return op
+    step_bytes = sum(map(sizes.size, [*stacks, *(taken[slot] for slot in sweep.sliced if slot in taken)]))
+    segmented = dataclasses.replace(
+        op, segment=stride * choice.independent_segment(step_bytes, seconds, target)
+    )
+    return segmented if _compiles(segmented, inputs) else op
+
+
+def _compiles(loop: Loop, inputs: Values) -> bool:
+    step = loop.traced[0].step
     # The rest of the inputs, which only need to be described.
     described = step.specs | dict.fromkeys(step.keys, tf.TensorSpec([], tf.int64)) | inputs
-    trial = dataclasses.replace(op, schedule=schedule("auto") or op.schedule)
-    plan = trial.first_plan(described | {ADMITTED: tf.TensorSpec([], tf.bool)})
-    return schedule if plan is not None and plan.decision.mode == Mode.COMPILED else lambda _: None
+    plan = loop.first_plan(described | {ADMITTED: tf.TensorSpec([], tf.bool)})
+    return plan is not None and plan.decision.mode == Mode.COMPILED
 
 
 def _table_seconds(step: Step, target: Target) -> float:

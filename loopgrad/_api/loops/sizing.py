@@ -94,7 +94,7 @@ def planned_sweep(
         if options.memory_limit is not None and _has_limit(fixed := site(chunk_size)):
             needed = _decided(fixed, chunk_size, lambda: fixed.working_bytes)
             _enforce(options, needed, f'with chunk_size={chunk_size} (a smaller one, or "auto", may fit)')
-        return traced(chunk_size)
+        return segmenting.swept(traced(chunk_size), inputs)
 
     trial = site(options.target.trial_chunk)
     _refuse_batch_statistics(trial.loop.traced[0])
@@ -112,7 +112,7 @@ def planned_sweep(
 
     size, needed = _decided(trial, chunk_size, decide)
     _enforce(options, needed, "even with chunks of one slice")
-    return traced(size)
+    return segmenting.swept(traced(size), inputs)
 
 
 def _step_bytes(op: SweepOp, wanted: frozenset[str]) -> int:

@@ -1,6 +1,5 @@
 """`while_loop`."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ from loopgrad._api.loops import recurrences
 from loopgrad._api.loops.carries import Carry
 from loopgrad._api.loops.options import positive_or_word, shared_options
 from loopgrad._api.loops.over import Over
-from loopgrad._api.loops.recognition import Recognition
 from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
 from loopgrad._base.tensors import Values, as_tensor
@@ -53,7 +51,7 @@ def while_loop(
         raise LoopgradTypeError(
             f"loop_vars must be a list or tuple of at least one value, but is {loop_vars!r}."
         )
-    over = Over(_bound(maximum_iterations))
+    over = Over(most_steps(maximum_iterations))
     carry = Carry(loop_vars, "loop_vars", shape_invariants)
 
     def proceeds(variables: Any) -> Values:
@@ -72,16 +70,17 @@ def while_loop(
         outputs = carry.accept(result)
         return outputs | proceeds(carry.pack(outputs))
 
-    loop = recurrences.Carried(step, (cond, body), carry, over, options)
-    inputs = loop.scan.inputs | proceeds(tf.nest.pack_sequence_as(carry.structure, carry.values))
-    recognition = Recognition(dataclasses.replace(loop.scan, inputs=inputs), options.target, loop.xla)
+    loop = recurrences.traced_loop(step, (cond, body), carry, over, options)
+    recognition = loop.recognised(
+        proceeds(tf.nest.pack_sequence_as(carry.structure, carry.values))[CONDITION]
+    )
     outputs = recognition.final(loop.run(recognition.scan(), checkpoints))
     if not back_prop:
         outputs = {slot: tf.stop_gradient(outputs[slot]) for slot in carry.specs()}
     return carry.pack(outputs)
 
 
-def _bound(maximum_iterations: Any) -> Any:
+def most_steps(maximum_iterations: Any) -> Any:
     if maximum_iterations is None:
         return MOST_STEPS
     bound = as_tensor("maximum_iterations", maximum_iterations)

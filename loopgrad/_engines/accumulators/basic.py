@@ -36,6 +36,10 @@ class Extent:
     block: int | None = None
     # Whether `steps` is only a bound, and perhaps a very loose one.
     grows: bool = False
+    # How many steps run at a time.
+    in_flight: int = 1
+    # In a segment, the index of the first slice.
+    first: Count | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +86,10 @@ class Accumulator(Given):
     def across_replicas(self, results: Values, strategy: tf.distribute.Strategy) -> Values:
         """Combine the finished results of replicas that had different steps."""
         return {self.slot: strategy.reduce("sum", results[self.slot], axis=None)}
+
+    def of_segments(self) -> "Accumulator":
+        """What gathers the finished results of runs of steps."""
+        return (Stack if self.stacks else Sum)(self.slot)
 
     def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
         """What collecting `result` in a graph takes besides `result` itself."""
@@ -165,7 +173,7 @@ class RunningSum(Sum):
     """A carry that is only added to. It is added up term by term, as the plain loop does."""
 
     def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
-        return {self.slot: tf.zeros(shape, at_least_single(dtype))}
+        return super().start(shape, dtype, dataclasses.replace(extent, steps=1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,6 +220,7 @@ class Stack(Accumulator):
 
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         item, chunk = outputs[self.slot], extent.chunk
+        index = index if extent.first is None else index - extent.first
         if chunk is not None:
             index //= chunk
             if item.shape[:1] != [chunk]:  # The short chunk's results are padded, and cut off at the end.

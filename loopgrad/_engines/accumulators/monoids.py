@@ -9,7 +9,7 @@ from loopgrad._base.tensors import Values, dimension, prepend, shape_of
 from loopgrad._engines.accumulators.basic import Accumulator, Audit, Extent
 from loopgrad._ir.slots import INDEX
 from loopgrad._ir.step import Step, cotangent_slot
-from loopgrad._lowering import extremes
+from loopgrad._lowering import pins
 from loopgrad._tracing.trace import View
 
 
@@ -17,8 +17,14 @@ from loopgrad._tracing.trace import View
 class Monoid(Accumulator):
     """A reduction with a state of several tensors. Steps give it their results along a leading axis."""
 
+    # Whether they give it a whole state instead.
+    of_states: bool = False
+
+    def of_segments(self) -> Accumulator:
+        return dataclasses.replace(self, of_states=True)
+
     def has_chunk_axis(self, extent: Extent) -> bool:
-        return True
+        return not self.of_states
 
     def names(self) -> tuple[str, ...]:
         raise NotImplementedError
@@ -35,10 +41,13 @@ class Monoid(Accumulator):
         raise NotImplementedError
 
     def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
-        return dict(zip(self.names(), self.unit([] if shape is None else shape[1:], dtype)))
+        return dict(zip(self.names(), self.unit([] if shape is None else shape[not self.of_states :], dtype)))
 
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
-        new = self.reduce(*self.of_chunk(outputs[self.slot], index))
+        if self.of_states:
+            new = [outputs[name] for name in self.names()]
+        else:
+            new = self.reduce(*self.of_chunk(outputs[self.slot], index))
         pairs = [
             tf.stack([tf.broadcast_to(state[name], shape_of(part)), tf.cast(part, state[name].dtype)])
             for name, part in zip(self.names(), new)
@@ -137,8 +146,8 @@ class Extreme(Monoid):
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         results = outputs[self.slot]
         if extent.xla and results.dtype.is_floating and results.shape[:1] != [1]:
-            results = extremes.computed_once(results)
-        return super().add(state, {self.slot: results}, index, extent)
+            results = pins.computed_once(results)
+        return super().add(state, outputs | {self.slot: results}, index, extent)
 
     def unit(self, shape: Any, dtype: tf.DType) -> list[tf.Tensor]:
         counts = [tf.constant(value, tf.int32) for value in (0, tf.int32.max, -1)]

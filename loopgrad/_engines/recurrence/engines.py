@@ -39,9 +39,9 @@ class _Pass(LoopEngine):
         unread = sum(sizes.size(recurrence.step.specs[slot]) for slot in recurrence.unread(self.steps[0]))
         products = recurrence.product_bytes(target) if schedule.with_products else 0
         stored += schedule.segment * (products - unread)
-        is_segment = recurrence.segment is not None
+        may_print = recurrence.segment is not None and not is_backward
         return Workload(
-            accumulators, recurrence.length, is_backward, obstacle, recurrence.stops, stored, is_segment
+            accumulators, recurrence.length, is_backward, obstacle, recurrence.stops, stored, may_print
         )
 
 
@@ -62,13 +62,21 @@ class ForwardPass(_Pass):
         return self._workload(self.recurrence.accumulators, False, target)
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
-        recurrence, step, inputs = self.recurrence, self.recurrence.step, operands.values
+        recurrence, step = self.recurrence, self.recurrence.step
+        inputs = recurrence.with_lists(operands.values)
         length: Count = inputs[LENGTH] if recurrence.length is None else recurrence.length
         effects = emitter.first_effects(self.steps, inputs, checked=step.order == 0 or step.has_own_checks)
         shapes = result_shapes(step, recurrence.accumulators, inputs, recurrence.sliced, None, emitter)
         invariants = {slot: step.specs[slot].shape for slot in (*recurrence.carries, *step.writes)}
         rows, grows = recurrence.segment or length, recurrence.stops and not recurrence.segment
-        extent = Extent(rows, rows, emitter.target, xla=emitter.xla, grows=grows)
+        extent = Extent(
+            rows,
+            rows,
+            emitter.target,
+            xla=emitter.xla,
+            grows=grows,
+            in_flight=emitter.steps_in_flight(self.steps),
+        )
         accumulation = Accumulation(
             recurrence.accumulators, step.output_specs, shapes, inputs, extent, invariants
         )
@@ -81,7 +89,8 @@ class ForwardPass(_Pass):
             kept = {"checkpoints": executor.store.export(saved), "layout": layout}
         elif recurrence.length != 0:
             state = executor.advance(state, length)
-        outputs = state.carries | accumulation.finish(state.totals, state.position if grows else None)
+        outputs = recurrence.without_lists(state.carries)
+        outputs |= accumulation.finish(state.totals, state.position if grows else None)
         return Results.of(
             outputs | ({LENGTH: state.position} if recurrence.stops else {}), state.effects, **kept
         )
@@ -116,14 +125,17 @@ class BackwardPass(_Pass):
         return next((dimension(inputs[a.source], 0) for a in self.accumulators if a.stacks), length)
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
-        recurrence, step, inputs = self.recurrence, self.recurrence.step, operands.values
+        recurrence, step = self.recurrence, self.recurrence.step
+        inputs = recurrence.with_lists(operands.values)
         length: Count = inputs[LENGTH] if recurrence.stops or recurrence.length is None else recurrence.length
         carried = {cotangent_slot(step, slot): slot for slot in recurrence.carries if slot in self.seeds}
         invariants = {slot: spec.shape for slot, spec in recurrence.checkpoint_specs.items()}
         invariants |= {name: step.specs[slot].shape for name, slot in carried.items()}
         shapes = result_shapes(self.pulled, self.accumulators, inputs, recurrence.sliced, None, emitter)
         rows = recurrence.segment or self.rows(inputs, length)
-        extent = Extent(rows, rows, emitter.target, xla=emitter.xla)
+        extent = Extent(
+            rows, rows, emitter.target, xla=emitter.xla, in_flight=emitter.steps_in_flight(self.steps)
+        )
         accumulation = Accumulation(self.accumulators, {}, shapes, inputs, extent, invariants)
         with_cotangents = dataclasses.replace(recurrence, sliced=recurrence.per_step)
         executor = BackwardGraphExecutor(
@@ -135,9 +147,9 @@ class BackwardPass(_Pass):
         saved = executor.store.adopt(operands.checkpoints)
         adjoint, saved = self.schedule.backward(executor, adjoint, saved, operands.layout, length)
         gradients = gradients_from(self.accumulators, accumulation.finish(adjoint.totals))
-        gradients |= {
-            slot: adjoint.cotangents[name] for name, slot in carried.items() if slot in self.initial
-        }
+        gradients |= recurrence.without_lists(
+            {slot: adjoint.cotangents[name] for name, slot in carried.items() if slot in self.initial}
+        )
         # XLA cannot write to an argument. As results, the checkpoints can at least take the arguments' place.
         returns = emitter.mode == Mode.COMPILED and self.schedule.overwrites
         return Results(

@@ -64,11 +64,11 @@ class GraphExecutor:
     def inputs(self) -> Values:
         return self.accumulation.inputs
 
-    def loop(self, *arguments: Any) -> Any:
+    def loop(self, *arguments: Any, of_steps: bool = False) -> Any:
         # A segment is called with other slices each time, and has to be compiled only once.
         if self.recurrence.segment and self.emitter.xla and self.inputs is self._outer_inputs:
             return self.accumulation.loop_over_varying_inputs(*arguments)
-        return self.accumulation.loop(*arguments)
+        return self.accumulation.loop(*arguments, of_steps=of_steps)
 
     def argmin(self, vector: tf.Tensor) -> tf.Tensor:
         # tf.argmin does not say which of several it picks.
@@ -109,7 +109,7 @@ class GraphExecutor:
             variables = self.loop(
                 lambda state, *_: self._before(stop - 1, state), lambda *v: step(*step(*v)), variables
             )
-        return self.loop(lambda state, *_: self._before(stop, state), step, variables)
+        return self.loop(lambda state, *_: self._before(stop, state), step, variables, of_steps=True)
 
     def _index(self, state: State) -> tf.Tensor:
         """That of the step's slice."""

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from loopgrad._base import tf_private
 from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import Values, after, check
 from loopgrad._engines.accumulators.gradients import for_gradients, worth_patching
 from loopgrad._engines.loop import Launch, Loop, Summary
@@ -93,7 +94,8 @@ class _Reversal:
                 break
             seeds |= connected
         lists = {pulled.step.program.labels.index(slot) for slot in recurrence.unstored}
-        if lists and pulled.step.from_custom_gradient and written_into(pulled.step.program, lists) is None:
+        is_read = lists and pulled.step.from_custom_gradient and recurrence.step.order == 0
+        if is_read and written_into(pulled.step.program, lists) is None:
             raise UnsupportedError(
                 "A custom gradient reads a TensorArray that the body only writes, and that is therefore not "
                 "stored. Read the element in the body, and have the gradient close over that."
@@ -201,8 +203,12 @@ class _Reversal:
             [s for s in slots if s in reached] for slots in (recurrence.stacked, recurrence.summed)
         )
         pushed = pushed.without_effects([*recurrence.carries, *tangents(carries + stacked + summed)])
+        # The tangent of a list that is only written is no more read than the list.
+        dense = {tangent_slot(self.step, s): spec for s, spec in recurrence.dense.items() if s in carries}
         recurrence = dataclasses.replace(
             recurrence,
+            unstored=recurrence.unstored.union(dense),
+            dense=FrozenDict({**recurrence.dense, **dense}),
             step=pushed.step,
             carries=recurrence.carries + tangents(carries),
             stacked=tangents(stacked),

@@ -6,6 +6,7 @@ import functools
 import tensorflow as tf
 
 from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import Values
 from loopgrad._engines.accumulators.basic import Accumulator, RunningSum, Stack
 from loopgrad._ir import sizes
 from loopgrad._ir.slots import CONDITION, cursor_slot
@@ -35,6 +36,34 @@ class Recurrence:
     # For one segment of a loop, the most steps. Its slices and stacks have that many rows, in the steps'
     # order.
     segment: int | None = None
+    # The unstored lists that come and go as dense tensors, which is how XLA can take them.
+    dense: FrozenDict[str, tf.TensorSpec] = dataclasses.field(default_factory=FrozenDict)
+
+    def with_lists(self, values: Values) -> Values:
+        """A kernel's inputs as the step takes them."""
+        names = {
+            name: spec
+            for slot, spec in self.dense.items()
+            for name in (slot, cotangent_slot(self.step, slot))
+        }
+        return values | {
+            name: tf.raw_ops.TensorListFromTensor(tensor=values[name], element_shape=_row_shape(spec))
+            for name, spec in names.items()
+            if name in values
+        }
+
+    def without_lists(self, values: Values) -> Values:
+        """Its outputs as it returns them."""
+        return values | {
+            slot: tf.raw_ops.TensorListStack(
+                input_handle=values[slot],
+                element_shape=_row_shape(spec),
+                element_dtype=spec.dtype,
+                num_elements=spec.shape[0],
+            )
+            for slot, spec in self.dense.items()
+            if slot in values
+        }
 
     @property
     def accumulators(self) -> tuple[Accumulator, ...]:
@@ -83,3 +112,7 @@ class Recurrence:
         ]
         kept = {source for slot in large if (source := self.step.source_of(slot))}
         return bool(kept) and not self.stops and kept == {s for s in large if self.step.source_of(s) is None}
+
+
+def _row_shape(spec: tf.TensorSpec) -> tf.Tensor:
+    return tf.constant(spec.shape[1:].as_list(), tf.int32)

@@ -74,6 +74,8 @@ def run_forward(launcher: Launcher, whole: ForwardPass, inputs: Values) -> Resul
     results = _called(launcher, driver, recurrence, Operands(inputs))
     for slot in recurrence.stacked if not (recurrence.stops or tf.executing_eagerly()) else ():
         results.outputs[slot].set_shape(with_length(recurrence.length, results.outputs[slot]).shape)
+    for slot in recurrence.summed if not tf.executing_eagerly() else ():
+        results.outputs[slot].set_shape(recurrence.step.output_specs[slot].shape)
     return results
 
 

@@ -9,7 +9,6 @@ import tensorflow as tf
 from loopgrad._base.tensors import (
     Count,
     Values,
-    after,
     dimension,
     larger,
     nonempty,
@@ -17,16 +16,16 @@ from loopgrad._base.tensors import (
     spec_of,
 )
 from loopgrad._emitting.emitter import Emitter
-from loopgrad._emitting.frame import Prints
 from loopgrad._engines.accumulation import Accumulation
 from loopgrad._engines.accumulators.basic import Accumulator, Extent, Stack, Sum
+from loopgrad._engines.prints import printed
 from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor, GraphExecutor, State
 from loopgrad._engines.recurrence.recurrence import Recurrence
-from loopgrad._engines.slicing import step_inputs
+from loopgrad._engines.slicing import known_shapes, step_inputs
 from loopgrad._ir.slots import ADMITTED, CONDITION, FIRST, LENGTH
 from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._planning.schedule import BackwardExecutor, Schedule
-from loopgrad._runtime.kernel import Kernel, kernel_for
+from loopgrad._runtime.kernel import kernel_for
 from loopgrad._runtime.operands import Operands, Results
 from loopgrad._runtime.plan import Engine, Plan
 
@@ -68,28 +67,16 @@ class _Driver(GraphExecutor):
         if CONDITION in values:
             # The first segment is called even if it takes no step, since that gives the shapes of the stacks.
             values[CONDITION] &= (state.position > 0) | self.inputs[CONDITION]
-        results = kernel(self._operands(kernel.plan, start, self._count(state), values))
-        if results.prints:
-            results = after([self._printed(kernel, results.prints[0], start, values)], results)
+
+        def operands(skipped: Count, count: Count, values: Values) -> Operands:
+            return self._operands(kernel.plan, start + skipped, count, values)
+
+        results = printed(kernel, kernel(operands(0, self._count(state), values)), operands, values)
         carries = {slot: results.outputs[slot] for slot in state.carries}
         if LENGTH in carries:
             carries[LENGTH] += start
         totals = state.totals and self.accumulation.add(state.totals, results.outputs, start)
         return State(state.position + 1, carries, state.effects._replace(variables=results.variables), totals)
-
-    def _printed(self, kernel: Kernel, prints: Prints, start: tf.Tensor, values: Values) -> tf.Tensor:
-        """Runs the segment again: compiled up to the first step that prints, and as a graph to the last."""
-
-        def repeat() -> tf.Tensor:
-            before = kernel(self._operands(kernel.plan, start, prints.first, values))
-            there = {
-                slot: before.outputs[slot] for slot in values if slot in before.outputs
-            } | before.variables
-            count = prints.last + 1 - prints.first
-            results = kernel.as_graph(self._operands(kernel.plan, start + prints.first, count, there))
-            return after(tf.nest.flatten(results), tf.constant(True))
-
-        return tf.cond(prints.last >= 0, repeat, lambda: tf.constant(False))
 
 
 class _BackwardDriver(_Driver):
@@ -147,9 +134,7 @@ class ForwardSegments(_Segments):
         recurrence, inputs, size = self.recurrence, self._padded(operands.values), self.schedule.segment
         step, steps, stops = recurrence.step, inputs[LENGTH], recurrence.stops
         specs = tf.nest.map_structure(spec_of, kernel_for(self.segment).function.structured_outputs.outputs)
-        shapes = {
-            s: spec.shape.as_list() if spec.shape.is_fully_defined() else None for s, spec in specs.items()
-        }
+        shapes = known_shapes(specs)
         extent = Extent(steps, _segments(steps, size), emitter.target, chunk=size, grows=stops)
         invariants = {slot: spec.shape for slot, spec in recurrence.checkpoint_specs.items()}
         accumulation = Accumulation(recurrence.accumulators, specs, shapes, inputs, extent, invariants)

@@ -15,7 +15,7 @@ from loopgrad._engines.accumulators.basic import Accumulator, Audit, Extent
 from loopgrad._engines.loop import LoopEngine, Workload
 from loopgrad._engines.slicing import result_shapes, step_inputs
 from loopgrad._engines.sweep.columns import Blocks
-from loopgrad._ir.slots import LENGTH, REPLICA
+from loopgrad._ir.slots import FIRST, INDEX, LENGTH, REPLICA
 from loopgrad._ir.step import Step
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.target import Target
@@ -40,6 +40,8 @@ class Sweep(LoopEngine):
     replicas: int | None = None
     # The inputs that are the first values of counters, each with what a step adds to it.
     counters: FrozenDict[str, int] = dataclasses.field(default_factory=FrozenDict)
+    # For one segment of a loop, the most slices. They make whole chunks, from the input FIRST on.
+    segment: int | None = None
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -49,27 +51,41 @@ class Sweep(LoopEngine):
     def inputs(self) -> frozenset[str]:
         # Where the length is not known, XLA takes it from a shape.
         measured = self.sliced if self.length is None else frozenset()
-        return super().inputs | measured | {LENGTH, REPLICA, *(a.source for a in self.accumulators)}
+        return super().inputs | measured | {LENGTH, FIRST, REPLICA, *(a.source for a in self.accumulators)}
 
     def workload(self, target: Target) -> Workload:
         steps = None if self.length is None else -(-self.length // (self.chunk or 1))
         needs_length = self.chunk is not None or any(a.stacks for a in self.accumulators)
-        sized_late = steps is None and needs_length and not self.sliced
+        sized_late = steps is None and needs_length and not (self.sliced or self.segment)
         obstacle = "the count is a tensor, and XLA needs its value" if sized_late else None
-        return Workload(self.accumulators, steps, self.whole.order > 0, obstacle)
+        return Workload(
+            self.accumulators,
+            steps,
+            self.whole.order > 0,
+            obstacle,
+            may_print=bool(self.segment) and self.has_forward,
+        )
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         inputs = operands.values
         length: Count = inputs[LENGTH] if self.length is None else self.length
         sliced = sorted(self.sliced.intersection(inputs))
-        if self.length is None and sliced and emitter.mode == Mode.COMPILED:
+        if self.length is None and sliced and emitter.mode == Mode.COMPILED and not self.segment:
             length = dimension(inputs[sliced[0]], 0)  # XLA knows shapes, and would compile again for a value.
         stride = self.chunk or 1
         chunks, rest = length // stride, length % stride
         first, count, last = 0, chunks, smaller(rest, 1)
         blocks = self._blocks(inputs, emitter)
-        width = blocks.width if blocks else None
-        extent = Extent(length, chunks + last, emitter.target, self.chunk, emitter.xla, width)
+        extent = Extent(
+            length=self.segment or length,
+            steps=self.segment // stride if self.segment else chunks + last,
+            target=emitter.target,
+            chunk=self.chunk,
+            xla=emitter.xla,
+            block=blocks.width if blocks else None,
+            in_flight=emitter.steps_in_flight(self.steps),
+            first=inputs.get(FIRST),
+        )
         if self.replicas:
             first, count, last = _share(inputs[REPLICA], self.replicas, chunks, last)
         # Under XLA, a chunk that never runs must still have a shape.
@@ -89,7 +105,9 @@ class Sweep(LoopEngine):
         ) -> Any:
             def run(i: tf.Tensor, totals: Totals, effects: Effects) -> tuple[Totals, Effects]:
                 index = (offset + i) * stride
-                values = step_inputs(inputs, self.sliced & step.inputs, index, size)
+                values = step_inputs(accumulation.inputs, self.sliced & step.inputs, index, size)
+                if FIRST in values:
+                    index = values[INDEX] = index + values[FIRST]
                 for slot in step.inputs.intersection(self.counters):
                     values[slot] += tf.cast(index, values[slot].dtype) * self.counters[slot]
                 outputs, effects = emitter.run(step, values | {s: t[i] for s, t in staged.items()}, effects)
@@ -113,12 +131,20 @@ class Sweep(LoopEngine):
                 functools.partial(run_block, blocks),
                 (0, totals, effects),
             )
+        elif self.segment and emitter.xla:
+            _, totals, effects = accumulation.loop_over_varying_inputs(
+                lambda is_due, *_: is_due,
+                lambda _, *state: (False, *repeat(self.whole, count, first, self.chunk, {}, *state)),
+                (True, totals, effects),
+            )
         elif self.length != 0:
             totals, effects = repeat(self.whole, count, first, self.chunk, {}, totals, effects)
         if self.short is not None:
             totals, effects = repeat(self.short, last, chunks, short_size, {}, totals, effects)
         outputs = accumulation.finish(totals)
-        return Results.of(outputs, effects) if self.has_forward else Results(outputs, verdict=effects.verdict)
+        # The next segment of a derivative too has to find the variables as this one leaves them.
+        is_whole = self.has_forward or self.segment
+        return Results.of(outputs, effects) if is_whole else Results(outputs, verdict=effects.verdict)
 
     def _blocks(self, inputs: Values, emitter: Emitter) -> Blocks | None:
         if not (emitter.xla and self.length) or self.chunk or self.replicas or emitter.target.on_gpu:

@@ -14,6 +14,7 @@ from loopgrad._base import tf_private
 from loopgrad._base.tensors import Values
 from loopgrad._engines.accumulators.gradients import for_gradients, gradients_from, worth_patching
 from loopgrad._engines.loop import Launch, Loop, Summary
+from loopgrad._engines.sweep import segments
 from loopgrad._engines.sweep.engine import Sweep
 from loopgrad._ir.slots import REPLICA
 from loopgrad._ir.step import cotangent_slot
@@ -30,21 +31,26 @@ from loopgrad._tracing.trace import TracedStep
 class SweepOp(Loop):
     sweep: Sweep
     strategy: tf.distribute.Strategy | None
+    # The number of slices in a compiled segment, if it runs in those.
+    segment: int | None = None
 
     @property
     def engine(self) -> Sweep:
         return self.sweep
 
     def first_plan(self, inputs: Values) -> Plan | None:
+        if self.segment:
+            return self.launcher.plan(*segments.segment_of(self.sweep, self.segment, inputs))
         return None if self.strategy else self.launcher.plan(self.sweep, Operands(inputs))
 
     def __call__(self, inputs: Values) -> Results:
         return self.bind(inputs, self.compute(inputs), self.backward)
 
     def summary(self, history: Sequence[Launch]) -> Summary:
-        sweep, steps = self.sweep, history[0].workload.steps
+        sweep, steps = self.sweep, self.sweep.workload(self.launcher.options.target).steps
         backward = (launch.workload for launch in history if launch.workload.is_backward)
         plan = "one slice a step" if sweep.chunk is None else f"chunks of {sweep.chunk:,}"
+        plan += f", in compiled segments of {self.segment:,} slices" if self.segment else ""
         if any(sweep.accumulators[0] in workload.accumulators for workload in backward):
             return Summary(f"{plan}, gradient accumulated in the forward pass", steps, 0)
         return Summary(f"{plan}, each recomputed for the gradient", steps, steps)
@@ -97,10 +103,12 @@ class SweepOp(Loop):
             audits=audits,
             has_forward=with_forward,
         )
-        return SweepOp(traced, self.launcher, pulled, self.strategy)
+        return SweepOp(traced, self.launcher, pulled, self.strategy, self.segment)
 
     def unchecked(self, inputs: Values) -> Results:
         """The results on this device, before the verdict and the audits are acted on."""
+        if self.segment:
+            return segments.run(self.launcher, self.sweep, self.segment, inputs)
         return self.launcher.kernel(self.sweep, Operands(inputs)).unchecked(Operands(inputs))
 
     def compute(self, inputs: Values) -> Results:

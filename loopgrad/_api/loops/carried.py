@@ -1,0 +1,110 @@
+"""Runs a traced loop that has a carry, on the engine that suits it."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+import tensorflow as tf
+
+from loopgrad._api.loops import lists, sizing
+from loopgrad._api.loops.arrays import ArrayLeaf, is_only_written
+from loopgrad._api.loops.recognition import Recognition, Scan
+from loopgrad._base import tf_private
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import Values
+from loopgrad._engines import call_sites
+from loopgrad._engines.accumulators.basic import Stack, Sum
+from loopgrad._engines.loop import Launcher, Options
+from loopgrad._engines.recurrence.recurrence import Recurrence
+from loopgrad._engines.sweep.engine import Sweep
+from loopgrad._engines.sweep.fusion import FusingSweepOp
+from loopgrad._ir import sizes
+from loopgrad._ir.slots import CONDITION
+from loopgrad._planning.schedule import MOST_STEPS
+from loopgrad._tracing.trace import TracedStep
+
+
+def is_compiled(options: Options) -> bool:
+    """Whether XLA is certain to run a loop that is called now."""
+    return options.jit_compile is True or tf_private.in_xla_context()
+
+
+def carries_of(
+    traced: TracedStep, slots: Iterable[str], arrays: Mapping[str, ArrayLeaf]
+) -> tuple[tuple[str, ...], dict[str, ArrayLeaf]]:
+    """The loop variables that the body changes, and the arrays among them that it only writes."""
+    carries = tuple(slot for slot in slots if traced.step.source_of(slot) != slot)
+    return carries, {s: leaf for s, leaf in arrays.items() if s in carries and is_only_written(traced, s)}
+
+
+@dataclasses.dataclass
+class Carried:
+    scan: Scan
+    options: Options
+    # The arrays that stay out of the checkpoints.
+    unstored: dict[str, ArrayLeaf]
+    # By its name, the initial shape and the invariant of each carry whose shape may change.
+    changed_shapes: dict[str, tuple[tf.TensorShape, tf.TensorShape]]
+
+    def recognised(self, first_condition: tf.Tensor) -> Recognition:
+        """For a step that has the output CONDITION."""
+        scan = dataclasses.replace(self.scan, inputs=self.scan.inputs | {CONDITION: first_condition})
+        return Recognition(scan, self.options.target, is_compiled(self.options))
+
+    def dense_lists(self, scan: Scan) -> dict[str, tf.TensorSpec]:
+        """The lists that the loop is to take as dense tensors, which XLA can."""
+        is_certain, found = is_compiled(self.options), {}
+        steps = 0 if tf.is_tensor(scan.length) or scan.length == MOST_STEPS else scan.length
+        for slot, leaf in self.unstored.items():
+            is_list = slot in scan.carries and scan.inputs[slot].dtype == tf.variant
+            spec = leaf.dense_spec() if is_list and (is_certain or self.options.jit_compile) else None
+            # A long list that is mostly left empty takes next to no memory.
+            if spec and (
+                is_certain
+                or spec.shape[0] <= 2 * steps
+                or sizes.size(spec) <= self.options.target.cpu_working_bytes
+            ):
+                found[slot] = spec
+        return found
+
+    def run(self, scan: Scan, checkpoints: int | str, reverse: bool = False) -> Values:
+        """Run `self.scan`, or what that has been recognised as."""
+        notes = [
+            f"{name} changes shape from {initial}; its derived invariant is {invariant}."
+            for name, (initial, invariant) in self.changed_shapes.items()
+        ]
+        length, step = None if tf.is_tensor(scan.length) else scan.length, scan.traced.step
+        is_independent = CONDITION not in step.output_specs and set(scan.carries) <= set(scan.counters)
+        # As a recurrence, it runs in segments also where another dimension than the length is unknown.
+        if (
+            scan is not self.scan
+            and is_independent
+            and (length is not None or not (scan.sliced or scan.stacked))
+        ):
+            accumulators = *map(Stack, scan.stacked), *map(Sum, scan.summed)
+            sweep = Sweep(step, None, accumulators, scan.sliced, length, None, counters=scan.counters)
+            op = FusingSweepOp((scan.traced,), Launcher(self.options), sweep, None)
+            return call_sites.run(
+                sizing.planned_sweep(lambda _: op, scan.inputs, None, self.options), scan.inputs
+            )
+        arrays = {slot: leaf.array for slot, leaf in self.unstored.items() if slot in scan.carries}
+        recurrence = Recurrence(
+            step=step,
+            carries=scan.carries,
+            stacked=scan.stacked,
+            summed=scan.summed,
+            sliced=scan.sliced,
+            length=length,
+            reverse=reverse,
+            unstored=frozenset(arrays),
+            growing=FrozenDict({slot: array.dtype for slot, array in arrays.items() if array.dynamic_size}),
+            changes_shape=bool(notes),
+            dense=FrozenDict(self.dense_lists(scan)),
+        )
+        inputs = scan.inputs | {
+            s: lists.as_tensor(scan.inputs[s], spec) for s, spec in recurrence.dense.items()
+        }
+        loop = sizing.planned_recurrence(
+            recurrence, scan.traced, inputs, checkpoints, self.options, is_compiled(self.options)
+        )
+        outputs = call_sites.run(loop, inputs, notes)
+        return outputs | {slot: lists.as_list(outputs[slot]) for slot in recurrence.dense}

@@ -1,0 +1,119 @@
+"""Runs a sweep as a graph which calls one compiled kernel for each segment, whatever the length."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Count, Values, larger, nonempty, spec_of, with_length
+from loopgrad._emitting.emitter import Emitter
+from loopgrad._emitting.frame import Effects
+from loopgrad._engines.accumulation import Accumulation, Totals
+from loopgrad._engines.accumulators.basic import Extent
+from loopgrad._engines.loop import Launcher
+from loopgrad._engines.prints import printed
+from loopgrad._engines.slicing import known_shapes
+from loopgrad._engines.sweep.engine import Sweep
+from loopgrad._ir.slots import FIRST, LENGTH
+from loopgrad._ir.step import Step
+from loopgrad._runtime.compiling import Request
+from loopgrad._runtime.kernel import kernel_for
+from loopgrad._runtime.operands import Operands, Results
+from loopgrad._runtime.plan import Engine, Plan
+
+
+def segment_of(sweep: Sweep, rows: int, inputs: Values) -> tuple[Sweep, Operands]:
+    """The engine of one segment, and the specs of what it is given in a loop that has these inputs."""
+    whole = sweep.whole.trimmed((*sweep.whole.writes, *(a.source for a in sweep.accumulators)))
+    blocks = {slot: with_length(rows, inputs[slot]) for slot in sweep.sliced if slot in inputs}
+    scalars = dict.fromkeys((FIRST, LENGTH), tf.TensorSpec([], tf.int32))
+    engine = dataclasses.replace(sweep, whole=whole, short=None, length=None, segment=rows)
+    return engine, Operands(inputs | blocks | scalars)
+
+
+def run(launcher: Launcher, sweep: Sweep, rows: int, inputs: Values) -> Results:
+    """The results, with the verdict among them."""
+    plan = launcher.kernel(*segment_of(sweep, rows, inputs)).plan
+    driver = SweepSegments(dataclasses.replace(sweep, length=None), plan, rows)
+    operands = Operands(inputs if sweep.length is None else inputs | {LENGTH: tf.constant(sweep.length)})
+    options = launcher.options
+    results = kernel_for(Plan.of(driver, operands, options.target, Request(), options.name)).unchecked(
+        operands
+    )
+    for accumulator in sweep.accumulators:
+        if accumulator.stacks and not tf.executing_eagerly():
+            stack = results.outputs[accumulator.slot]
+            stack.set_shape(with_length(sweep.length, stack).shape)
+    return results
+
+
+@dataclasses.dataclass(frozen=True)
+class SweepSegments(Engine):
+    """A short last chunk has another shape for each length, so it runs as a graph."""
+
+    sweep: Sweep
+    segment: Plan
+    rows: int
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.sweep.steps
+
+    @property
+    def inputs(self) -> frozenset[str]:
+        return self.sweep.inputs
+
+    @property
+    def any_length(self) -> frozenset[str]:
+        return self.sweep.sliced
+
+    def emit(self, operands: Operands, emitter: Emitter) -> Results:
+        sweep, inputs, kernel = self.sweep, operands.values, kernel_for(self.segment)
+        stride, like = sweep.chunk or 1, kernel.function.structured_outputs
+        length = inputs[LENGTH] // stride * stride
+        sliced = {slot: nonempty(inputs[slot], 0) for slot in sorted(sweep.sliced.intersection(inputs))}
+        count = larger((length - 1) // self.rows + 1, 1)
+        specs = tf.nest.map_structure(spec_of, like.outputs)
+        accumulation = Accumulation(
+            [each.of_segments() for each in (*sweep.accumulators, *sweep.audits)],
+            specs,
+            known_shapes(specs),
+            inputs,
+            Extent(length, count, emitter.target, chunk=self.rows),
+        )
+
+        def run_segment(number: tf.Tensor, totals: Totals, effects: Effects) -> tuple[Totals, Effects]:
+            start = number * self.rows
+
+            def operands(skipped: Count, steps: Count, values: Values) -> Operands:
+                """Rows beyond a tensor's end repeat its last, and are never used."""
+                first = start + skipped * stride
+                indices = tf.clip_by_value(first + tf.range(self.rows), 0, tf.maximum(length - 1, 0))
+                blocks = {slot: tf.gather(tensor, indices) for slot, tensor in sliced.items()}
+                return Operands(inputs | blocks | values | {FIRST: first, LENGTH: steps * stride})
+
+            # After a failed check, the other segments take no steps.
+            steps = tf.minimum(length - start, self.rows) // stride * tf.cast(effects.verdict[0], tf.int32)
+            results = kernel.unchecked(operands(0, steps, effects.variables))
+            results = printed(kernel, results, operands, effects.variables)
+            verdict = effects.while_valid(results.verdict[0] if results.verdict else tf.constant(True))
+            effects = effects._replace(variables=effects.variables | results.variables, verdict=(verdict,))
+            return accumulation.add(totals, results.outputs, start), effects
+
+        effects = emitter.first_effects(self.steps, inputs, False)._replace(verdict=(tf.constant(True),))
+        totals, effects = accumulation.repeat(count, run_segment, accumulation.start, effects)
+        results = Results({}, effects.variables, verdict=effects.verdict)
+        if sweep.short is None:
+            return self._finished(results, accumulation.finish(totals))
+        rest = {slot: inputs[slot][length:] for slot in sliced}
+        rest |= {FIRST: length, LENGTH: inputs[LENGTH] - length}
+        last = sweep.emit(Operands(inputs | rest | effects.variables), emitter)
+        stacks = [each.slot for each in sweep.accumulators if each.stacks]
+        others = {slot: tensor for slot, tensor in last.outputs.items() if slot not in stacks}
+        outputs = accumulation.finish(accumulation.add(totals, others, length))
+        outputs |= {slot: tf.concat([outputs[slot], last.outputs[slot]], 0) for slot in stacks}
+        return self._finished(results._replace(variables=last.variables), outputs)
+
+    def _finished(self, results: Results, outputs: Values) -> Results:
+        return results._replace(
+            outputs=outputs, variables=results.variables if self.sweep.has_forward else {}
+        )

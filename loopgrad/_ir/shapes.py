@@ -1,0 +1,67 @@
+"""Finds the values whose shapes, although unknown while tracing, a loop's steps do not change."""
+
+from collections.abc import Collection
+
+from loopgrad._ir import ops, slices
+from loopgrad._ir.program import Node, Program
+from loopgrad._ir.step import Step
+
+# The values of their integer inputs have no say in their shapes. Nor have those of elementwise ops.
+_BY_SHAPES_ALONE = (
+    "GatherNd",
+    "OneHot",
+    "ResourceGather",
+    "SparseSoftmaxCrossEntropyWithLogits",
+    "TensorListGetItem",
+)
+# Their shapes depend on data, or they may make a carry longer or shorter at each step.
+_RESIZING = ("ListDiff", "MirrorPad", "Pad", "PadV2", "Range", "Slice", "SplitV")
+
+
+def unsteady(step: Step, moving: Collection[str]) -> set[str]:
+    """The values that may have another shape in each step. The `moving` inputs change from step to step."""
+    program = step.program
+    inputs, outputs = dict(zip(program.labels, program.inputs)), dict(zip(step.outputs, program.outputs))
+    varying, found = {inputs[slot] for slot in moving if slot in inputs}, set[str]()
+    while True:
+        for node in program.nodes:
+            if not found.isdisjoint(node.inputs) or _resizes(node, program, varying):
+                found |= {
+                    name for name, spec in zip(node.outputs, node.specs) if not spec.shape.is_fully_defined()
+                }
+            changing = found if ops.has(node, ops.MEASURES) else found | varying
+            if node.kind not in (ops.Kind.PURE, ops.Kind.READ) or not changing.isdisjoint(node.inputs):
+                varying.update(node.outputs)
+        carried = {inputs[slot] for slot in moving if outputs.get(slot) in found}
+        carried |= {inputs[slot] for slot in step.writes if not step.specs[slot].shape.is_fully_defined()}
+        if carried <= found:
+            return found
+        found |= carried
+
+
+def _resizes(node: Node, program: Program, varying: set[str]) -> bool:
+    """Whether the op may give another shape although its inputs keep theirs, or may add to a length."""
+    if ops.has(node, ops.ELEMENTWISE) or node.type in _BY_SHAPES_ALONE:
+        return False
+    if node.bodies or node.type in _RESIZING or ops.facts_of(node.type).dtypes == ops.NONE:
+        return not ops.has(node, ops.FACTORISES | ops.PASSES_THROUGH)
+    if node.type == "GatherV2":
+        return node.inputs[2] in varying
+    shape = program.value_specs[node.inputs[0]].shape if node.inputs else None
+    if node.type == "StridedSlice":
+        length = program.value_specs[node.inputs[1]].shape[0]
+        if shape is None or shape.rank is None or length is None:
+            return True
+        ranges = [cut for cut in slices.cuts(node.attrs, shape.rank, length) if not cut.single]
+        strides = program.constant(node.inputs[3])
+        return strides is None or any(
+            node.specs[0].shape[cut.result_axis] is None
+            and not (cut.from_start and cut.to_end and abs(strides[cut.position]) == 1)
+            for cut in ranges
+        )
+    if node.type == "ConcatV2":
+        axis = program.constant(node.inputs[-1])
+        return axis is None or node.specs[0].shape.rank is None or node.specs[0].shape[int(axis)] is None
+    # A random op's other integers are its seed.
+    sizing = node.inputs[:1] if ops.has(node, ops.RANDOM) else node.inputs
+    return any(name in varying and program.value_specs[name].dtype.is_integer for name in sizing)

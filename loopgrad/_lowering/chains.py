@@ -1,0 +1,38 @@
+"""Cuts long chains of elementwise ops.
+
+XLA's CPU code repeats such a chain within each result that it leads to. With a gradient for each of many
+variables, the code and the time to compile it grow with the square of their number.
+"""
+
+import collections
+
+from loopgrad._ir import ops
+from loopgrad._ir.program import Program
+from loopgrad._lowering import pins
+from loopgrad._planning.target import Target
+
+
+def cut(program: Program, target: Target) -> Program:
+    """The program with a pin after each `longest_chain` ops, if XLA would repeat many."""
+    repeated, _ = _chains(program, len(program.nodes) + 1)
+    if repeated < target.repeated_ops:
+        return program
+    return pins.behind_pins(program, _chains(program, target.longest_chain)[1])
+
+
+def _chains(program: Program, longest: int) -> tuple[int, set[str]]:
+    """With chains cut at this length: how many more ops the results hold than the program, and the cuts."""
+    uses = collections.Counter(name for node in program.nodes for name in set(node.inputs))
+    chains: dict[str, frozenset[str]] = collections.defaultdict(frozenset)
+    ends, cuts = list(program.outputs), set()
+    for node in program.nodes:
+        if not ops.has(node, ops.ELEMENTWISE | ops.RESHAPES) or node.type == ops.PIN:
+            ends += node.inputs
+            continue
+        name, own = node.outputs[0], () if ops.has(node, ops.ALIASES) else (node.name,)
+        chain = frozenset(own).union(*(chains[operand] for operand in node.inputs))
+        if len(chain) >= longest and uses[name] > 1 and node.specs[0].dtype.is_floating:
+            cuts.add(name)
+        else:
+            chains[name] = chain
+    return sum(len(chains[name]) for name in set(ends)) - len(program.nodes), cuts

@@ -1,0 +1,41 @@
+"""A `PIN` node makes XLA's CPU code compute a value once, and not again within whatever uses it."""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+
+import tensorflow as tf
+
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._ir import ops
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Node, Program
+
+
+def behind_pins(program: Program, names: Collection[str]) -> Program:
+    def rewrite(node: Node) -> Iterator[Node]:
+        is_computed_once = node.type in (ops.PIN, "Const") or ops.has(node, ops.PRODUCT)
+        loose = {
+            name: spec
+            for name, spec in zip(node.outputs, node.specs)
+            if name in names and spec.dtype.is_floating and not is_computed_once
+        }
+        outputs = tuple(f"{name} loose" if name in loose else name for name in node.outputs)
+        yield dataclasses.replace(node, outputs=outputs) if loose else node
+        for name, spec in loose.items():
+            pin = Node(f"{name} pin", ops.PIN, Kind.PURE, FrozenDict(), (f"{name} loose",), (name,), (spec,))
+            yield dataclasses.replace(pin, expansion=lambda _, tensor: [computed_once(tensor)])
+
+    return program.rewritten(rewrite)
+
+
+def computed_once(tensor: tf.Tensor) -> tf.Tensor:
+    """Hand `tensor` through a loop that takes no step, which XLA cannot tell and does not fuse across.
+
+    An optimization barrier would not do: older releases remove it before they fuse.
+    """
+
+    def never(tensor: tf.Tensor) -> tf.Tensor:
+        first = tf.reduce_sum(tf.reshape(tensor, [-1])[:1])
+        return (first < 0) & (first > 0)
+
+    return tf.while_loop(never, lambda tensor: [-tensor], [tensor], parallel_iterations=1)[0]
