@@ -34,6 +34,7 @@ bench: .venv/.dev
 	$(BIN)/pytest benchmarks/suite.py -v --benchmark-columns=min,median,max
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.everyday
+	$(BIN)/python -m benchmarks.unchanged
 
 # Runs the notebooks at full size, and saves their outputs in them.
 notebooks: .venv/.dev

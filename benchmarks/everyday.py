@@ -3,9 +3,6 @@
 python -m benchmarks.everyday [--small] [NAME ...]
 """
 
-import argparse
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,25 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 import loopgrad
+from benchmarks import pairs
 from benchmarks.frameworks import CUBIC, SOFTENING
-from loopgrad._tools.tables import Table
-
-Call = Callable[[], Any]
-
-
-def _gradient(loss: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, known: bool = True) -> Call:
-    @tf.function(autograph=False, input_signature=[tf.TensorSpec(x.shape if known else [None, *x.shape[1:]])])
-    def gradient(x: tf.Tensor) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            value = loss(x)
-        return tf.convert_to_tensor(tape.gradient(value, x))
-
-    return partial(gradient, x)
-
-
-def _normal(*shape: int) -> tf.Tensor:
-    return tf.random.stateless_normal(shape, [0, len(shape)])
+from benchmarks.pairs import Call, gradient_of, normal
 
 
 def wave(trait: str, lib: Any, small: bool) -> Call:
@@ -57,7 +38,7 @@ def wave(trait: str, lib: Any, small: bool) -> Call:
         _, u, _, *rows = lib.while_loop(lambda i, *_: i < steps, body, (0, field, field, *rows))
         return tf.add_n([tf.reduce_sum(tf.square(y)) for y in (u, *(array.stack() for array in rows))])
 
-    return _gradient(loss, _normal(side, side))
+    return gradient_of(loss, normal(side, side))
 
 
 def energy(known: bool, lib: Any, small: bool) -> Call:
@@ -74,7 +55,7 @@ def energy(known: bool, lib: Any, small: bool) -> Call:
 
         return tf.while_loop(lambda i, _: i < tf.shape(points)[0], body, (0, 0.0), parallel_iterations=1)[1]
 
-    return _gradient(loss, _normal(200 if small else 8192, 3), known)
+    return gradient_of(loss, normal(200 if small else 8192, 3), known)
 
 
 def paths(lib: Any, small: bool) -> Call:
@@ -89,13 +70,13 @@ def paths(lib: Any, small: bool) -> Call:
             tf.square(lib.while_loop(lambda i, _: i < steps, body, (0, tf.ones([count])))[1])
         )
 
-    return _gradient(loss, 1 + 0.1 * _normal(count))
+    return gradient_of(loss, 1 + 0.1 * normal(count))
 
 
 def kalman(lib: Any, small: bool) -> Call:
     """A Kalman filter's log-likelihood, with a Cholesky factorisation at each step."""
     steps, size = (12, 2) if small else (2048, 8)
-    observations, eye = _normal(steps, size, 1), tf.eye(size)
+    observations, eye = normal(steps, size, 1), tf.eye(size)
 
     def loss(noise: tf.Tensor) -> tf.Tensor:
         transition = 0.8 * eye + 0.05 * noise
@@ -111,7 +92,7 @@ def kalman(lib: Any, small: bool) -> Call:
 
         return lib.while_loop(lambda i, *_: i < steps, body, (0, tf.zeros([size, 1]), eye, 0.0))[3]
 
-    return _gradient(loss, _normal(size, size))
+    return gradient_of(loss, normal(size, size))
 
 
 def padded_fit(lib: Any, small: bool) -> Call:
@@ -150,44 +131,5 @@ CASES: dict[str, Callable[[Any, bool], Call]] = {
 }
 
 
-def _seconds(call: Call) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def measure(names: list[str], small: bool = False, repeats: int = 5) -> Table:
-    """All the calls take turns, so that a busy moment of the machine falls on each alike."""
-    calls = {(name, lib): CASES[name](lib, small) for name in names for lib in (loopgrad, tf)}
-    first = {key: _seconds(call) for key, call in calls.items()}
-    profiles = {key: loopgrad.profile(call) for key, call in calls.items()}
-    rounds = [{key: _seconds(call) for key, call in calls.items()} for _ in range(repeats)]
-    rows = []
-    for name in names:
-        keys = (name, tf), (name, loopgrad)
-        plain, ours = (statistics.median(times[key] for times in rounds) for key in keys)
-        expected, found = (profiles[key].result for key in keys)
-        megabytes = (f"{profiles[key].peak_host_bytes / 1e6:.0f}" for key in keys)
-        error = float(tf.norm(found - expected) / tf.norm(expected))
-        figures = f"{plain:.3f}", f"{ours:.3f}", f"{plain / ours:.2f}x", *megabytes, f"{first[keys[1]]:.1f}"
-        rows.append((name, *figures, f"{error:.0e}"))
-    columns = (
-        "Loop",
-        "Plain, s",
-        "loopgrad, s",
-        "Speed-up",
-        "Plain, MB",
-        "loopgrad, MB",
-        "First call, s",
-        "Error",
-    )
-    return Table(columns, rows, "<>>>>>>>")
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.everyday", description=__doc__)
-    parser.add_argument("names", nargs="*", help="run only the loops whose names have one of these words")
-    parser.add_argument("--small", action="store_true")
-    args = parser.parse_args()
-    chosen = [name for name in CASES if not args.names or any(word in name for word in args.names)]
-    print(measure(chosen, args.small).text())
+    pairs.main(CASES, "everyday", __doc__)

@@ -1,6 +1,7 @@
 """Differentiate TensorFlow loops in a small fraction of the memory."""
 
 from loopgrad import keras, losses
+from loopgrad._api.converting.convert import convert
 from loopgrad._api.custom.defun import defun
 from loopgrad._api.custom.numpy_op import numpy_op
 from loopgrad._api.custom.override import override_gradients
@@ -8,7 +9,7 @@ from loopgrad._api.custom.recompute import recompute
 from loopgrad._api.loops.reduce import map_loop, reduce_loop
 from loopgrad._api.loops.scan import scan
 from loopgrad._api.loops.while_loop import while_loop
-from loopgrad._base.errors import GradientCheckError, LoopgradError
+from loopgrad._base.errors import GradientCheckError, LoopgradError, LoopgradWarning
 from loopgrad._tools.checking.check import check_gradients
 from loopgrad._tools.explain import Explanation, explain
 from loopgrad._tools.profiling.compare import Comparison, compare
@@ -21,9 +22,11 @@ __all__ = [
     "Explanation",
     "GradientCheckError",
     "LoopgradError",
+    "LoopgradWarning",
     "Profile",
     "check_gradients",
     "compare",
+    "convert",
     "defun",
     "explain",
     "keras",

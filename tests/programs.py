@@ -1,8 +1,12 @@
 """A small program for each differentiable public function."""
 
+import dataclasses
+
 import numpy as np
 import tensorflow as tf
 from harness import REDUCERS, Plain, normal
+
+from loopgrad._planning.target import Target, thresholds_of
 
 
 def reduce_loop(lib, x, w):
@@ -36,6 +40,21 @@ def while_loop(lib, x, w):
     )
 
 
+def convert(lib, x, w):
+    def looped(x):
+        total, h = x[0, 0], x[0]
+        for row in x:
+            h = tf.sin(h * w[0] + row)
+            total += h[1]
+        return total, tf.map_fn(lambda row: tf.cos(row * h), x)
+
+    if lib is Plain:
+        return looped(x)
+    # The loops are too small to matter.
+    with thresholds_of(dataclasses.replace(Target.current(), converted_bytes=0)):
+        return lib.convert(looped, strict=True)(x)
+
+
 def recompute(lib, x, w):
     return lib.recompute(lambda rows, scale: tf.tanh(rows @ w) * scale)(x, scale=2.0)
 
@@ -64,5 +83,15 @@ def numpy_op(lib, x, w):
     return lib.numpy_op(lambda z: np.sin(z), lambda inputs, y, dy: dy * np.cos(inputs[0]))(x @ w)
 
 
-PROGRAMS = [reduce_loop, scalar_sum, map_loop, scan, while_loop, recompute, defun, override_gradients]
+PROGRAMS = [
+    reduce_loop,
+    scalar_sum,
+    map_loop,
+    scan,
+    while_loop,
+    convert,
+    recompute,
+    defun,
+    override_gradients,
+]
 ARGUMENTS = normal(7, 2), normal(2, 2)

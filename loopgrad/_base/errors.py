@@ -22,3 +22,7 @@ class UnsupportedError(LoopgradError, NotImplementedError):
 
 class GradientCheckError(LoopgradError, AssertionError):
     """A gradient disagrees with finite differences."""
+
+
+class LoopgradWarning(UserWarning):
+    """The result is right, but costs more than was asked for."""

@@ -28,7 +28,8 @@ _ATTRIBUTES = {
     "ForwardAccumulator": "_watch _pop_accumulator _push_accumulator",
     "FuncGraph": "captures deferred_external_captures external_captures function_captures "
     "mark_as_unsaveable outer_graph saving_errors variables",
-    "Graph": "_get_function _override_gradient_function _get_control_flow_context _set_control_flow_context",
+    "Graph": "_add_function_recursive _get_function _override_gradient_function "
+    "_get_control_flow_context _set_control_flow_context",
     "Operation": "_update_input",
     "Registry": "register",
     "ag_ctx": "ControlStatusCtx Status",
@@ -40,7 +41,9 @@ _ATTRIBUTES = {
     "context": "context anonymous_name",
     "control_flow_ops": "XLAControlFlowContext",
     "control_flow_util": "GraphOrParentsInXlaContext IsInXLAContext",
+    "custom_gradient": "_graph_mode_decorator",
     "forwardprop_util": "pack_tangents push_forwardprop_state",
+    "function_context": "make_function_context",
     "gen_xla_ops": "xla_optimization_barrier xla_dynamic_update_slice",
     "gradients_util": "PossibleTapeGradientTypes POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER _GradientsHelper",
     "handle_data_util": "get_resource_handle_data copy_handle_data set_handle_data",
@@ -56,8 +59,9 @@ _ATTRIBUTES = {
     "resource_variable_ops": "variable_accessed",
     "save_context": "in_save_context",
     "tensor_util": "try_evaluate_constant",
+    "variable_utils": "convert_variables_to_tensors",
     "weak_tensor": "WeakTensor",
-    "while_v2": "_get_graph _WhileBodyGradFuncGraph",
+    "while_v2": "_build_while_op _get_graph _WhileBodyGradFuncGraph while_loop",
 }
 # Those that only instances have. A method of the class has to name each.
 _INSTANCE_ATTRIBUTES = {
@@ -87,6 +91,7 @@ try:
     from tensorflow.python.eager import cancellation, context, forwardprop_util, imperative_grad, record
     from tensorflow.python.eager.context import Context  # noqa: F401
     from tensorflow.python.eager.forwardprop import ForwardAccumulator
+    from tensorflow.python.eager.polymorphic_function import function_context
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction  # noqa: F401
     from tensorflow.python.framework import (
         composite_tensor,
@@ -104,6 +109,7 @@ try:
         cond_v2,
         control_flow_ops,
         control_flow_util,
+        custom_gradient,
         gradients_util,
         handle_data_util,
         resource_variable_ops,
@@ -112,7 +118,7 @@ try:
     from tensorflow.python.ops.parallel_for import control_flow_ops as pfor
     from tensorflow.python.ops.tensor_array_ops import TensorArray, _EagerTensorArray, _GraphTensorArrayV2  # noqa: F401
     from tensorflow.python.saved_model import save_context
-    from tensorflow.python.util import nest
+    from tensorflow.python.util import nest, variable_utils
 except ImportError as error:
     raise _moved(error) from error
 
@@ -191,6 +197,11 @@ def _caller(function: Any) -> Any:
 def is_vectorizing() -> bool:
     """Whether `tf.vectorized_map` or a Jacobian will rewrite the ops being made."""
     return _caller(pfor._pfor_impl) is not None
+
+
+def is_under_custom_gradient() -> bool:
+    """Whether the ops being made belong to the forward function of a `tf.custom_gradient`."""
+    return _caller(custom_gradient._graph_mode_decorator) is not None
 
 
 def anonymous_variable(value: tf.Tensor) -> tf.Tensor:
@@ -429,6 +440,16 @@ def _function_named(name: str, graph: tf.Graph) -> Any:
     return function
 
 
+def copy_functions(op: tf.Operation, graph: tf.Graph) -> None:
+    """Give `graph` the functions that `op` runs."""
+    for name in function_names(op.node_def.attr):
+        graph._add_function_recursive(_function_named(name, op.graph))
+
+
+def function_names(attrs: Any) -> list[str]:
+    return [f.name for attr in attrs.values() for f in (attr.func, *attr.list.func) if f.name]
+
+
 def old_style_function(name: str, graph: tf.Graph) -> Any:
     """The `Defun` of this name, if there is one. Its name serves as the type of the op that calls it."""
     function = _function_named(name, graph)
@@ -490,6 +511,13 @@ def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
     op._update_input(position, tensor)
 
 
+def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Have all the ops that take `old` take `new`."""
+    for op in dict.fromkeys(old.consumers()):
+        for position in [i for i, operand in enumerate(op.inputs) if operand is old]:
+            replace_input(op, position, new)
+
+
 @contextlib.contextmanager
 def exported_gradient(op_type: str, rule: Callable[..., Any], prefix: str) -> Iterator[None]:
     """Give the `op_type` ops made in this scope a gradient that SavedModel exports.
@@ -502,6 +530,21 @@ def exported_gradient(op_type: str, rule: Callable[..., Any], prefix: str) -> It
     graph = tf.compat.v1.get_default_graph()
     with graph.gradient_override_map({op_type: name}), graph._override_gradient_function({op_type: rule}):
         yield
+
+
+# Every graph loop is traced by the first of these, which ends by giving its graphs to the second. The third
+# makes the part of a `tf.function`'s cache key that is no argument. Their callers look them up at each call.
+LOOP_TRACER, LOOP_BUILDER = (while_v2, "while_loop"), (while_v2, "_build_while_op")
+TRACE_KEY = (function_context, "make_function_context")
+
+
+def extended_trace_key(key: Any, more: object) -> Any:
+    return key._replace(context=key.context._replace(xla_context_id=(key.context.xla_context_id, more)))
+
+
+def flat_loop_variables(loop_vars: Any) -> list[Any]:
+    """One for each tensor that `tf.while_loop` makes of them."""
+    return tf.nest.flatten(variable_utils.convert_variables_to_tensors(loop_vars), expand_composites=True)
 
 
 class PrivateTraces(control_flow_ops.XLAControlFlowContext):

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -51,7 +52,11 @@ class CallSite:
 
     @functools.cached_property
     def working_bytes(self) -> int:
-        nested = [site.working_bytes for _, site in walk(self.loop.traced[0].trace.graph) if site]
+        nested = [
+            found.site.working_bytes
+            for found in find(self.loop.traced[0].trace.graph.get_operations())
+            if found.site
+        ]
         return memory.working_bytes(self.history, max(nested, default=0))
 
     def _rehearsed(self) -> list[Launch]:
@@ -130,18 +135,40 @@ def _admission(loop: Loop, inputs: Values) -> Values:
     }
 
 
-def walk(graph: tf.Graph) -> Iterator[tuple[tf.Operation, CallSite | None]]:
-    """The loops that `graph` runs: loopgrad's with their call sites, and TensorFlow's own without.
+class Found(NamedTuple):
+    """A loop, or a call of `recompute` or its like."""
 
-    It does not look into the bodies of loopgrad's loops.
-    """
-    for op in graph.get_operations():
-        if hasattr(op, "loopgrad_site"):
-            yield op, op.loopgrad_site
-        elif hasattr(op, "loopgrad_graph"):
-            yield from walk(op.loopgrad_graph)
-        elif reader.is_transparent(op):
-            if ops.has(op, ops.LOOP):
-                yield op, None
-            for inner in tf_private.subgraphs(op):
-                yield from walk(inner)
+    op: tf.Operation
+    # The calls and the control flow that it stands in, from the outermost on.
+    callers: tuple[tf.Operation, ...]
+
+    @property
+    def site(self) -> CallSite | None:
+        return getattr(self.op, "loopgrad_site", None)
+
+    @property
+    def is_plain_loop(self) -> bool:
+        return ops.has(self.op, ops.LOOP)
+
+    @property
+    def is_under_custom_gradient(self) -> bool:
+        """If so, nothing differentiates its own ops."""
+        around = (self.op, *self.callers)
+        frames = (frame for op in around for frame in op.traceback or ())
+        is_in_defun = any(getattr(op, "loopgrad_call", "") == "defun" for op in around)
+        return is_in_defun or any(frame.name == "_graph_mode_decorator" for frame in frames)
+
+
+def find(operations: Iterable[tf.Operation], callers: tuple[tf.Operation, ...] = ()) -> Iterator[Found]:
+    """The loops that these ops run, TensorFlow's own too. It does not look into the bodies of loopgrad's."""
+    for op in operations:
+        is_transparent = reader.is_transparent(op)
+        if (
+            hasattr(op, "loopgrad_site")
+            or hasattr(op, "loopgrad_call")
+            or (is_transparent and ops.has(op, ops.LOOP))
+        ):
+            yield Found(op, callers)
+        inner = [op.loopgrad_graph] if hasattr(op, "loopgrad_call") else []
+        for graph in tf_private.subgraphs(op) if is_transparent else inner:
+            yield from find(graph.get_operations(), (*callers, op))

@@ -65,3 +65,12 @@ def schedule_within(
             slope = max((last[1] - needed) // (last[0] - count), carry_bytes)
         last, count = (count, needed), max(count - -(-(needed - limit) // slope), least)
     return schedule, needed
+
+
+def equal_share(limit: int, needs: list[int]) -> int:
+    """The most that each may have, so that all fit if none takes more than it needs."""
+    for served, need in enumerate(sorted(needs)):
+        if need > (share := limit // (len(needs) - served)) or served == len(needs) - 1:
+            return share
+        limit -= need
+    return limit

@@ -40,6 +40,8 @@ class Target:
     seconds_lost_per_normal: float = 1e-8
     # In a graph, a step that holds no more than this starts while the one before it is still running.
     overlapped_step_bytes: int = 2**20
+    # `convert` leaves a loop whose steps make less than this in all.
+    converted_bytes: int = 2**18
     # A loop whose shapes change from call to call is compiled for this many of them.
     most_compiled_shapes: int = 8
 

@@ -22,6 +22,7 @@ from loopgrad._planning.target import Target
 
 # Stands for each unknown length when XLA is tried.
 _SAMPLE_LENGTH = 24
+_UNCOMPILED_INPUTS = {tf.variant: "this use of a TensorArray", tf.string: "strings", tf.resource: "a table"}
 _deferred = functools.lru_cache(64)(assertions.deferred)
 
 
@@ -135,8 +136,11 @@ def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], re
     for node, owner in nodes:
         if reason := meaning.obstacle(node, owner):
             return reason
-    if any(spec.dtype in (tf.variant, tf.string, tf.resource) for spec in specs):
-        return "XLA takes no TensorArrays, strings or tables"
+    # Otherwise they are loopgrad's own: the checkpoints of a forward pass that is a graph.
+    taken = {step.specs[slot].dtype for step in steps for slot in step.inputs if slot in step.specs}
+    for dtype, name in _UNCOMPILED_INPUTS.items():
+        if any(spec.dtype == dtype for spec in specs):
+            return f"XLA cannot take {name}" if dtype in taken else "the forward pass is not compiled"
     if any(spec.shape.rank is None for spec in specs):
         return "a rank is unknown"
     if not (request.has_admission or all(spec.shape.is_fully_defined() for spec in specs)):

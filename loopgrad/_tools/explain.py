@@ -1,18 +1,20 @@
 """`explain`: what each loop in a function will cost, without running it."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._api.converting import plain_loops
 from loopgrad._api.functions import require_function
 from loopgrad._base import source, tf_private
 from loopgrad._engines import call_sites
 from loopgrad._ir import sizes
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.units import format_bytes
-from loopgrad._tools import tensorflow_loops
+from loopgrad._tools import tensorflow_loops, unrolled
 from loopgrad._tools.tables import Report, Table
 
 _LARGEST_SHOWN = 3
@@ -29,7 +31,7 @@ class Loop:
       predicted_bytes: The working memory of the loop and its gradient, as `memory_limit` counts it.
       body_runs: How often the backward pass runs the body.
       compiled: Whether XLA runs it.
-      notes: The plan, or what is stored and what to use instead.
+      notes: The plan, or what is stored and what to use instead. They say what `convert` did with it.
     """
 
     name: str
@@ -43,9 +45,10 @@ class Loop:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation(Report):
-    """The loops of a function, in the order of their calls."""
+    """The loops of a function, in the order of their calls, and notes on what else bears on its memory."""
 
     loops: list[Loop]
+    notes: tuple[str, ...] = ()
 
     def _tables(self) -> Sequence[Table]:
         def count(value: int | None) -> str:
@@ -65,7 +68,9 @@ class Explanation(Report):
         ]
         notes = [f"{i}: {note}" for i, loop in enumerate(self.loops, 1) for note in loop.notes]
         columns = ("", "loop", "source", "steps", "predicted memory", "backward body runs", "XLA")
-        return [Table(columns, rows, "><<>>><", notes=notes or ["The function has no loops."])]
+        return [
+            Table(columns, rows, "><<>>><", notes=[*(notes or ["The function has no loops."]), *self.notes])
+        ]
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
@@ -83,16 +88,31 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     def call(*args: Any) -> None:
         fn(*args)
 
-    return Explanation(list(_loops(tf.function(call).get_concrete_function(*args).graph)))
+    graph = tf.function(call).get_concrete_function(*args).graph
+    return Explanation(list(_loops(graph)), (*_recomputed(graph), *unrolled.notes(graph)))
 
 
 def _loops(graph: tf.Graph, compiled: bool = False) -> Iterator[Loop]:
-    for op, site in call_sites.walk(graph):
-        if site is not None:
-            yield (loop := _describe(site, source.line_of(op), compiled))
-            yield from _loops(site.loop.traced[0].trace.graph, loop.compiled)
-        elif (stored := tensorflow_loops.stored(op)) or not tf_private.is_gradient_loop(op):
-            yield _describe_plain(op, stored, compiled)
+    for found in call_sites.find(graph.get_operations()):
+        if found.site is not None:
+            yield (loop := _describe(found.site, source.line_of(found.op), compiled))
+            yield from _loops(found.site.loop.traced[0].trace.graph, loop.compiled)
+        elif found.is_plain_loop:
+            stored = [] if found.is_under_custom_gradient else tensorflow_loops.stored(found.op)
+            if stored or not tf_private.is_gradient_loop(found.op):
+                yield _describe_plain(found, stored, compiled)
+
+
+def _recomputed(graph: tf.Graph) -> Iterator[str]:
+    calls = (found.op for found in call_sites.find(graph.get_operations()))
+    lines = collections.Counter(
+        source.line_of(op) for op in calls if getattr(op, "loopgrad_call", "") == "recompute"
+    )
+    for line, count in lines.items():
+        yield (
+            f"recompute at {line} ({count} call{'s' * (count > 1)}) keeps only its inputs, and runs again "
+            "for the gradient. A plain loop in it still stores all its steps then."
+        )
 
 
 def _describe(site: call_sites.CallSite, line: str, enclosed: bool) -> Loop:
@@ -111,8 +131,20 @@ def _describe(site: call_sites.CallSite, line: str, enclosed: bool) -> Loop:
     )
 
 
-def _describe_plain(op: tf.Operation, stored: list[tf.Tensor], enclosed: bool) -> Loop:
-    (name, instead), steps = tensorflow_loops.kind(op), tensorflow_loops.steps(op)
+def _advice(found: call_sites.Found, name: str) -> str:
+    for holder in (tf_private.subgraphs(found.op)[1], *found.callers):
+        if hasattr(holder, "loopgrad_left"):
+            return f"Left by convert. {holder.loopgrad_left.reason}"
+    if found.is_under_custom_gradient:
+        return "It is under a custom gradient, so there is nothing to gain."
+    convert = "loopgrad.keras.convert" if name == "Keras RNN" else "loopgrad.convert"
+    return f"Use {convert}, which needs no other change, or {tensorflow_loops.INSTEAD[name]}."
+
+
+def _describe_plain(found: call_sites.Found, stored: list[tf.Tensor], enclosed: bool) -> Loop:
+    op = found.op
+    name = "gradient of a loop" if tf_private.is_gradient_loop(op) else plain_loops.maker(op)
+    steps = plain_loops.steps(op.inputs, *tf_private.subgraphs(op))
     known = all(tensor.shape.is_fully_defined() for tensor in stored)
     each = sum(map(sizes.size, stored))
     total = each * steps if known and steps is not None else None
@@ -128,7 +160,7 @@ def _describe_plain(op: tf.Operation, stored: list[tf.Tensor], enclosed: bool) -
             )
             for tensor in stored[:_LARGEST_SHOWN]
         ),
-        f"Use {instead}.",
+        _advice(found, name),
     ]
     return Loop(
         name, source.line_of(op), steps, total, 0, enclosed or tf_private.is_compiled(op), tuple(notes)

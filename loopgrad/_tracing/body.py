@@ -99,9 +99,9 @@ def trace_step(
 def step_of(graph: tf.Graph, inputs: Values, outputs: Values, captures: Captures, xla: bool) -> TracedStep:
     """The step between these tensors of a body's graph, which is loopgrad's to change from now on."""
     tf_private.refuse_export(graph.saving_errors)
-    # Only for a loop. Within another, all the rows would be stacked at each of its steps.
-    if INDEX in inputs and not in_body.get():
-        list_reads.gather_instead(graph)
+    if INDEX in inputs:  # It is a loop.
+        is_nested = in_body.get() or getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+        list_reads.gather_instead(graph, is_nested)
     stateful = [op for op in graph.get_operations() if reader.may_have_effects(op)]
     view = View(inputs, outputs, stateful, set(stateful))
     trace = Trace(graph, view, captures, xla or tf_private.in_xla_context())

@@ -181,7 +181,7 @@ def _calls_compiled_kernel(op: tf.Operation) -> bool:
 
 def _old_style_functions(op: tf.Operation, attrs: Mapping[str, Any]) -> tuple[Any, ...]:
     """The `Defun`s that `op` runs. They are carried along whole, so they must have no effects."""
-    names = [f.name for attr in attrs.values() for f in (attr.func, *attr.list.func) if f.name]
+    names = tf_private.function_names(attrs)
     functions = [tf_private.old_style_function(name, op.graph) for name in names]
     if any(function is None or function.definition.signature.is_stateful for function in functions):
         raise refusals.refusal(op, "runs a function that loopgrad cannot see into. Move it out.")

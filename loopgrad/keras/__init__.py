@@ -1,4 +1,4 @@
-"""Keras layers that store little for their gradients."""
+"""Keras models and layers that store little for their gradients."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from loopgrad.keras import _leftovers
 
 _leftovers.register()
 
-__all__ = ["RNN", "Recompute"]
+__all__ = ["RNN", "Recompute", "convert"]
 
 try:
     import keras as _keras  # noqa: F401
@@ -24,5 +24,6 @@ except ImportError as error:
         )
 
 else:
+    from loopgrad.keras._convert import convert
     from loopgrad.keras._recompute import Recompute
     from loopgrad.keras._rnn import RNN

@@ -26,6 +26,15 @@ def _stateless_scope() -> Any:
         return scope.original_scope
 
 
+def is_stateless() -> bool:
+    return _stateless_scope() is not None
+
+
+def trainable_layers(layer: Any) -> str:
+    """For it and each sublayer, whether that is trainable."""
+    return "".join(str(int(part.trainable)) for part in layer._flatten_layers())
+
+
 def _loss_lists(layer: Any) -> list[list[tf.Tensor]]:
     if (scope := _stateless_scope()) is not None:
         return [scope.losses]

@@ -11,11 +11,12 @@ import pytest
 import tensorflow as tf
 
 import loopgrad
-from benchmarks import everyday, records, report, run, tables
+from benchmarks import everyday, records, report, run, tables, unchanged
 from benchmarks.contenders import BASELINE, CONTENDERS, DEFAULT
 from benchmarks.records import Record
 from benchmarks.runner import Case, Runner, cases, check, fails_the_run
 from benchmarks.workloads import WORKLOADS
+from loopgrad._planning.target import Target, thresholds_of
 
 PLAIN = [name for name, workload in WORKLOADS.items() if not workload.variant_of]
 
@@ -129,7 +130,11 @@ def test_the_report_is_whole(tmp_path):
     assert images and all((tmp_path / image).stat().st_size for image in images)
 
 
-@pytest.mark.parametrize("name", everyday.CASES)
-def test_everyday_loops_agree_with_the_plain_ones(name):
-    plain, ours = (everyday.CASES[name](lib, True)() for lib in (tf, loopgrad))
+PAIRS = everyday.CASES | unchanged.CASES
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_pairs_agree(name):
+    with thresholds_of(Target(converted_bytes=0)):
+        plain, ours = (PAIRS[name](lib, True)() for lib in (tf, loopgrad))
     np.testing.assert_allclose(ours, plain, rtol=1e-3, atol=1e-5)

@@ -10,7 +10,9 @@ from collections.abc import Callable
 import tensorflow as tf
 from harness import REDUCERS
 
+import loopgrad
 from fuzz.ops import untouched
+from loopgrad._planning.target import Target, thresholds_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,15 +96,32 @@ def _while_loop(lib, program, xs, init, body):
         totals = [total.write(i, y) if arrays else total + y for total, y in zip(totals, outputs)]
         return i + 1, carries, totals, source
 
-    totals = [array(shape) if arrays else tf.zeros(shape, tf.float64) for shape in program.output_shapes]
-    source = [array(program.shape).unstack(xs)] if arrays and "x" in program.over else []
     end = 100 if stop == "cap" else length
     # From the square, loopgrad reads no length.
     cond = untouched(lambda i, *_: i < end if program.data_seed % 2 else i * i < end * end)
-    _, carries, totals, _ = lib.while_loop(
-        cond, untouched(step), (tf.constant(0), init, totals, source), **options
-    )
-    return [*carries, *(total.stack() if arrays else total for total in totals)]
+
+    def run(while_loop, **options):
+        totals = [array(shape) if arrays else tf.zeros(shape, tf.float64) for shape in program.output_shapes]
+        source = [array(program.shape).unstack(xs)] if arrays and "x" in program.over else []
+        _, carries, totals, _ = while_loop(
+            cond, untouched(step), (tf.constant(0), init, totals, source), **options
+        )
+        return [*carries, *(total.stack() if arrays else total for total in totals)]
+
+    if lib is not loopgrad or not is_converted(program):
+        return run(lib.while_loop, **options)
+    bound = options.pop("maximum_iterations", None)
+    with thresholds_of(dataclasses.replace(Target.current(), converted_bytes=0)):
+        return lib.convert(untouched(lambda: run(tf.while_loop, maximum_iterations=bound)), **options)()
+
+
+def is_converted(program):
+    """Whether its loop is a `tf.while_loop` under `convert`.
+
+    That is a `tf.function` with a loop of fixed shapes, where TensorFlow has no forward mode for arrays.
+    """
+    is_possible = program.loop == "while_loop" and not program.traits & {"forward", "unknown shapes"}
+    return is_possible and program.data_seed // 2 % 2 == 1
 
 
 def _recompute(lib, program, xs, init, body):

@@ -119,8 +119,8 @@ class Call:
         split = len(values) - len(self.keywords)
         return fn(*values[:split], **dict(zip(self.keywords, values[split:])))
 
-    def trace(self, fn: Callable[..., Any] | None = None) -> tuple[TracedStep, Packed]:
-        """The step that calls the function, and the structure of its result."""
+    def trace(self, kind: str, fn: Callable[..., Any] | None = None) -> tuple[TracedStep, Packed]:
+        """The step that calls the function, and the structure of its result. `kind` names the caller."""
         results: list[Packed] = []
 
         def step(values: Values) -> Values:
@@ -134,7 +134,8 @@ class Call:
         body = (self.fn, self.arguments.others)
         traced = trace_step(step, self.specs, Captures(), body)
         if not tf.executing_eagerly():
-            tf.no_op().loopgrad_graph = traced.trace.graph  # So that `explain` finds the loops in it.
+            mark = tf.no_op()  # So that `explain` finds the call, and the loops in it.
+            mark.loopgrad_call, mark.loopgrad_graph = kind, traced.trace.graph
         return traced, results[0]
 
 
@@ -181,15 +182,15 @@ def _fitted(name: str, value: Any, specs: Any, declared: dict[int, tf.TensorSpec
 class Tracer:
     """Traces each call, or, given an `input_signature`, only the first that has its Python values."""
 
-    def __init__(self, fn: Callable[..., Any], input_signature: Any, read_variables: bool) -> None:
-        self.fn, self.read_variables = fn, read_variables
+    def __init__(self, fn: Callable[..., Any], input_signature: Any, kind: str, read_variables: bool) -> None:
+        self.fn, self.kind, self.read_variables = fn, kind, read_variables
         self.input_signature = checked_signature(input_signature)
         self._traces: Cache[tuple[TracedStep, Packed, Any]] = Cache(16, lambda entry: entry[0].trace.digest)
 
     def __call__(self, args: Any, kwargs: Any) -> tuple[Call, TracedStep, Packed]:
         call = Call(self.fn, args, kwargs, self.input_signature, self.read_variables)
         if self.input_signature is None:
-            return call, *call.trace()
+            return call, *call.trace(self.kind)
         replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
         others = [*call.arguments.others, replica]
         contents = [tf_private.handle_data(tensor) for tensor in call.arguments.tensors.values()]
@@ -198,7 +199,10 @@ class Tracer:
         )
         traced, result, _ = self._traces.get(
             (outline, *map(_by_value_or_identity, others)),
-            lambda: (*call.trace(), others),  # While `others` live, no other object has their identity.
+            lambda: (
+                *call.trace(self.kind),
+                others,
+            ),  # While `others` live, no other object has their identity.
             # What closes over a graph's tensors is of no use in another graph.
             keep=lambda entry: not entry[0].captures.is_symbolic,
         )

@@ -39,7 +39,7 @@ def defun(
     """
     functions.require_function("forward", forward)
     functions.require_backward(backward)
-    tracer = calls.Tracer(forward, input_signature, read_variables=True)
+    tracer = calls.Tracer(forward, input_signature, "defun", read_variables=True)
 
     def defined(*args: Any, **kwargs: Any) -> Any:
         call, traced, result = tracer(args, kwargs)

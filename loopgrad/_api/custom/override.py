@@ -66,7 +66,7 @@ def override_gradients(fn: Callable[..., Any], rules: Mapping[str, Callable[...,
     def overridden(*args: Any, **kwargs: Any) -> Any:
         call = calls.Call(fn, args, kwargs, None, read_variables=False)
         seen = current.types = set()
-        traced, result = call.trace(marked)
+        traced, result = call.trace("override_gradients", marked)
         for node in _differentiated(traced.step.program):
             seen.add(node.type)
             if node.type in counted and node.gradient is Gradient.BUILT_IN and node.type != "Identity":

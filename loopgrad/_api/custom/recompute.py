@@ -26,7 +26,7 @@ def recompute(fn: Callable[..., Any], *, input_signature: Any = None) -> Callabl
       input_signature: As for `tf.function`. Without it, each call traces `fn`.
     """
     functions.require_function("fn", fn)
-    tracer = calls.Tracer(fn, input_signature, read_variables=False)
+    tracer = calls.Tracer(fn, input_signature, "recompute", read_variables=False)
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         call, traced, result = tracer(args, kwargs)

@@ -44,6 +44,8 @@ class Carried:
     unstored: dict[str, ArrayLeaf]
     # By its name, the initial shape and the invariant of each carry whose shape may change.
     changed_shapes: dict[str, tuple[tf.TensorShape, tf.TensorShape]]
+    # For `explain`.
+    notes: tuple[str, ...] = ()
 
     def recognised(self, first_condition: tf.Tensor) -> Recognition:
         """For a step that has the output CONDITION."""
@@ -68,7 +70,7 @@ class Carried:
 
     def run(self, scan: Scan, checkpoints: int | str, reverse: bool = False) -> Values:
         """Run `self.scan`, or what that has been recognised as."""
-        notes = [
+        changes = [
             f"{name} changes shape from {initial}; its derived invariant is {invariant}."
             for name, (initial, invariant) in self.changed_shapes.items()
         ]
@@ -83,9 +85,8 @@ class Carried:
             accumulators = *map(Stack, scan.stacked), *map(Sum, scan.summed)
             sweep = Sweep(step, None, accumulators, scan.sliced, length, None, counters=scan.counters)
             op = FusingSweepOp((scan.traced,), Launcher(self.options), sweep, None)
-            return call_sites.run(
-                sizing.planned_sweep(lambda _: op, scan.inputs, None, self.options), scan.inputs
-            )
+            swept = sizing.planned_sweep(lambda _: op, scan.inputs, None, self.options)
+            return call_sites.run(swept, scan.inputs, self.notes)
         arrays = {slot: leaf.array for slot, leaf in self.unstored.items() if slot in scan.carries}
         recurrence = Recurrence(
             step=step,
@@ -97,7 +98,7 @@ class Carried:
             reverse=reverse,
             unstored=frozenset(arrays),
             growing=FrozenDict({slot: array.dtype for slot, array in arrays.items() if array.dynamic_size}),
-            changes_shape=bool(notes),
+            changes_shape=bool(changes),
             dense=FrozenDict(self.dense_lists(scan)),
         )
         inputs = scan.inputs | {
@@ -106,5 +107,5 @@ class Carried:
         loop = sizing.planned_recurrence(
             recurrence, scan.traced, inputs, checkpoints, self.options, is_compiled(self.options)
         )
-        outputs = call_sites.run(loop, inputs, notes)
+        outputs = call_sites.run(loop, inputs, (*self.notes, *changes))
         return outputs | {slot: lists.as_list(outputs[slot]) for slot in recurrence.dense}

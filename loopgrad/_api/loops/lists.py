@@ -6,8 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._api.custom.recompute import recompute
+from loopgrad._api.loops.counting import is_known_as
 from loopgrad._base import tf_private
-from loopgrad._base.tensors import Count, dimension, larger
+from loopgrad._base.tensors import Count, dimension, prepend
 
 
 def _with_forward_mode(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -46,6 +47,12 @@ def reserved(items: tf.Tensor) -> tf.Operation | None:
     return op if op is not None and op.type == "TensorListReserve" else None
 
 
+def has_known_rows(items: tf.Tensor) -> bool:
+    """Whether XLA is sure to know the shape of its rows, or it has none yet."""
+    op = _source(items)
+    return op is not None and op.type in ("TensorListFromTensor", "TensorListReserve", "TensorListSetItem")
+
+
 def length_of(items: tf.Tensor) -> tf.Tensor:
     op = reserved(items)
     return tf.raw_ops.TensorListLength(input_handle=items) if op is None else op.inputs[1]
@@ -69,14 +76,19 @@ def as_list(rows: tf.Tensor) -> tf.Tensor:
 
 @_with_forward_mode
 def written(items: tf.Tensor, first: Count, rows: tf.Tensor) -> tf.Tensor:
-    """The list with these rows from `first` on. Under XLA it has to be a new one."""
+    """The list with these rows from `first` on. Under XLA it must have known rows."""
     op, count = reserved(items), dimension(rows, 0)
-    if op is not None and not tf.is_tensor(first):
-        if first == 0 and not tf.is_tensor(count) and tf_private.static_value(op.inputs[1]) == count:
-            return tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=op.inputs[0])
-        if tf_private.in_xla_context():
-            after = larger(op.inputs[1] - first - count, 0)
-            return as_list(tf.pad(rows, [[first, after], *[[0, 0]] * (rows.shape.rank - 1)]))
+    if op is not None and is_known_as(first, 0) and is_known_as(count, tf_private.static_value(op.inputs[1])):
+        return tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=op.inputs[0])
+    if tf_private.in_xla_context():  # XLA has no scatter into a list.
+        shape = tf.shape(rows)[1:]
+        if op is None:
+            old = tf.raw_ops.TensorListStack(
+                input_handle=items, element_shape=shape, element_dtype=rows.dtype
+            )
+        else:
+            old = tf.zeros(prepend(op.inputs[1], shape), rows.dtype)
+        return as_list(tf.concat([old[:first], rows, old[first + count :]], 0))
     # The scatter would lengthen the list by itself, but its gradient would not shorten it again.
     length = tf.raw_ops.TensorListLength(input_handle=items)
     size = tf.where(count > 0, tf.maximum(length, first + count), length)

@@ -12,12 +12,17 @@ from loopgrad._planning.target import Target
 
 def shared_options(function: str, body: Any, name: Any, jit_compile: Any, memory_limit: Any) -> Options:
     require_function("body", body)
-    if not (isinstance(jit_compile, bool) or (isinstance(jit_compile, str) and jit_compile == "auto")):
-        raise LoopgradValueError(f'jit_compile must be True, False or "auto", but is {jit_compile!r}.')
+    checked_jit_compile(jit_compile)
     if name is not None and not isinstance(name, str):
         raise LoopgradTypeError(f"name must be a string or None, but is {name!r}.")
     limit = None if memory_limit is None else units.parse(memory_limit)
     return Options(name or function, jit_compile, limit, Target.current())
+
+
+def checked_jit_compile(jit_compile: Any) -> bool | str:
+    if not (isinstance(jit_compile, bool) or (isinstance(jit_compile, str) and jit_compile == "auto")):
+        raise LoopgradValueError(f'jit_compile must be True, False or "auto", but is {jit_compile!r}.')
+    return jit_compile
 
 
 def positive_or_word(name: str, value: Any, words: tuple[Any, ...]) -> Any:

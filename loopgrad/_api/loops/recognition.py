@@ -94,7 +94,7 @@ class Recognition:
     def _room(self, access: Access) -> Count | None:
         """For how many steps it has rows. None if they cannot be had as one tensor."""
         whole, is_write = self._input(access.slot), access.slot in self.loop.carries
-        if self.xla and lists.reserved(whole) is None:
+        if self.xla and (not lists.has_known_rows(whole) or self.induction.grows(access.slot)):
             return None
         if access.position is None:
             return MOST_STEPS

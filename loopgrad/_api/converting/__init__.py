@@ -1,0 +1,1 @@
+"""`convert`: turns the loops in unchanged code into loopgrad's."""

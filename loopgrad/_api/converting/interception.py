@@ -1,0 +1,174 @@
+"""Steps in while TensorFlow traces a loop, for the graphs that ask for it and no others.
+
+TensorFlow's functions are replaced only while some thread converts. For other graphs they act as before.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._api.converting import adoption, leaving, plain_loops
+from loopgrad._api.converting.leaving import Left
+from loopgrad._api.converting.plain_loops import PlainLoop
+from loopgrad._api.loops import sizing
+from loopgrad._base import tf_private
+from loopgrad._base.errors import LoopgradError, LoopgradValueError, LoopgradWarning, UnsupportedError
+from loopgrad._engines.loop import Options
+from loopgrad._planning.target import Target
+from loopgrad._tracing.reader import KERNEL_PREFIX
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    """How to convert. It is part of the key of each `tf.function` trace that is made under it."""
+
+    checkpoints: int | str
+    # For each loop.
+    memory_limit: int | None
+    jit_compile: bool | str
+    strict: bool
+    # The warnings that have been given. A function may be traced many times.
+    warned: set[str] = dataclasses.field(default_factory=set, compare=False)
+
+    def report(self, left: Left) -> None:
+        message = f"The loop at {left.line} cannot be converted, and stays as it is. {left.reason}"
+        if left.is_loss and self.strict:
+            raise UnsupportedError(message.replace(", and stays as it is", "", 1))
+        if left.is_loss and message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, LoopgradWarning, stacklevel=1)
+
+
+@dataclasses.dataclass
+class _Call:
+    """One call of `tf.while_loop`."""
+
+    conversion: Conversion
+    graph: tf.Graph
+    arguments: dict[str, Any]
+    # Whether another loop that may be converted encloses it.
+    is_nested: bool
+    left: Left | None = None
+    is_built: bool = False
+
+    def options(self, name: str = "") -> Options:
+        limit = None if self.is_nested else self.conversion.memory_limit
+        return Options(name, self.conversion.jit_compile, limit, Target.current())
+
+
+class _SpoiltError(Exception):
+    """Converting failed after it had changed the loop's graphs."""
+
+
+_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
+_is_adopting = contextvars.ContextVar("is_adopting", default=False)
+_lock, _originals, _users = threading.Lock(), dict[Any, Any](), list[object]()
+
+
+@contextlib.contextmanager
+def converting(conversion: Conversion) -> Iterator[None]:
+    """Convert the loops that are traced in the current graph, or within it, by any thread."""
+    # A strategy's replicas are threads that take turns on one graph.
+    graph = tf.compat.v1.get_default_graph()
+    stack = graph.loopgrad_conversions = getattr(graph, "loopgrad_conversions", [])
+    with _lock:
+        for place, replacement in () if _users else _REPLACEMENTS.items():
+            _originals[place] = getattr(*place)
+            setattr(*place, functools.partial(replacement, _originals[place]))
+        _users.append(conversion)
+    stack.append(conversion)
+    try:
+        yield
+    finally:
+        stack.pop()
+        with _lock:
+            _users.pop()
+            for place, original in () if _users else _originals.items():
+                setattr(*place, original)
+
+
+def _current() -> Conversion | None:
+    """That of the nearest graph which has one. loopgrad's own loops are not converted."""
+    graph = None if _is_adopting.get() else tf.compat.v1.get_default_graph()
+    while graph is not None and not getattr(graph, "name", "").startswith(KERNEL_PREFIX):
+        if getattr(graph, "loopgrad_conversions", None):
+            return graph.loopgrad_conversions[-1]
+        graph = getattr(graph, "outer_graph", None)
+    return None
+
+
+def _exemption() -> Left | None:
+    """Why no loop that is traced now is to be converted."""
+    if tf_private.is_under_custom_gradient():
+        return Left("It is under a custom gradient.")
+    return Left("It is vectorized, or serves to vectorize.") if tf_private.is_vectorizing() else None
+
+
+def _trace_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    key, conversion = original(*args, **kwargs), _current()
+    return key if conversion is None else tf_private.extended_trace_key(key, (conversion, _exemption()))
+
+
+def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (conversion := _current()) is None:
+        return original(*args, **kwargs)
+    bound, outer = inspect.signature(original).bind(*args, **kwargs), _call.get()
+    bound.apply_defaults()
+    graph = tf.compat.v1.get_default_graph()
+    call = _Call(conversion, graph, bound.arguments, is_nested=outer is not None, left=_exemption())
+    token = _call.set(call)
+    try:
+        with sizing.enclosing(call.options()), contextlib.suppress(_SpoiltError):
+            return original(*args, **kwargs)
+        call.is_built = False
+        return original(*args, **kwargs)
+    finally:
+        _call.reset(token)
+
+
+def _build_loop(
+    original: Callable[..., Any], inputs: list[tf.Tensor], cond: tf.Graph, body: tf.Graph, **options: Any
+) -> Any:
+    call = _call.get()
+    # The gradient of a loop comes here too.
+    if call is None or call.is_built or tf.compat.v1.get_default_graph() is not call.graph:
+        return original(inputs, cond, body, **options)
+    call.is_built, given = True, call.arguments
+    variables = tf_private.flat_loop_variables(given["loop_vars"])
+    plain = PlainLoop(inputs, cond, body, variables, given["maximum_iterations"], given["back_prop"])
+    with tf_private.promotion(False):
+        if (left := call.left or leaving.why_left(plain, Target.current())) is None:
+            return _adopted(call, plain)
+    body.loopgrad_left = left._replace(line=plain.line)  # For `explain` too.
+    call.conversion.report(body.loopgrad_left)
+    return original(inputs, cond, body, **options)
+
+
+def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
+    token = _is_adopting.set(True)
+    try:
+        options = call.options(plain_loops.maker(plain.inputs[0].op))
+        return adoption.adopted(plain, options, call.conversion.checkpoints)
+    except LoopgradValueError:  # The user's own options cannot be met.
+        raise
+    except Exception as error:
+        reason = str(error) if isinstance(error, LoopgradError) else f"{type(error).__name__}: {error}"
+        call.left = Left(reason, is_loss=True)
+        raise _SpoiltError from error
+    finally:
+        _is_adopting.reset(token)
+
+
+_REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {
+    tf_private.TRACE_KEY: _trace_key,
+    tf_private.LOOP_TRACER: _trace_loop,
+    tf_private.LOOP_BUILDER: _build_loop,
+}

@@ -1,0 +1,100 @@
+"""Which of TensorFlow's loops stay as they are, and why."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from loopgrad._api.converting import plain_loops
+from loopgrad._api.converting.plain_loops import PlainLoop
+from loopgrad._base import tf_private
+from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.tensors import is_differentiable
+from loopgrad._ir import ops, sizes
+from loopgrad._ir.program import Program
+from loopgrad._planning.target import Target
+from loopgrad._planning.units import format_bytes
+from loopgrad._tracing import connections, reader
+
+
+class Left(NamedTuple):
+    reason: str
+    # Whether converting it would have helped.
+    is_loss: bool = False
+    # Where the loop is.
+    line: str = ""
+
+
+def why_left(plain: PlainLoop, target: Target) -> Left | None:
+    """It changes neither of the loop's graphs."""
+    if not (plain.back_prop and _has_derivative(plain)):
+        return Left("It needs no gradient.")
+    try:
+        reader.Reader().whole(plain.cond)
+        program = reader.Reader().whole(plain.body)
+        written = [plain.inputs[position] for position in program.writes]
+    except UnsupportedError as error:
+        return _if_it_trains(plain, _written_by_own_ops(plain)) or Left(str(error), is_loss=True)
+    if left := _if_it_trains(plain, written):
+        return left
+    if plain.body.deferred_external_captures or any(
+        plain.inputs[i].dtype == tf.resource for i in plain.positions
+    ):
+        return Left(
+            "It carries a resource, or closes over a value that is only known at call time.", is_loss=True
+        )
+    steps, each = plain_loops.steps(plain.inputs, plain.cond, plain.body), _made_bytes(program)
+    if steps is not None and each is not None and steps * each < target.converted_bytes:
+        return Left(f"It stores {format_bytes(steps * each)} at most, which is too little to matter.")
+    return None
+
+
+def _has_derivative(plain: PlainLoop) -> bool:
+    """Whether a result depends on anything that a tape might watch."""
+    outer = tf.compat.v1.get_default_graph()
+    captured = {id(tensor) for tensor in getattr(outer, "inputs", ())}
+
+    def may_vary(tensor: tf.Tensor) -> bool:
+        is_literal = tf.is_symbolic_tensor(tensor) and tensor.op.type in ("Const", "TensorListReserve")
+        return not is_literal or id(tensor) in captured or tf_private.is_watched(tensor)
+
+    pairs = zip(plain.inputs, plain.body.inputs)
+    inputs = {
+        inner.name: inner
+        for tensor, inner in pairs
+        if may_vary(tensor) and is_differentiable(reader.input_spec(inner).dtype)
+    }
+    outputs = [plain.body.outputs[i] for i in plain.positions]
+    reached = connections.sources(inputs, outputs)
+    return any(output.name in reached for output in outputs)
+
+
+def _written_by_own_ops(plain: PlainLoop) -> list[tf.Tensor]:
+    """For a body that cannot be read whole: the handles that it writes or hands to a function."""
+    return [
+        tensor
+        for tensor, inner in zip(plain.inputs, plain.body.inputs)
+        if any(
+            ops.facts_of(op.type).kind in (ops.Kind.WRITE, ops.Kind.NESTED) or "Apply" in op.type
+            for op in inner.consumers()
+        )
+    ]
+
+
+def _if_it_trains(plain: PlainLoop, written: list[tf.Tensor]) -> Left | None:
+    """Converting a training loop would store the model's weights many times over."""
+    trainable = {
+        id(part.handle) for v in plain.body.variables if v.trainable for part in getattr(v, "values", [v])
+    }
+    if tf_private.tape_is_active() or trainable.isdisjoint(map(id, written)):
+        return None
+    return Left("It updates trainable variables under no tape, and so needs no gradient.")
+
+
+def _made_bytes(program: Program) -> int | None:
+    """The size of all that a step makes, if that is known."""
+    specs = [
+        spec for node in program.walk() for spec in node.specs if node.type not in ("Const", "ReadVariableOp")
+    ]
+    has_loop = any(ops.has(node, ops.LOOP) or node.is_compiled_call for node in program.walk())
+    is_known = not has_loop and all(spec.shape.is_fully_defined() for spec in specs)
+    return sum(map(sizes.size, specs)) if is_known else None
