@@ -104,6 +104,5 @@ if __name__ == "__main__":
     for times in 1, 10:
         call = summed(loopgrad, small, times)
         call()
-        print(
-            f"summed, converted, at {times} times the length: {loopgrad.profile(call).peak_host_bytes / 1e6:.1f} MB"
-        )
+        peak = loopgrad.profile(call).peak_host_bytes
+        print(f"summed, converted, at {times} times the length: {peak / 1e6:.1f} MB")

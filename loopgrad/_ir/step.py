@@ -54,6 +54,18 @@ class Step:
         return frozenset(slots).union(self.keys)
 
     @functools.cached_property
+    def valued_inputs(self) -> frozenset[str]:
+        """The slots of which it needs more than the shape."""
+        needed = set(self.program.outputs)
+        for node in reversed(self.program.nodes):
+            cannot_fail = ops.has(node, ops.ELEMENTWISE) and node.specs[0].dtype in ops.INEXACT
+            if not (ops.has(node, ops.MEASURES) or (cannot_fail and needed.isdisjoint(node.outputs))):
+                needed.update(node.inputs)
+        return frozenset(
+            slot for name, slot in zip(self.program.inputs, self.program.labels) if name in needed
+        )
+
+    @functools.cached_property
     def keys(self) -> dict[str, tuple[int, int] | None]:
         """The slots of its random keys, each with the seeds that its ops were given."""
         return {key_slot(node.seeds): node.seeds for node in self.program.walk() if node.kind is Kind.DRAW}

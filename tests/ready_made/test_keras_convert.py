@@ -99,7 +99,7 @@ def test_eager_steps_keep_losses_and_are_traced_once():
 
 
 def test_a_layer_hands_on_its_mask_and_takes_stateless_values():
-    layer, masked = layers.SimpleRNN(2, return_sequences=True), layers.Masking()(X)
+    layer, masked = keras.Sequential([layers.Dense(2), layers.Masking()]), layers.Masking()(X)
     expected = layer(masked)
     found = loopgrad.keras.convert(layer)(masked)
     assert_close(found, expected, 1e-5)

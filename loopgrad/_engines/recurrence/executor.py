@@ -178,7 +178,7 @@ class BackwardGraphExecutor(GraphExecutor):
         self.recording = plain.returning(name for name in kept if plain.program.hashes[name] in again)
         self.products = {s: spec for s, spec in self.recording.output_specs.items() if s not in plain.outputs}
         self.pulled = pulled.given(self.products)
-        unread = recurrence.unread(pulled)
+        unread = recurrence.unread(pulled, self.emitter.xla and recurrence.segment is not None)
         read = {slot: spec for slot, spec in recurrence.checkpoint_specs.items() if slot not in unread}
         self.segment_store = store_for(read | self.products, schedule.segment, self.emitter)
 

@@ -99,10 +99,15 @@ class Recurrence:
         program = self.plain.program
         return sum(sizes.size(program.value_specs[name]) for name in costs.kept_products(program, target))
 
-    def unread(self, pulled: Step) -> set[str]:
-        """The stored carries that the step's gradient does not look at, such as those that are only added."""
-        stored = set(self.carries) - self.unstored - pulled.inputs
-        return {slot for slot in stored if self.step.specs[slot].shape.is_fully_defined()}
+    def unread(self, pulled: Step, xla: bool = False) -> set[str]:
+        """The stored carries that the step's gradient does not look at, such as those that are only added.
+
+        Under `xla` shapes cannot change, so the initial carry can stand in for one that is only measured.
+        """
+        stored = set(self.carries) - self.unstored
+        if xla:
+            return stored - pulled.valued_inputs
+        return {slot for slot in stored - pulled.inputs if self.step.specs[slot].shape.is_fully_defined()}
 
     def shifts(self, target: Target) -> bool:
         """Whether the step keeps each large carry for one more step under another name, as leapfrog does."""
