@@ -43,10 +43,10 @@ def while_loop(lib, x, w):
 def convert(lib, x, w):
     def looped(x):
         total, h = x[0, 0], x[0]
-        for row in x:
-            h = tf.sin(h * w[0] + row)
+        for i in tf.range(tf.shape(x)[0]):
+            h = tf.sin(h * w[0] + x[i])
             total += h[1]
-        return total, tf.map_fn(lambda row: tf.cos(row * h), x)
+        return total, h
 
     if lib is Plain:
         return looped(x)

@@ -495,10 +495,9 @@ def has_tensorflows_custom_gradient(op: tf.Operation) -> bool:
             else ()
         )
         function = next((cell.cell_contents for free, cell in cells if free == name), None)
-    return getattr(function, "__module__", "") in (
-        "tensorflow.python.ops.math_ops",
-        "tensorflow.python.ops.nn_impl",
-    )
+    names = "tanh.<locals>._tanh_float64.<locals>.grad", "swish.<locals>.swish_impl.<locals>.grad"
+    is_tensorflows = (getattr(function, "__module__", None) or "").startswith("tensorflow.python.ops.")
+    return is_tensorflows and getattr(function, "__qualname__", "") in names
 
 
 def set_gradient_rule(op: tf.Operation, rule: Callable[..., Any]) -> None:

@@ -3,16 +3,17 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from loopgrad._base import tf_private
-from loopgrad._base.tensors import Values
+from loopgrad._base.tensors import Values, is_inexact
 from loopgrad._engines.accumulators.basic import Accumulator
 from loopgrad._planning.target import Target
 from loopgrad._runtime import admission
+from loopgrad._runtime.bind import Backward
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import Kernel, kernel_for
 from loopgrad._runtime.operands import Operands, Results
@@ -27,6 +28,8 @@ class Options:
     jit_compile: bool | str
     memory_limit: int | None
     target: Target
+    # Whether an unconnected input gets zeros and not None, as it does from TensorFlow's own loops.
+    gives_zeros: bool = False
 
 
 class Workload(NamedTuple):
@@ -130,6 +133,19 @@ class Loop(abc.ABC):
 
     def complete(self, inputs: Values) -> Values:
         return functools.reduce(lambda values, traced: traced.complete(values), self.traced, inputs)
+
+    def with_zeros(self, backward: Backward, carries: Collection[str] = ()) -> Backward:
+        """Its backward function as its options ask for it."""
+        taken = self.traced[0].step.inputs.union(carries)
+
+        def filled(inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
+            found = backward(inputs, kept, cotangents, wanted)
+            missing = (
+                slot for slot in sorted(wanted & taken - found.keys()) if is_inexact(inputs[slot].dtype)
+            )
+            return found | {slot: tf.zeros_like(inputs[slot]) for slot in missing}
+
+        return filled if self.launcher.options.gives_zeros else backward
 
     @abc.abstractmethod
     def first_plan(self, inputs: Values) -> Plan | None:

@@ -47,9 +47,13 @@ class Access(NamedTuple):
 
 
 class Induction:
-    """The questions about one step, whose outputs named in `carries` are the next step's inputs."""
+    """The questions about one step, whose outputs named in `carries` are the next step's inputs.
 
-    def __init__(self, step: Step, carries: Collection[str]) -> None:
+    The user has declared that the rows of each `uniform` list have one shape.
+    """
+
+    def __init__(self, step: Step, carries: Collection[str], uniform: Collection[str]) -> None:
+        self._uniform = uniform
         self.step, self.program, self.moving = step, step.program, {*carries, *step.writes}
         self._slots = dict(zip(self.program.inputs, self.program.labels))
         self._outputs = {s: self._origin(name) for s, name in zip(step.outputs, self.program.outputs) if name}
@@ -168,9 +172,10 @@ class Induction:
             return None
         uses = [self._uses[self._origin(name)] for name in (node.inputs[0], *node.outputs)]
         spec = self.program.value_specs[node.inputs[2]]
-        is_plain = (
-            spec.dtype in ops.PLAIN and spec.shape.rank is not None and node.inputs[2] not in self._unsteady
+        is_steady = (
+            slot in self._uniform and spec.shape.rank is not None and node.inputs[2] not in self._unsteady
         )
+        is_plain = spec.dtype in ops.PLAIN and (spec.shape.is_fully_defined() or is_steady)
         return node if is_plain and uses == [1 + other_uses, 1] else None
 
     @functools.cached_property

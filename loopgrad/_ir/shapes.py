@@ -2,18 +2,14 @@
 
 from collections.abc import Collection
 
+import tensorflow as tf
+
 from loopgrad._ir import ops, slices
 from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import Step
 
 # The values of their integer inputs have no say in their shapes. Nor have those of elementwise ops.
-_BY_SHAPES_ALONE = (
-    "GatherNd",
-    "OneHot",
-    "ResourceGather",
-    "SparseSoftmaxCrossEntropyWithLogits",
-    "TensorListGetItem",
-)
+_BY_SHAPES_ALONE = ("GatherNd", "ResourceGather", "SparseSoftmaxCrossEntropyWithLogits")
 # Their shapes depend on data, or they may make a carry longer or shorter at each step.
 _RESIZING = ("ListDiff", "MirrorPad", "Pad", "PadV2", "Range", "Slice", "SplitV")
 
@@ -29,7 +25,9 @@ def unsteady(step: Step, moving: Collection[str]) -> set[str]:
                 found |= {
                     name for name, spec in zip(node.outputs, node.specs) if not spec.shape.is_fully_defined()
                 }
-            changing = found if ops.has(node, ops.MEASURES) else found | varying
+            changing = (
+                found if ops.has(node, ops.MEASURES) and not _takes_list(node, program) else found | varying
+            )
             if node.kind not in (ops.Kind.PURE, ops.Kind.READ) or not changing.isdisjoint(node.inputs):
                 varying.update(node.outputs)
         carried = {inputs[slot] for slot in moving if outputs.get(slot) in found}
@@ -39,11 +37,23 @@ def unsteady(step: Step, moving: Collection[str]) -> set[str]:
         found |= carried
 
 
+def _takes_list(node: Node, program: Program) -> bool:
+    """A list's rows may have any shapes, and it may grow."""
+    return any(name and program.value_specs[name].dtype == tf.variant for name in node.inputs)
+
+
 def _resizes(node: Node, program: Program, varying: set[str]) -> bool:
     """Whether the op may give another shape although its inputs keep theirs, or may add to a length."""
     if ops.has(node, ops.ELEMENTWISE) or node.type in _BY_SHAPES_ALONE:
         return False
-    if node.bodies or node.type in _RESIZING or ops.facts_of(node.type).dtypes == ops.NONE:
+    if node.type == "OneHot":
+        return node.inputs[1] in varying
+    if (
+        _takes_list(node, program)
+        or node.bodies
+        or node.type in _RESIZING
+        or ops.facts_of(node.type).dtypes == ops.NONE
+    ):
         return not ops.has(node, ops.FACTORISES | ops.PASSES_THROUGH)
     if node.type == "GatherV2":
         return node.inputs[2] in varying

@@ -36,7 +36,11 @@ def gather_instead(graph: tf.Graph, is_nested: bool) -> None:
         if is_nested and (not tf.is_symbolic_tensor(items) or items.op.type == "Placeholder"):
             continue
         reads = [op for op in inner.consumers() if op.type == "TensorListGetItem"]
-        if not reads or len(reads) < len(inner.consumers()) or reads[0].outputs[0].dtype not in ops.PLAIN:
+        if (
+            not reads
+            or len(reads) < len(inner.consumers())
+            or reads[0].outputs[0].dtype not in {*ops.PLAIN, tf.string}
+        ):
             continue
         if any(map(tf_private.gradient_rule, reads)) or (rows := _rows(items, reads)) is None:
             continue

@@ -187,7 +187,10 @@ class TracedStep:
     def complete(self, values: Values) -> Values:
         """`values` with whatever else the step needs from outside, read or drawn now."""
         step, captures = self.step, self.captures
-        missing = {s: captures.read(s) for s in step.specs if s in captures.externals and s not in values}
+        # A function would keep an unused list for its gradient, and XLA cannot hand one on.
+        used = step.inputs.union(*self.sources.values())
+        slots = (slot for slot, spec in step.specs.items() if spec.dtype != tf.variant or slot in used)
+        missing = {s: captures.read(s) for s in slots if s in captures.externals and s not in values}
         missing |= {slot: draws.fresh_key(seeds) for slot, seeds in step.keys.items() if slot not in values}
         return values | missing
 

@@ -11,6 +11,18 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
+
+# The attributes in which Keras notes what has happened. They have no say in a call.
+_RECORDS = {
+    "_called",
+    "_losses",
+    "_loss_ids",
+    "_losses_override",
+    "_parent_path",
+    "_inbound_nodes",
+    "_outbound_nodes",
+}
 
 
 @dataclasses.dataclass
@@ -30,9 +42,16 @@ def is_stateless() -> bool:
     return _stateless_scope() is not None
 
 
-def trainable_layers(layer: Any) -> str:
-    """For it and each sublayer, whether that is trainable."""
-    return "".join(str(int(part.trainable)) for part in layer._flatten_layers())
+def settings(layer: Any) -> list[Any]:
+    """What a call may depend on besides its arguments: the sublayers, their attributes, and `training`."""
+    context = getattr(global_state.get_global_attribute("current_call_ctx"), "__dict__", {})
+    found = [value for name, value in context.items() if name != "entry_layer"]
+    for part in layer._flatten_layers():
+        found += [part, *(variable.trainable for variable in part._trainable_variables)]
+        for name, value in vars(part).items():
+            if name not in _RECORDS and value is not None:
+                found += [name, *value] if isinstance(value, list | tuple) else [name, value]
+    return found
 
 
 def _loss_lists(layer: Any) -> list[list[tf.Tensor]]:

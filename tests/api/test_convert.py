@@ -200,12 +200,13 @@ def with_iterator(xs, w):
     return w
 
 
-def with_writing_gradient(xs, w, count=tf.Variable(0)):  # noqa: B008
-    @tf.custom_gradient
-    def counted(h):
-        return tf.sin(h), lambda upstream: upstream * tf.cast(tf.sign(count.assign_add(1)), h.dtype)
-
-    return tf.foldl(lambda h, x: counted(h * x) + tf.cast(0 * count, h.dtype), xs, w)
+def with_clipping_under_a_persistent_tape(xs, w):
+    clipped = tf.custom_gradient(
+        lambda h: (tf.sin(h), lambda upstream: tf.clip_by_value(upstream, -0.1, 0.1))
+    )
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(w)
+        return tf.foldl(lambda h, x: clipped(h * x), xs, w)
 
 
 CONCRETE = tf.function(folded).get_concrete_function(XS, W)
@@ -220,7 +221,7 @@ def with_concrete_function(xs, w):
     [
         (with_python, "EagerPyFunc"),
         (with_iterator, "Iterator"),
-        (with_writing_gradient, "inside a gradient function"),
+        (with_clipping_under_a_persistent_tape, "may not be linear"),
         (with_concrete_function, "concrete or loaded"),
     ],
 )
@@ -299,6 +300,48 @@ def test_loops_share_a_limit():
         with pytest.raises(loopgrad.LoopgradError, match="memory_limit"):
             loopgrad.convert(fn, memory_limit=100)(tf.ones([1000]))
     assert sum(limited) <= 200_000 < sum(free)
+
+
+def test_a_limit_on_unknown_shapes_warns():
+    with pytest.warns(loopgrad.LoopgradWarning, match="shapes are unknown"):
+        found = MODES["unknown shapes"](loopgrad.convert(folded, memory_limit="1MB"), [XS, W], [], 1)
+    assert_close(found, taped(folded)(XS, W))
+
+
+def test_a_condition_is_not_tested_twice_by_a_loop_that_is_left():
+    asked = tf.Variable(0)
+
+    def fn(w):
+        clipped = tf.custom_gradient(lambda h: (2 * h, lambda upstream: tf.sign(upstream)))
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(w)
+            return tf.while_loop(lambda _: asked.assign_add(1) < 4, lambda h: [clipped(h)], [w])[0]
+
+    with pytest.warns(loopgrad.LoopgradWarning, match="condition writes"):
+        assert_close(loopgrad.convert(fn)(W), 8 * W)
+
+
+def test_strings_and_unconnected_inputs():
+    def fn(xs, w):
+        def body(state, x):
+            return tf.sin(state[0] + tf.stop_gradient(w) * x[0] * tf.strings.to_number(x[1], w.dtype)), state[
+                1
+            ] + x[1]
+
+        return tf.foldl(body, (xs, tf.constant(["2"] * 7)), (xs[0], ""))[0]
+
+    for mode in "tape outside", "function":
+        assert_close(MODES[mode](loopgrad.convert(fn), [XS, W], [], 1), MODES[mode](fn, [XS, W], [], 1))
+
+
+def test_the_jacobian_of_a_scan():
+    def jacobian(fn):
+        with tf.GradientTape() as tape:
+            tape.watch(W)
+            y = fn(XS, W)
+        return tape.jacobian(y, W)
+
+    assert_close(jacobian(loopgrad.convert(PROGRAMS["scan"][0])), jacobian(PROGRAMS["scan"][0]))
 
 
 def test_export(tmp_path):

@@ -6,6 +6,7 @@ import tensorflow as tf
 from harness import AS_IF_LARGE, MODES, Plain, agrees, assert_close, gradient, normal, tangent
 
 import loopgrad
+from loopgrad._api.loops import lists
 from loopgrad._planning.target import thresholds_of
 
 XS, W, TABLE = normal(7, 2), normal(2), normal(5, 2)
@@ -403,7 +404,7 @@ def rows_of_any_width(row, index=lambda i: i, size=4):
         def body(i, h, rows):
             return i + 1, tf.sin(h * xs[i]), rows.write(index(i), row(i, h))
 
-        start = 0, xs[0], tf.TensorArray(tf.float64, size, infer_shape=False)
+        start = 0, xs[0], tf.TensorArray(tf.float64, size, infer_shape=not tf.executing_eagerly())
         return lib.while_loop(lambda i, *_: i < 4, body, start)[2].concat()
 
     return program
@@ -422,6 +423,8 @@ def test_rows_of_an_unknown_shape_compile(last_only):
     [
         lambda i, h: h[: i % 2 + 1],
         lambda i, h: tf.tile(h, [i + 1]),
+        lambda i, h: h[0] * tf.one_hot(0, i + 1, dtype=h.dtype),
+        lambda i, h: tf.TensorArray(h.dtype, i + 1, element_shape=[]).write(0, h[0]).stack(),
         lambda i, h: tf.boolean_mask(h, h >= h[i % 2]),
     ],
 )
@@ -429,10 +432,11 @@ def test_rows_whose_shape_changes_are_no_stack(row):
     agrees(rows_of_any_width(row), XS, mode="unknown shapes")
 
 
-def test_rows_that_grow_with_a_carry_are_no_stack():
+@pytest.mark.parametrize("grow", [lambda h, w: tf.concat([h, tf.sin(w)], 0), lambda h, w: tf.tile(h, [2])])
+def test_rows_that_grow_with_a_carry_are_no_stack(grow):
     def program(lib, w):
         def body(i, h, rows):
-            return i + 1, tf.concat([h, tf.sin(w)], 0), rows.write(i, h * h)
+            return i + 1, grow(h, w), rows.write(i, h * h)
 
         start = 0, w, tf.TensorArray(tf.float64, 3, infer_shape=False)
         return lib.while_loop(lambda i, *_: i < 3, body, start)[2].concat()
@@ -448,3 +452,49 @@ def test_a_total_beside_tensorflows_own_custom_gradient():
 
     agrees(program, XS, order=2)
     assert "one slice a step" in explained(program, XS).notes[0]
+
+
+def test_a_function_of_tensorflows_as_a_gradient_is_not_trusted():
+    signed = tf.custom_gradient(lambda x: (tf.identity(x), tf.sign))
+    agrees(lambda lib, w: 5 * lib.reduce_loop(lambda x: signed(tf.reduce_sum(x * w)), XS), W)
+
+
+def test_the_jacobian_of_an_overwritten_row():
+    @tf.function
+    def jacobian(lib, w):
+        with tf.GradientTape() as tape:
+            tape.watch(w)
+            body = lambda i, h, rows: (i + 1, tf.sin(h * w), rows.write(1, h))  # noqa: E731
+            y = lib.while_loop(lambda i, *_: i < 4, body, (0, w, array(2)))[2].stack()
+        return tape.jacobian(y, w)
+
+    assert_close(jacobian(loopgrad, W), jacobian(Plain, W))
+
+
+def test_a_jacobian_with_as_many_rows_as_steps():
+    """TensorFlow's vectorized gather from a list would transpose it."""
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.float64)])
+    def jacobian(xs):
+        with tf.GradientTape() as tape:
+            tape.watch(xs)
+            start = 0, xs[0] * 0, tf.TensorArray(xs.dtype, tf.size(xs))
+            body = lambda i, h, rows: (i + 1, 2 * h + xs[i], rows.write(i, h))  # noqa: E731
+            y = loopgrad.while_loop(lambda i, *_: i < tf.size(xs), body, start)[2].stack()
+        return tape.jacobian(y, xs)
+
+    assert jacobian(normal(3)).numpy().tolist() == [[0, 0, 0], [1, 0, 0], [2, 1, 0]]
+
+
+@pytest.mark.parametrize("largest", [0, 2**26])
+def test_rows_beyond_and_before_the_written_ones(largest, monkeypatch):
+    monkeypatch.setattr(lists, "_LARGEST_FILLED", largest)
+
+    def program(lib, w):
+        def filled(first, rows):
+            body = lambda i, h, rows: (i + 1, tf.sin(h * w), rows.write(i, h))  # noqa: E731
+            return lib.while_loop(lambda i, *_: i < 4, body, (first, w, rows))[2].stack()
+
+        return filled(0, array()), filled(2, array(0, dynamic_size=True))
+
+    agrees(program, W, mode="function")

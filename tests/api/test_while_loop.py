@@ -340,13 +340,20 @@ def test_tensor_arrays_in_a_loop_that_alone_is_compiled(program, mode):
     drops_in(compiled, normal(6, 2), mode=mode)
 
 
-def test_a_closed_over_tensor_array_works_eagerly_and_is_refused_by_xla():
+def test_a_closed_over_tensor_array_works_eagerly_and_under_xla():
     def compiled(*args):
         return loopgrad.while_loop(*args, jit_compile=True)
 
     drops_in(closed_over, normal(6, 2), mode="eager")
+    assert_close(tf.function(closed_over)(compiled, normal(6, 2)), closed_over(tf.while_loop, normal(6, 2)))
+
+    @tf.function
+    def stacked_in_the_body(x):
+        rows = tf.TensorArray(x.dtype, 6).unstack(x)
+        return compiled(lambda i, _: i < 2, lambda i, h: (i + 1, h * rows.stack()), (0, x))
+
     with pytest.raises(loopgrad.LoopgradError, match=r"XLA takes a TensorArray.*in loop_vars"):
-        tf.function(closed_over)(compiled, normal(6, 2))
+        stacked_in_the_body(normal(6, 2))
 
 
 def test_two_lambdas_on_one_line_give_no_warning(caplog):

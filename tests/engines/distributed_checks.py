@@ -148,6 +148,23 @@ def noisy_layers(strategy):
     np.testing.assert_allclose(norm.moving_mean.numpy(), 1 - 0.9**20, rtol=1e-4)
 
 
+def converted(strategy):
+    with strategy.scope():
+        w = tf.Variable(normal(2))
+
+    def step():
+        xs = normal(3000, 2) * tf.cast(
+            1 + tf.distribute.get_replica_context().replica_id_in_sync_group, w.dtype
+        )
+        return taped(lambda: tf.foldl(lambda h, x: tf.sin(h * w + x), xs), [w])()
+
+    def run():
+        return strategy.experimental_local_results(strategy.run(step))
+
+    assert_close(loopgrad.convert(run, strict=True)(), tf.function(run)())
+    assert [loop.body_runs for loop in loopgrad.explain(loopgrad.convert(run)).loops] == [5998] * 2
+
+
 def on_the_second_device():
     """The gradient is taken outside the scope, and has to be computed inside it."""
 
@@ -181,7 +198,7 @@ if __name__ == "__main__":
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
         mirrored = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-        for check in (shared_range, inside_run, inside_fit, ready_made_parts, noisy_layers):
+        for check in (shared_range, inside_run, inside_fit, ready_made_parts, noisy_layers, converted):
             check(mirrored)
         on_the_second_device()
     else:

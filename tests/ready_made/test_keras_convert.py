@@ -95,16 +95,57 @@ def test_eager_steps_keep_losses_and_are_traced_once():
 
     model = loopgrad.keras.convert(built("GRU"))
     assert_close(list(steps(model)), list(steps(built("GRU"))), 1e-5)
-    assert model.call.function.experimental_get_tracing_count() == 1
+    assert model.call.eagerly.traces.builds == 1
 
 
 def test_a_layer_hands_on_its_mask_and_takes_stateless_values():
-    layer, masked = keras.Sequential([layers.Dense(2), layers.Masking()]), layers.Masking()(X)
+    layer, masked = (
+        keras.Sequential([layers.SimpleRNN(2, return_sequences=True), layers.Masking()]),
+        layers.Masking()(X),
+    )
     expected = layer(masked)
     found = loopgrad.keras.convert(layer)(masked)
     assert_close(found, expected, 1e-5)
     assert np.all(found._keras_mask == expected._keras_mask)
-    assert not np.any(layer.stateless_call([0 * w for w in layer.trainable_weights], [], masked)[0])
+    assert not np.any(
+        layer.stateless_call([0 * w for w in layer.trainable_weights], layer.non_trainable_variables, masked)[
+            0
+        ]
+    )
+
+
+def test_eager_calls_notice_what_has_changed():
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.dropout, self.dense = (
+                layers.SimpleRNN(9),
+                layers.Dropout(0.5, seed=1),
+                layers.Dense(1),
+            )
+
+        def call(self, x):
+            return self.dense(self.dropout(self.rnn(x))) * (2 if x.shape[1] == 1 else 1)
+
+    def calls(convert):
+        keras.utils.set_random_seed(0)
+        model = convert(Model())
+        yield model(X, training=True), model(X, training=False), model(X[:, :1])
+        model.dropout.rate = 0.0
+        model.dense.enable_lora(1)
+        with tf.GradientTape() as tape:
+            y = model(X, training=True)
+        yield y, tape.gradient(y, model.trainable_weights)
+
+    assert_close(list(calls(loopgrad.keras.convert)), list(calls(lambda model: model)), 1e-5)
+
+
+def test_eager_calls_of_a_functional_model():
+    x = keras.Input([None, 4])
+    model = keras.Model(x, layers.GRU(2, return_state=True)(x))
+    expected = [model(X[:, :length]) for length in (3, 4, 5)]
+    loopgrad.keras.convert(model)
+    assert_close([model(X[:, :length]) for length in (3, 4, 5)], expected, 1e-5)
 
 
 def test_a_model_that_works_only_eagerly():

@@ -3,6 +3,7 @@
 So the user's functions are called once, and by TensorFlow's rules, just as they would be without loopgrad.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -12,6 +13,7 @@ from loopgrad._api.loops.arrays import ArrayLeaf
 from loopgrad._api.loops.carried import Carried, carries_of, is_compiled
 from loopgrad._api.loops.over import Over
 from loopgrad._api.loops.recognition import Scan
+from loopgrad._api.loops.sizing import UnknownShapeError
 from loopgrad._api.loops.while_loop import most_steps
 from loopgrad._base import tf_private
 from loopgrad._base.errors import UnsupportedError
@@ -26,8 +28,11 @@ from loopgrad._tracing.derivatives import Given, NoGradientError, pull_back
 from loopgrad._tracing.trace import TracedStep
 
 
-def adopted(plain: PlainLoop, options: Options, checkpoints: int | str) -> list[tf.Tensor]:
-    """What the loop's op would give. After this, TensorFlow cannot use the graphs, even if it raises."""
+def adopted(plain: PlainLoop, options: Options, checkpoints: int | str) -> tuple[list[tf.Tensor], bool]:
+    """What the loop's op would give, and whether it keeps any limit.
+
+    After this, TensorFlow cannot use the loop's graphs, even if it raises.
+    """
     slots = {f"c{i}": position for i, position in enumerate(plain.positions)}
     # The body's own shapes and contents, which later ops count on.
     like = {slot: (plain.body.inputs[i].shape, plain.body.outputs[i]) for slot, i in slots.items()}
@@ -35,13 +40,18 @@ def adopted(plain: PlainLoop, options: Options, checkpoints: int | str) -> list[
     recognition = loop.recognised(_condition(plain, plain.inputs))
     scan = recognition.scan()
     _refuse_what_would_fail_later(loop, scan)
-    final, results = recognition.final(loop.run(scan, checkpoints)), list(plain.inputs)
+    try:
+        outputs = loop.run(scan, checkpoints)
+    except UnknownShapeError:
+        loop.options = dataclasses.replace(options, memory_limit=None)
+        outputs = loop.run(scan, checkpoints)
+    final, results = recognition.final(outputs), list(plain.inputs)
     for slot, position in slots.items():
         shape, output = like[slot]
         results[position] = tf.identity(final[slot])
         results[position].set_shape(shape)
         tf_private.copy_handle_data(output, results[position])
-    return results
+    return results, loop.options is options
 
 
 def _carried(plain: PlainLoop, slots: dict[str, int], options: Options) -> Carried:

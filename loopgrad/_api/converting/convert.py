@@ -13,7 +13,7 @@ from loopgrad._api.converting.leaving import Left, why_left
 from loopgrad._api.converting.plain_loops import FIRST_VARIABLE, PlainLoop
 from loopgrad._api.loops.options import checked_jit_compile, positive_or_word
 from loopgrad._base import source, tf_private
-from loopgrad._base.errors import LoopgradTypeError
+from loopgrad._base.errors import LoopgradError, LoopgradTypeError, LoopgradWarning, UnsupportedError
 from loopgrad._engines import call_sites
 from loopgrad._planning import budget, units
 from loopgrad._planning.target import Target
@@ -116,6 +116,14 @@ def _share(call: Callable[[], Any], conversion: Conversion) -> int:
         with converting(dataclasses.replace(conversion, memory_limit=None)):
             call()
 
-    graph = tf.function(rehearsal, autograph=False).get_concrete_function().graph
+    try:
+        graph = tf.function(rehearsal, autograph=False).get_concrete_function().graph
+    except (LoopgradError, LoopgradWarning):
+        raise
+    except Exception as error:
+        raise UnsupportedError(
+            "To share memory_limit, the function is first traced in a tf.function of its own, and there it "
+            f"fails with {type(error).__name__}. Set checkpoints instead.\n\n{error}"
+        ) from error
     sites = [found.site for found in call_sites.find(graph.get_operations()) if found.site]
     return budget.equal_share(conversion.memory_limit or 0, [site.working_bytes for site in sites])

@@ -19,6 +19,7 @@ from loopgrad._api.converting import adoption, leaving, plain_loops
 from loopgrad._api.converting.leaving import Left
 from loopgrad._api.converting.plain_loops import PlainLoop
 from loopgrad._api.loops import sizing
+from loopgrad._api.loops.carried import is_compiled
 from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradError, LoopgradValueError, LoopgradWarning, UnsupportedError
 from loopgrad._engines.loop import Options
@@ -40,9 +41,13 @@ class Conversion:
 
     def report(self, left: Left) -> None:
         message = f"The loop at {left.line} cannot be converted, and stays as it is. {left.reason}"
-        if left.is_loss and self.strict:
-            raise UnsupportedError(message.replace(", and stays as it is", "", 1))
-        if left.is_loss and message not in self.warned:
+        if left.is_loss:
+            self.warn(message, message.replace(", and stays as it is", "", 1))
+
+    def warn(self, message: str, if_strict: str) -> None:
+        if self.strict:
+            raise UnsupportedError(if_strict)
+        if message not in self.warned:
             self.warned.add(message)
             warnings.warn(message, LoopgradWarning, stacklevel=1)
 
@@ -61,7 +66,7 @@ class _Call:
 
     def options(self, name: str = "") -> Options:
         limit = None if self.is_nested else self.conversion.memory_limit
-        return Options(name, self.conversion.jit_compile, limit, Target.current())
+        return Options(name, self.conversion.jit_compile, limit, Target.current(), gives_zeros=True)
 
 
 class _SpoiltError(Exception):
@@ -128,8 +133,9 @@ def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         with sizing.enclosing(call.options()), contextlib.suppress(_SpoiltError):
             return original(*args, **kwargs)
-        call.is_built = False
-        return original(*args, **kwargs)
+        call.is_built, v1 = False, tf.compat.v1
+        with v1.variable_scope(v1.get_variable_scope(), reuse=v1.AUTO_REUSE, auxiliary_name_scope=False):
+            return original(*args, **kwargs)
     finally:
         _call.reset(token)
 
@@ -145,7 +151,9 @@ def _build_loop(
     variables = tf_private.flat_loop_variables(given["loop_vars"])
     plain = PlainLoop(inputs, cond, body, variables, given["maximum_iterations"], given["back_prop"])
     with tf_private.promotion(False):
-        if (left := call.left or leaving.why_left(plain, Target.current())) is None:
+        if (
+            left := call.left or leaving.why_left(plain, Target.current(), is_compiled(call.options()))
+        ) is None:
             return _adopted(call, plain)
     body.loopgrad_left = left._replace(line=plain.line)  # For `explain` too.
     call.conversion.report(body.loopgrad_left)
@@ -156,7 +164,7 @@ def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
     token = _is_adopting.set(True)
     try:
         options = call.options(plain_loops.maker(plain.inputs[0].op))
-        return adoption.adopted(plain, options, call.conversion.checkpoints)
+        results, is_limited = adoption.adopted(plain, options, call.conversion.checkpoints)
     except LoopgradValueError:  # The user's own options cannot be met.
         raise
     except Exception as error:
@@ -165,6 +173,13 @@ def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
         raise _SpoiltError from error
     finally:
         _is_adopting.reset(token)
+    if not (is_limited or tf_private.is_exporting()):
+        message = (
+            f"memory_limit cannot bound the loop at {plain.line}, whose shapes are unknown while tracing. "
+            "Give all the batches one size, as with drop_remainder=True, or set checkpoints instead."
+        )
+        call.conversion.warn(message, message)
+    return results
 
 
 _REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {

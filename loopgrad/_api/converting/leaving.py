@@ -10,7 +10,7 @@ from loopgrad._base import tf_private
 from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.tensors import is_differentiable
 from loopgrad._ir import ops, sizes
-from loopgrad._ir.program import Program
+from loopgrad._ir.program import Gradient, Program
 from loopgrad._planning.target import Target
 from loopgrad._planning.units import format_bytes
 from loopgrad._tracing import connections, reader
@@ -24,12 +24,12 @@ class Left(NamedTuple):
     line: str = ""
 
 
-def why_left(plain: PlainLoop, target: Target) -> Left | None:
+def why_left(plain: PlainLoop, target: Target, is_compiled: bool = False) -> Left | None:
     """It changes neither of the loop's graphs."""
     if not (plain.back_prop and _has_derivative(plain)):
         return Left("It needs no gradient.")
     try:
-        reader.Reader().whole(plain.cond)
+        cond = reader.Reader().whole(plain.cond)
         program = reader.Reader().whole(plain.body)
         written = [plain.inputs[position] for position in program.writes]
     except UnsupportedError as error:
@@ -42,6 +42,11 @@ def why_left(plain: PlainLoop, target: Target) -> Left | None:
         return Left(
             "It carries a resource, or closes over a value that is only known at call time.", is_loss=True
         )
+    if any(isinstance(each, tf.TensorArray) and each.dtype == tf.string for each in plain.variables):
+        return Left("It carries a TensorArray of strings.", is_loss=True)
+    # These may turn out not to convert when the condition has been tested once.
+    if (is_compiled or program.has(Gradient.CUSTOM)) and any(node.changes_state for node in cond.nodes):
+        return Left("Its condition writes a variable, under XLA or beside a custom gradient.", is_loss=True)
     steps, each = plain_loops.steps(plain.inputs, plain.cond, plain.body), _made_bytes(program)
     if steps is not None and each is not None and steps * each < target.converted_bytes:
         return Left(f"It stores {format_bytes(steps * each)} at most, which is too little to matter.")

@@ -50,7 +50,13 @@ class Carried:
     def recognised(self, first_condition: tf.Tensor) -> Recognition:
         """For a step that has the output CONDITION."""
         scan = dataclasses.replace(self.scan, inputs=self.scan.inputs | {CONDITION: first_condition})
-        return Recognition(scan, self.options.target, is_compiled(self.options))
+        uniform = [
+            slot
+            for slot, leaf in self.unstored.items()
+            if leaf.element_shape.is_fully_defined()
+            or (tf_private.infers_shape(leaf.array) and not self.changed_shapes)
+        ]
+        return Recognition(scan, uniform, self.options.target, is_compiled(self.options))
 
     def dense_lists(self, scan: Scan) -> dict[str, tf.TensorSpec]:
         """The lists that the loop is to take as dense tensors, which XLA can."""

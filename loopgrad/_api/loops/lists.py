@@ -1,4 +1,7 @@
-"""Moves rows between the list of a TensorArray and one dense tensor."""
+"""Moves rows between the list of a TensorArray and one dense tensor.
+
+It avoids TensorListGather, which is also a scatter's gradient: vectorized, that op mixes up two axes.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +11,11 @@ import tensorflow as tf
 from loopgrad._api.custom.recompute import recompute
 from loopgrad._api.loops.counting import is_known_as
 from loopgrad._base import tf_private
-from loopgrad._base.tensors import Count, dimension, prepend
+from loopgrad._base.tensors import Count, dimension, larger, prepend, smaller, with_length
+from loopgrad._ir import sizes
+
+# The unwritten rows of a larger list are not filled with zeros.
+_LARGEST_FILLED = 2**26
 
 
 def _with_forward_mode(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -76,31 +83,35 @@ def as_list(rows: tf.Tensor) -> tf.Tensor:
 
 @_with_forward_mode
 def written(items: tf.Tensor, first: Count, rows: tf.Tensor) -> tf.Tensor:
-    """The list with these rows from `first` on. Under XLA it must have known rows."""
-    op, count = reserved(items), dimension(rows, 0)
-    if op is not None and is_known_as(first, 0) and is_known_as(count, tf_private.static_value(op.inputs[1])):
+    """The list with these rows from `first` on. It has to be new, or have rows of their shape."""
+    op, count, shape = reserved(items), dimension(rows, 0), tf.shape(rows)[1:]
+    if op is None:
+        old = tf.raw_ops.TensorListStack(input_handle=items, element_shape=shape, element_dtype=rows.dtype)
+        return as_list(_spliced(old, first, rows))
+    size = tf_private.static_value(op.inputs[1])
+    is_sparse = size is not None and size * sizes.size(with_length(1, rows)) > _LARGEST_FILLED
+    if is_known_as(first, 0) and is_known_as(count, size):
         return tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=op.inputs[0])
-    if tf_private.in_xla_context():  # XLA has no scatter into a list.
-        shape = tf.shape(rows)[1:]
-        if op is None:
-            old = tf.raw_ops.TensorListStack(
-                input_handle=items, element_shape=shape, element_dtype=rows.dtype
-            )
-        else:
-            old = tf.zeros(prepend(op.inputs[1], shape), rows.dtype)
-        return as_list(tf.concat([old[:first], rows, old[first + count :]], 0))
-    # The scatter would lengthen the list by itself, but its gradient would not shorten it again.
-    length = tf.raw_ops.TensorListLength(input_handle=items)
-    size = tf.where(count > 0, tf.maximum(length, first + count), length)
-    items = tf.raw_ops.TensorListResize(input_handle=items, size=size)
-    return tf.raw_ops.TensorListScatterIntoExistingList(
-        input_handle=items, tensor=rows, indices=first + tf.range(count)
-    )
+    if is_known_as(first, 0) and is_sparse and not tf_private.in_xla_context():
+        items = tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=op.inputs[0])
+        return tf.raw_ops.TensorListResize(input_handle=items, size=larger(count, int(size)))
+    after = op.inputs[1] - first - count
+    before = tf.where(count > 0, first, smaller(first, op.inputs[1]))
+    whole = tf.concat([_zeros(before, rows), rows, _zeros(larger(after, 0), rows)], 0)
+    return tf.raw_ops.TensorListFromTensor(tensor=whole, element_shape=op.inputs[0])
+
+
+def _zeros(count: Count, like: tf.Tensor) -> tf.Tensor:
+    return tf.zeros(prepend(count, tf.shape(like)[1:]), like.dtype)
+
+
+def _spliced(old: tf.Tensor, first: Count, rows: tf.Tensor) -> tf.Tensor:
+    count = dimension(rows, 0)
+    gap = larger(first - tf.shape(old)[0], 0) * smaller(count, 1)
+    return tf.concat([old[:first], _zeros(gap, rows), rows, old[first + count :]], 0)
 
 
 @_with_forward_mode
 def gathered(items: tf.Tensor, first: int, count: Count, shape: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    indices = first + tf.range(count)
-    return tf.raw_ops.TensorListGather(
-        input_handle=items, indices=indices, element_shape=shape, element_dtype=dtype
-    )
+    whole = tf.raw_ops.TensorListStack(input_handle=items, element_shape=shape, element_dtype=dtype)
+    return whole[first : first + count]

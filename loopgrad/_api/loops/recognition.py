@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 
 import tensorflow as tf
 
@@ -44,9 +45,9 @@ def _narrow(count: Count) -> Count:
 class Recognition:
     """Under `xla`, nothing may rest on a run-time check."""
 
-    def __init__(self, loop: Scan, target: Target, xla: bool) -> None:
-        self.loop, self.xla, step = loop, xla, loop.traced.step
-        self.induction = induction = Induction(step, loop.carries)
+    def __init__(self, loop: Scan, uniform: Collection[str], target: Target, xla: bool) -> None:
+        self.loop, self.uniform, self.xla, step = loop, uniform, xla, loop.traced.step
+        self.induction = induction = Induction(step, loop.carries, uniform)
         counting = Counting(loop.traced, induction, self._input, loop.length, target, xla)
         self.starts, self.checks = counting.starts, counting.checks
         self.length, self.is_counted = counting.length, counting.is_counted
@@ -54,7 +55,7 @@ class Recognition:
             # What only the condition reads is read no more.
             needed = [i for i, slot in enumerate(step.outputs) if slot != CONDITION]
             induction = Induction(
-                dataclasses.replace(step, program=pruned(step.program, needed)), loop.carries
+                dataclasses.replace(step, program=pruned(step.program, needed)), loop.carries, uniform
             )
         # A custom gradient may read a carry that the body itself only writes.
         carries = [] if step.from_custom_gradient else [s for s in loop.carries if s not in induction.strides]
@@ -95,6 +96,8 @@ class Recognition:
         """For how many steps it has rows. None if they cannot be had as one tensor."""
         whole, is_write = self._input(access.slot), access.slot in self.loop.carries
         if self.xla and (not lists.has_known_rows(whole) or self.induction.grows(access.slot)):
+            return None
+        if is_write and access.slot not in self.uniform and lists.reserved(whole) is None:
             return None
         if access.position is None:
             return MOST_STEPS
@@ -199,7 +202,7 @@ class Recognition:
             )
         for slot, (name, index) in self.overwrites.items():
             row = tf.ensure_shape(outputs[_gathered(slot)], self.induction.program.value_specs[name].shape)
-            final[slot] = lists.written(inputs[slot], index, row[None])
+            final[slot] = lists.written(inputs[slot], index, tf.expand_dims(row, 0))
         return final
 
 

@@ -32,6 +32,10 @@ _enclosing: contextvars.ContextVar[int | None] = contextvars.ContextVar("enclosi
 _decisions: Cache[Any] = Cache(256, lambda decision: decision)
 
 
+class UnknownShapeError(LoopgradValueError):
+    """A limit cannot be checked."""
+
+
 @contextlib.contextmanager
 def enclosing(options: Options) -> Iterator[None]:
     """While a body is traced, the loops in it that have no limit of their own aim at half of this loop's."""
@@ -70,7 +74,7 @@ def _has_limit(site: CallSite) -> bool:
     """Whether there is a limit to plan for. Raises if the loop's own cannot be checked."""
     options, shape = site.loop.launcher.options, site.unknown_shape
     if options.memory_limit is not None and shape is not None:
-        raise LoopgradValueError(
+        raise UnknownShapeError(
             f"memory_limit needs to know the shapes, but the body of {options.name} takes a tensor of the "
             f"unknown shape {shape}. Fix it with tf.ensure_shape, or set chunk_size or checkpoints instead."
         )

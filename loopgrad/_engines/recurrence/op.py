@@ -63,7 +63,7 @@ class RecurrenceOp(Loop):
             inputs,
             results,
             recurrence.carries + recurrence.stacked + recurrence.summed,
-            self.backward,
+            self.with_zeros(self.backward, recurrence.carries),
             kept=[*recurrence.carries, LENGTH] if recurrence.stops else recurrence.carries,
             gradient=recurrence.step.gradient,
         )

@@ -78,13 +78,20 @@ class ListStore(Store):
         return entries
 
     def export(self, content: Checkpoints) -> Values:
-        return dict(zip(self.specs, content))
+        # Under a tape, a function makes zeros like each list that its gradient needs. Strings have none.
+        return {
+            slot: tf.io.serialize_tensor(items) if spec.dtype == tf.string else items
+            for (slot, spec), items in zip(self.specs.items(), content)
+        }
 
     def adopt(self, exported: Values) -> Checkpoints:
-        return tuple(
-            t if t.dtype == tf.variant else tf.raw_ops.TensorListFromTensor(tensor=t, element_shape=-1)
-            for t in map(exported.__getitem__, self.specs)
-        )
+        def as_list(tensor: tf.Tensor) -> tf.Tensor:
+            if tensor.dtype == tf.string:
+                return tf.ensure_shape(tf.io.parse_tensor(tensor, tf.variant), [])
+            is_list = tensor.dtype == tf.variant
+            return tensor if is_list else tf.raw_ops.TensorListFromTensor(tensor=tensor, element_shape=-1)
+
+        return tuple(as_list(exported[slot]) for slot in self.specs)
 
 
 class BufferStore(ListStore):

@@ -58,7 +58,9 @@ class SweepOp(Loop):
     def bind(self, inputs: Values, results: Results, backward: Backward) -> Results:
         accumulators = self.sweep.accumulators
         slots, kept = [a.slot for a in accumulators], [name for a in accumulators for name in a.needed]
-        return bind(inputs, results, slots, backward, kept=kept, gradient=self.sweep.whole.gradient)
+        return bind(
+            inputs, results, slots, self.with_zeros(backward), kept=kept, gradient=self.sweep.whole.gradient
+        )
 
     def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
         pulled = self.pulled(frozenset(cotangents), wanted)
