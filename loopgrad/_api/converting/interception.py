@@ -97,7 +97,7 @@ def converting(conversion: Conversion) -> Iterator[None]:
         with _lock:
             _users.pop()
             for place, original in () if _users else _originals.items():
-                setattr(*place, original)
+                setattr(place[0], place[1], original)
 
 
 def _current() -> Conversion | None:

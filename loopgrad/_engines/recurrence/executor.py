@@ -64,11 +64,11 @@ class GraphExecutor:
     def inputs(self) -> Values:
         return self.accumulation.inputs
 
-    def loop(self, *arguments: Any, of_steps: bool = False) -> Any:
+    def loop(self, condition: Any, body: Any, variables: Any, of_steps: bool = False) -> Any:
         # A segment is called with other slices each time, and has to be compiled only once.
         if self.recurrence.segment and self.emitter.xla and self.inputs is self._outer_inputs:
-            return self.accumulation.loop_over_varying_inputs(*arguments)
-        return self.accumulation.loop(*arguments, of_steps=of_steps)
+            return self.accumulation.loop_over_varying_inputs(condition, body, variables)
+        return self.accumulation.loop(condition, body, variables, of_steps)
 
     def argmin(self, vector: tf.Tensor) -> tf.Tensor:
         # tf.argmin does not say which of several it picks.
