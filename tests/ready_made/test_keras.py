@@ -371,7 +371,7 @@ def test_another_backend_is_refused(hidden, reason):
     if not hidden:
         pytest.importorskip("jax")
     printed = run_python(OTHER_BACKEND, *hidden, KERAS_BACKEND="jax")
-    assert printed.count(reason) == printed.count("KERAS_BACKEND=tensorflow") == 2
+    assert printed.count(reason) == printed.count("KERAS_BACKEND=tensorflow") == len(loopgrad.keras.__all__)
 
 
 def test_recompute_refuses_a_function():
