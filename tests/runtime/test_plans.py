@@ -52,4 +52,4 @@ def test_a_plan_has_the_device_and_the_thresholds(plans):
     with tf.Graph().as_default(), tf.device("GPU:0"):
         total(tf.ones([3]))
     assert plans[0].target.sum_block == AS_IF_LARGE.sum_block != Target().sum_block
-    assert plans[1].target.on_gpu and plans[1].target.sum_block == Target().sum_block
+    assert plans[-1].target.on_gpu and plans[-1].target.sum_block == Target().sum_block
