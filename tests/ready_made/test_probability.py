@@ -35,6 +35,7 @@ def test_values_and_gradients(fn):
     w = normal(2, 2)
     with thresholds_of(AS_IF_LARGE):
         function = loopgrad.convert(fn, strict=True)
+        # Eagerly, the library's own gradient of posterior_marginals disagrees with finite differences.
         assert_close(taped(function)(w), taped(tf.function(fn))(w), 1e-8)
         loops = loopgrad.explain(function, w).loops
     assert loops and all(any("Converted from" in note for note in loop.notes) for loop in loops)
