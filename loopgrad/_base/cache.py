@@ -66,3 +66,9 @@ class Cache(Generic[T]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+
+def by_value_or_identity(leaf: object) -> object:
+    """A part of a key. The entry has to keep `leaf` alive."""
+    # As text, since 0.0 and -0.0 are equal.
+    return (type(leaf), repr(leaf)) if isinstance(leaf, str | int | float | None) else id(leaf)

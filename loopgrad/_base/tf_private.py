@@ -204,6 +204,11 @@ def is_under_custom_gradient() -> bool:
     return _caller(custom_gradient._graph_mode_decorator) is not None
 
 
+def was_under_custom_gradient(op: tf.Operation) -> bool:
+    """The same, for an op that has been made."""
+    return any(frame.name == custom_gradient._graph_mode_decorator.__name__ for frame in op.traceback or ())
+
+
 def anonymous_variable(value: tf.Tensor) -> tf.Tensor:
     """The handle of a variable that lasts for one run of the graph. `tf.Variable` would be lifted out."""
     handle = tf.raw_ops.VarHandleOp(

@@ -154,9 +154,8 @@ class Found(NamedTuple):
     def is_under_custom_gradient(self) -> bool:
         """If so, nothing differentiates its own ops."""
         around = (self.op, *self.callers)
-        frames = (frame for op in around for frame in op.traceback or ())
         is_in_defun = any(getattr(op, "loopgrad_call", "") == "defun" for op in around)
-        return is_in_defun or any(frame.name == "_graph_mode_decorator" for frame in frames)
+        return is_in_defun or any(map(tf_private.was_under_custom_gradient, around))
 
 
 def find(operations: Iterable[tf.Operation], callers: tuple[tf.Operation, ...] = ()) -> Iterator[Found]:

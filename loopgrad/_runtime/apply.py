@@ -17,11 +17,9 @@ from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import kernel_for
 from loopgrad._runtime.operands import Operands, Results, commit
 from loopgrad._runtime.plan import Engine, Plan
+from loopgrad._tracing.constants import FEW_ENTRIES
 from loopgrad._tracing.derivatives import Given, pull_back
 from loopgrad._tracing.trace import TracedStep
-
-# TensorFlow makes a constant of an eager tensor with up to this many entries.
-_FEW = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +53,9 @@ def _positions(program: Program) -> set[str]:
         if (counts or needed.intersection(node.outputs)) and not ops.has(node, ops.MEASURES):
             needed.update(node.inputs)
     inputs = zip(program.inputs, program.labels, program.specs)
-    small = ((name, slot) for name, slot, spec in inputs if 0 < (spec.shape.num_elements() or 0) <= _FEW)
+    small = (
+        (name, slot) for name, slot, spec in inputs if 0 < (spec.shape.num_elements() or 0) <= FEW_ENTRIES
+    )
     return {slot for name, slot in small if name in needed}
 
 

@@ -18,12 +18,13 @@ from loopgrad._ir.program import Program
 
 # For each body seen eagerly, the hashes of its data constants; None for one that has changed.
 _seen: Cache[list[str | None]] = Cache(256, len)
-_LARGEST_SHAPE_CONSTANT = 128
+# TensorFlow makes a constant of an eager tensor with up to this many entries.
+FEW_ENTRIES = 128
 
 
 def _is_data(tensor: tf.Tensor | tf.TensorSpec) -> bool:
     """Other constants may be axes or shapes, which gradient functions need to know."""
-    return is_inexact(tensor.dtype) or tensor.shape.num_elements() > _LARGEST_SHAPE_CONSTANT
+    return is_inexact(tensor.dtype) or tensor.shape.num_elements() > FEW_ENTRIES
 
 
 def changing(program: Program) -> Values:

@@ -4,10 +4,7 @@ import keras
 
 from loopgrad._base.errors import UnsupportedError
 
-_PRIVATE_NAMES = {
-    "Layer": ("_flatten_layers",),
-    "RNN": ("_maybe_config_dropout_masks", "inner_loop"),
-}
+_PRIVATE_NAMES = {"Layer": ("_flatten_layers",), "RNN": ("_maybe_config_dropout_masks", "inner_loop")}
 
 
 def require_tensorflow(layer_name: str) -> None:

@@ -4,7 +4,7 @@ It still has to notice what an eager call would: a layer that has been added, fr
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -13,7 +13,7 @@ import tensorflow as tf
 from loopgrad._api.converting.interception import Conversion
 from loopgrad._api.converting.leaving import Left
 from loopgrad._base import tf_private
-from loopgrad._base.cache import Cache
+from loopgrad._base.cache import Cache, by_value_or_identity
 from loopgrad._base.errors import LoopgradError, LoopgradWarning
 from loopgrad._engines import call_sites
 from loopgrad.keras import _effects
@@ -44,7 +44,7 @@ class EagerCalls:
         shapes = [] if relaxes else [getattr(leaf, "shape", None) for leaf in tf.nest.flatten(arguments)]
         build = functools.partial(self._traced, arguments, settings, relaxes)
         # A trace holds the values that a stateless scope gives the variables.
-        key = str(shapes), *map(_by_value_or_identity, settings)
+        key = str(shapes), *map(by_value_or_identity, settings)
         trace = build() if _effects.is_stateless() else self.traces.get(key, build)
         if trace.function is None:
             outputs = self.plain(*args, **kwargs)  # If the arguments are at fault, this says so.
@@ -77,7 +77,3 @@ class EagerCalls:
         if any(map(tf.is_symbolic_tensor, _effects.settings(self.model))):
             return _Trace(None, settings, "A layer keeps a tensor of its call in an attribute.")
         return _Trace(function, settings)
-
-
-def _by_value_or_identity(value: Any) -> Hashable:
-    return repr(value) if isinstance(value, str | int | float | None) else id(value)

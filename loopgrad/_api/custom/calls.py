@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from loopgrad._api.functions import signature_of
 from loopgrad._base import tf_private
-from loopgrad._base.cache import Cache
+from loopgrad._base.cache import Cache, by_value_or_identity
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
 from loopgrad._base.tensors import Values, leaves_with_names, spec_of
 from loopgrad._tracing.body import trace_step
@@ -198,17 +198,10 @@ class Tracer:
             (call.specs, contents, call.keywords, call.arguments.structure, tf_private.in_xla_context())
         )
         traced, result, _ = self._traces.get(
-            (outline, *map(_by_value_or_identity, others)),
-            lambda: (
-                *call.trace(self.kind),
-                others,
-            ),  # While `others` live, no other object has their identity.
+            (outline, *map(by_value_or_identity, others)),
+            # While `others` live, no other object has their identity.
+            lambda: (*call.trace(self.kind), others),
             # What closes over a graph's tensors is of no use in another graph.
             keep=lambda entry: not entry[0].captures.is_symbolic,
         )
         return call, traced, result
-
-
-def _by_value_or_identity(leaf: Any) -> Any:
-    # As text, since 0.0 and -0.0 are equal.
-    return (type(leaf), repr(leaf)) if isinstance(leaf, str | int | float | None) else id(leaf)
