@@ -7,6 +7,12 @@ import tensorflow as tf
 
 from loopgrad._base import tf_private
 from loopgrad._ir import ops
+from loopgrad._ir.program import Gradient
+from loopgrad._tracing import reader
+
+
+def _is_overridden(op: tf.Operation) -> bool:
+    return reader.gradient_of(op) is not Gradient.BUILT_IN
 
 
 def _rows(items: tf.Tensor, reads: list[tf.Operation]) -> tf.Tensor | None:
@@ -14,7 +20,7 @@ def _rows(items: tf.Tensor, reads: list[tf.Operation]) -> tf.Tensor | None:
     row = reads[0].outputs[0]
     if tf.is_symbolic_tensor(items) and items.op.type == "TensorListFromTensor":
         source = items.op.inputs[0]
-        if tf_private.gradient_rule(items.op) is not None:
+        if _is_overridden(items.op):
             return None
         # A tape may have been told to overlook the list.
         tapes = {(tf_private.is_watched(t), tf_private.may_differentiate_twice([t])) for t in (source, items)}
@@ -42,7 +48,7 @@ def gather_instead(graph: tf.Graph, is_nested: bool) -> None:
             or reads[0].outputs[0].dtype not in {*ops.PLAIN, tf.string}
         ):
             continue
-        if any(map(tf_private.gradient_rule, reads)) or (rows := _rows(items, reads)) is None:
+        if any(map(_is_overridden, reads)) or (rows := _rows(items, reads)) is None:
             continue
         with graph.as_default(), tf_private.stop_recording(), tf_private.without_op_callbacks():
             for read in reads:

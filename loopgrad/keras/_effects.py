@@ -6,6 +6,7 @@ Keras has no public way to take a loss back or to read a tensor's mask, hence th
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,6 +51,7 @@ def settings(layer: Any) -> list[Any]:
         found += [part, *(variable.trainable for variable in part._trainable_variables)]
         for name, value in vars(part).items():
             if name not in _RECORDS and value is not None:
+                value = list(itertools.chain(*value.items())) if isinstance(value, dict) else value
                 found += [name, *value] if isinstance(value, list | tuple) else [name, value]
     return found
 

@@ -498,3 +498,26 @@ def test_rows_beyond_and_before_the_written_ones(largest, monkeypatch):
         return filled(0, array()), filled(2, array(0, dynamic_size=True))
 
     agrees(program, W, mode="function")
+
+
+@tf.RegisterGradient("LoopgradTestNoRow")
+def _no_row(op, _):
+    return None, None, None
+
+
+def test_a_read_keeps_the_gradient_that_it_was_given():
+    @tf.function
+    def slope(lib, xs):
+        def body(i, h):
+            with tf.compat.v1.get_default_graph().gradient_override_map(
+                {"TensorListGetItem": "LoopgradTestNoRow"}
+            ):
+                return i + 1, h * source.read(i)
+
+        with tf.GradientTape() as tape:
+            tape.watch(xs)
+            source = array().unstack(xs)
+            y = lib.while_loop(lambda i, _: i < 3, body, (0, xs[0]))[1]
+        return tape.gradient(y, xs)
+
+    assert_close(slope(loopgrad, XS), slope(Plain, XS))

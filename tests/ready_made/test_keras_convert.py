@@ -165,3 +165,18 @@ def test_files_are_stock_keras(tmp_path):
         assert not any(b"loopgrad" in archive.read(name) for name in archive.namelist())
     assert model.get_config() == config
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(X), model(X), 1e-5)
+
+
+def test_an_eager_call_notices_a_change_in_a_dict():
+    class Scaled(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.options = {"scale": 1.0}
+
+        def call(self, x):
+            return tf.foldl(lambda h, row: tf.sin(h + row), x) * self.options["scale"]
+
+    layer = loopgrad.keras.convert(Scaled())
+    first = layer(X)
+    layer.options["scale"] = 2.0
+    assert_close(layer(X), 2 * first, 1e-6)
