@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._base import tf_private
+
 
 def repeated(
     condition: Callable[..., Any], body: Callable[..., Any], state: Any, shapes: Any, parallel: int = 1
@@ -22,4 +24,13 @@ def repeated(
 
     last = tuple(tf.while_loop(condition, step, state, shapes, parallel_iterations=parallel))
     leaves = zip(tf.nest.flatten(state), tf.nest.flatten(last), untouched)
-    return tf.nest.pack_sequence_as(last, [old if same else new for old, new, same in leaves])
+    return tf.nest.pack_sequence_as(last, [old if same else _apart(new) for old, new, same in leaves])
+
+
+def _apart(result: tf.Tensor) -> tf.Tensor:
+    """For each result that an enclosing loop hands on directly, XLA's front end would read the body again."""
+    return (
+        tf.raw_ops.Snapshot(input=result)
+        if result.dtype.is_floating and tf_private.in_xla_context()
+        else result
+    )

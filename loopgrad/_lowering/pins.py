@@ -2,13 +2,18 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._base.cache import Cache
 from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import spec_of
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
+
+_functions: Cache[Any] = Cache(256, lambda function: function.structured_input_signature)
 
 
 def behind_pins(program: Program, names: Collection[str]) -> Program:
@@ -33,9 +38,20 @@ def computed_once(tensor: tf.Tensor) -> tf.Tensor:
 
     An optimization barrier would not do: older releases remove it before they fuse.
     """
+    spec = spec_of(tensor)
+    return _functions.get(spec, lambda: _function(spec))(tensor)
+
+
+def _function(spec: tf.TensorSpec) -> Any:
+    """Pins of one shape share it, since XLA's front end is slow on a program with many loops."""
 
     def never(tensor: tf.Tensor) -> tf.Tensor:
         first = tf.reduce_sum(tf.reshape(tensor, [-1])[:1])
         return (first < 0) & (first > 0)
 
-    return tf.while_loop(never, lambda tensor: [-tensor], [tensor], parallel_iterations=1)[0]
+    def pin(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.while_loop(never, lambda tensor: [-tensor], [tensor], parallel_iterations=1)[0]
+
+    with tf.init_scope():
+        function = tf.function(pin, autograph=False, experimental_attributes={"_noinline": True})
+        return function.get_concrete_function(spec)

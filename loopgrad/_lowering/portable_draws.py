@@ -52,9 +52,21 @@ def _normal(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DTyp
     """The Box-Muller transform of consecutive pairs."""
     size = tf.reduce_prod(shape)
     first, second = tf.unstack(_uniform(tf.stack([(size + 1) // 2, 2]), key, counter, dtype), 2, axis=1)
-    radius, angle = tf.sqrt(-2 * tf.math.log(tf.maximum(first, 1e-7))), 2 * math.pi * second
-    pairs = tf.stack([tf.sin(angle) * radius, tf.cos(angle) * radius], 1)
+    radius = tf.sqrt(-2 * tf.math.log(tf.maximum(first, 1e-7)))
+    pairs = tf.stack([part * radius for part in _sine_and_cosine(second)], 1)
     return tf.reshape(tf.reshape(pairs, [-1])[:size], shape)
+
+
+def _sine_and_cosine(turns: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Of 0 to 1 turns, from the series of half the angle. XLA's own take one entry at a time on a CPU."""
+    half, terms = math.pi * (turns - 0.5), 8 if turns.dtype == tf.float32 else 12
+
+    def series(first_power: int) -> tf.Tensor:
+        factors = [(-1) ** k / math.factorial(2 * k + first_power) for k in reversed(range(terms))]
+        return tf.math.polyval([tf.constant(factor, turns.dtype) for factor in factors], half * half)
+
+    sine, cosine = half * series(1), series(0)
+    return -2 * sine * cosine, (sine - cosine) * (sine + cosine)
 
 
 def _key_and_counter(node: Node, seed: tf.Tensor) -> list[tf.Tensor]:

@@ -66,15 +66,13 @@ def op_seconds(node: Node, target: Target) -> float:
 
 
 def slow_op(program: Program, target: Target) -> str | None:
-    """The type of a convolution or a draw that makes XLA slower than a graph, if the program has one."""
+    """The type of a convolution that makes XLA slower than a graph, if the program has one."""
     losses = [(_seconds_lost(node, owner, target), node.type) for node, owner in program.walk_with_owners()]
     return max(losses)[1] if sum(seconds for seconds, _ in losses) > 0 else None
 
 
 def _seconds_lost(node: Node, program: Program, target: Target) -> float:
-    """About how much longer the op takes under XLA. It is negative for all but convolutions and draws."""
-    if ops.has(node, ops.RANDOM) and "Normal" in node.type:
-        return target.seconds_lost_per_normal * sizes.entries(node.specs[0]) - op_seconds(node, target)
+    """About how much longer the op takes under XLA. It is negative for all but convolutions."""
     if not node.type.startswith("Conv2D"):
         return math.inf if "Conv" in node.type and "Convert" not in node.type else -op_seconds(node, target)
     given = [program.value_specs[name] for name in node.inputs]

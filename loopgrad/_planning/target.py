@@ -36,8 +36,6 @@ class Target:
     seconds_to_start_convolution: float = 6e-5
     most_channel_pairs: int = 128 * 128
 
-    # XLA takes this much longer than TensorFlow's kernel for a normal draw.
-    seconds_lost_per_normal: float = 1e-8
     # In a graph, a step that holds no more than this starts while the one before it is still running.
     overlapped_step_bytes: int = 2**20
     # `convert` leaves a loop whose steps make less than this in all.
