@@ -60,6 +60,7 @@ _ATTRIBUTES = {
     "save_context": "in_save_context",
     "tensor_util": "try_evaluate_constant",
     "variable_utils": "convert_variables_to_tensors",
+    "vectorizer": "_fallback_converter",
     "weak_tensor": "WeakTensor",
     "while_v2": "_build_while_op _get_graph _WhileBodyGradFuncGraph while_loop",
 }
@@ -116,6 +117,7 @@ try:
         while_v2,
     )
     from tensorflow.python.ops.parallel_for import control_flow_ops as pfor
+    from tensorflow.python.ops.parallel_for import pfor as vectorizer
     from tensorflow.python.ops.tensor_array_ops import TensorArray, _EagerTensorArray, _GraphTensorArrayV2  # noqa: F401
     from tensorflow.python.saved_model import save_context
     from tensorflow.python.util import nest, variable_utils
@@ -431,7 +433,24 @@ def subgraphs(op: tf.Operation) -> list[tf.Graph]:
 
 
 def called_function(op: tf.Operation) -> Any:
-    return _function_named(op.get_attr("f").name, op.graph)
+    return _function_named(getattr(op, "loopgrad_plain", op.get_attr("f")).name, op.graph)
+
+
+def call_without_effects(function: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Call a concrete function by an op that may be pruned or merged, whatever ops the function holds."""
+    function.add_to_graph()
+    dtypes = [tensor.dtype for tensor in function.outputs]
+    results = tf.raw_ops.PartitionedCall(args=list(arguments), Tout=dtypes, f=function)
+    for result, output in zip(results, function.outputs):
+        result.set_shape(output.shape)
+    return results
+
+
+def stand_in(call: tf.Operation, plain: Any) -> None:
+    """Have loopgrad read `plain` for the function that `call` runs, and a vectorized map take it whole."""
+    plain.add_to_graph()
+    call.loopgrad_plain = plain
+    call.pfor_converter = functools.partial(vectorizer._fallback_converter, root_cause="it works in place")
 
 
 def call_again(function: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -76,7 +76,7 @@ class Accumulation:
         self.blocked = any(a.needs_flush(self.start[a.slot]) for a in accumulators)
 
     def add(self, totals: Totals, outputs: Values, index: tf.Tensor) -> Totals:
-        for accumulator in self.unsettled:
+        for accumulator in (a for a in self.unsettled if a.slot in outputs):
             name, result = f"{accumulator.slot} shape", outputs[accumulator.slot]
             shape, result = _alike(totals[name]["shape"], result, accumulator.has_chunk_axis(self.extent))
             totals = totals | {name: {"shape": shape}}

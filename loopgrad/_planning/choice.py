@@ -87,10 +87,17 @@ def segmented(
     return Segmented.of(capped(segments, count), steps, with_products)
 
 
-def independent_segment(step_bytes: int, step_seconds: float, target: Target) -> int:
-    """The steps in a compiled segment of a sweep. `step_bytes` is what a step slices and stacks."""
-    filling = max(target.segment_bytes // max(step_bytes, 1), 2)
-    steps = min(filling, target.longest_segment, int(target.segment_seconds / max(step_seconds, 1e-9)))
+def independent_segment(
+    step_bytes: int | None, closure_bytes: int, step_seconds: float, target: Target
+) -> int:
+    """The steps in a compiled segment of a sweep. `step_bytes` is what a step slices and stacks, if known.
+
+    Each segment makes and adds up a gradient of what the body closes over, and has to outweigh that.
+    """
+    room = max(target.segment_bytes, closure_bytes if closure_bytes > target.segmented_closure_bytes else 0)
+    filling = target.segment_steps if step_bytes is None else max(room // max(step_bytes, 1), 2)
+    seconds = max(target.segment_seconds, 100 * target.seconds_per_byte * closure_bytes)
+    steps = min(filling, target.longest_segment, int(seconds / max(step_seconds, 1e-9)))
     return 1 << max(steps, 1).bit_length() - 1
 
 

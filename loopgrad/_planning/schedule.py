@@ -128,4 +128,4 @@ class Schedule(abc.ABC):
     def backward(
         self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
     ) -> tuple[Adjoint, Checkpoints]:
-        """Differentiate every step, last to first. Returns the checkpoints as it leaves them."""
+        """Differentiate every step, last to first. Returns the checkpoints that it has written to last."""

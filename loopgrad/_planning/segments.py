@@ -92,4 +92,5 @@ class TwoLevel(Schedule):
         last = (steps - 1) // self.segment
         inner = executor.reserve_segment(executor.load(saved, 0, 0))
         initial = (last, steps - last * self.segment, adjoint, inner)
-        return executor.loop(lambda segment, *_: segment >= 0, reverse, initial)[2], saved
+        _, _, adjoint, inner = executor.loop(lambda segment, *_: segment >= 0, reverse, initial)
+        return adjoint, inner

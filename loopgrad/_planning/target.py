@@ -94,6 +94,9 @@ class Target:
     paired_carry_bytes: int = 2**15
     # From this size on, sparing a copy of the checkpoints is worth a second compiled function.
     in_place_carry_bytes: int = 2**17
+    # An array that is read and written is compiled, and so copied into each checkpoint, up to either size.
+    most_stored_rows: int = 16
+    stored_array_bytes: int = 2**18
     # A longer list of checkpoints grows as it is filled.
     longest_reserved_list: int = 2**20
     # A segment keeps its matrix products, draws and factorisations if they take this share of a step's time,
@@ -106,8 +109,10 @@ class Target:
     segment_steps: int = 32
     segment_bytes: int = 2**20
     longest_segment: int = 4096
-    # Each segment of independent steps makes a gradient for all that they close over, which must be small.
+    # Each segment of independent steps makes a gradient for all that they close over. With more than this,
+    # an eager call is segmented only if it would keep Ctrl-C waiting for this long as a graph.
     segmented_closure_bytes: int = 2**22
+    uninterrupted_seconds: float = 10
     # Such a segment takes no longer than this as a graph, so that Ctrl-C need not wait long.
     segment_seconds: float = 0.25
     # An eager loop of this many steps runs in segments, and so is not compiled again for another length.

@@ -46,8 +46,6 @@ def admitted(step: Step, lengths: Sequence[tf.Tensor], target: Target) -> tf.Ten
     with tf_private.stop_recording(), tf_private.without_op_callbacks():
         function = tf.function(look_up, autograph=False, experimental_attributes={"_noinline": True})
         concrete = function.get_concrete_function(tf.TensorSpec([len(lengths)], tf.int32))
-        concrete.add_to_graph()
         # Its answer for given lengths never changes. So the call is stateless, and can be vectorized or
         # pruned.
-        (answer,) = tf.raw_ops.PartitionedCall(args=[tf.stack(lengths)], Tout=[tf.bool], f=concrete)
-        return tf.ensure_shape(answer, [])
+        return tf.ensure_shape(tf_private.call_without_effects(concrete, [tf.stack(lengths)])[0], [])

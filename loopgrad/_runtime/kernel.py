@@ -21,6 +21,7 @@ from loopgrad._ir.slots import ADMITTED
 from loopgrad._lowering.mode import Mode
 from loopgrad._runtime import compiling
 from loopgrad._runtime.compiling import Decision
+from loopgrad._runtime.donation import Donation
 from loopgrad._runtime.operands import Operands, Results
 from loopgrad._runtime.plan import Plan
 from loopgrad._tracing.reader import KERNEL_PREFIX, Reader
@@ -73,32 +74,56 @@ class Kernel:
     def as_graph(self) -> "Kernel":
         return kernel_for(dataclasses.replace(self.plan, decision=Decision(Mode.GRAPH, self.reason)))
 
-    def _called(self, operands: Operands) -> Results:
-        in_graph = not (Mode.XLA in self.mode or tf.executing_eagerly())
-        arguments = [tensor for group in self._arguments(operands) for tensor in group.values()]
-        if self.plan.engine.loops and tf.executing_eagerly() and Mode.XLA not in self.mode:
-            return _interruptibly(self.function, arguments)
-        with nodes.unclustered() if in_graph else contextlib.nullcontext():
-            return self.function(*arguments)
+    @functools.cached_property
+    def _donation(self) -> Donation:
+        return Donation(self._plainly, self.plan.signature, self.mode == Mode.COMPILED)
 
-    def unchecked(self, operands: Operands) -> Results:
-        """The results, with the verdict of the compiled checks among them."""
+    def _flat(self, operands: Operands) -> list[tf.Tensor]:
+        return [tensor for group in self._arguments(operands) for tensor in group.values()]
+
+    def _plainly(self, operands: Operands) -> Results:
+        with (
+            contextlib.nullcontext()
+            if Mode.XLA in self.mode or tf.executing_eagerly()
+            else nodes.unclustered()
+        ):
+            return self.function(*self._flat(operands))
+
+    def _called(self, operands: Operands, in_place: bool) -> Results:
+        if tf.executing_eagerly():
+            function, arguments = self.function, self._flat(operands)
+            if in_place:
+                function, arguments = self._donation.eagerly(self._arguments(operands), operands.checkpoints)
+            is_long = self.plan.engine.loops and Mode.XLA not in self.mode
+            return _interruptibly(function, arguments) if is_long else function(*arguments)
+        if in_place and self.mode == Mode.COMPILED:
+            return self._donation.in_graph(self._arguments(operands))
+        return self._plainly(operands)
+
+    def unchecked(self, operands: Operands, in_place: bool = False) -> Results:
+        """The results, with the verdict of the compiled checks among them.
+
+        With `in_place` it writes over the checkpoints that it is given. An eager call empties their dict.
+        """
         with tf_private.stop_recording(), tf_private.without_op_callbacks():
             if self.mode != Mode.COMPILED:
-                return self._called(operands)
+                return self._called(operands, in_place)
             shapes = (spec.shape for group in self.plan.signature for spec in group.values())
             if ADMITTED not in operands.values or all(shape.is_fully_defined() for shape in shapes):
-                return self._asserted(operands)
-            compiled, otherwise = (
-                functools.partial(call, operands) for call in (self._asserted, self._declined)
+                return self._asserted(operands, in_place)
+            return tf.cond(
+                operands.values[ADMITTED],
+                lambda: self._asserted(operands, in_place),
+                lambda: self._declined(operands),
             )
-            return tf.cond(operands.values[ADMITTED], compiled, otherwise)
 
-    def _asserted(self, operands: Operands) -> Results:
+    def _asserted(self, operands: Operands, in_place: bool) -> Results:
         """If an assertion has failed, a graph repeats the work, and raises with its message and data."""
-        results = self._called(operands)
-        if not (results.verdict and any(step.has_assertions for step in self.plan.engine.steps)):
-            return results
+        if not (
+            self.function.structured_outputs.verdict and any(s.has_assertions for s in self.plan.engine.steps)
+        ):
+            return self._called(operands, in_place)
+        results = self._called(operands, in_place=False)
 
         def repeated() -> tf.Tensor:
             return after(tf.nest.flatten(self.as_graph(operands)), tf.constant(False))
@@ -113,30 +138,8 @@ class Kernel:
             prints=tuple(Prints.none() for _ in like.prints),
         )
 
-    def __call__(self, operands: Operands) -> Results:
-        return checked(self.unchecked(operands))
-
-    def in_place(self, operands: Operands) -> Results:
-        """Call a compiled kernel so that the checkpoints it returns take the memory of those it is given.
-
-        XLA reuses an argument only if it is a variable, and copies it first if anything else still needs it.
-        """
-        with tf_private.stop_recording():
-            handles = {slot: tf_private.anonymous_variable(t) for slot, t in operands.checkpoints.items()}
-            dtypes = {slot: tensor.dtype for slot, tensor in operands.checkpoints.items()}
-            rest = self._arguments(operands)._replace(checkpoints={})
-
-            def overwriting(rest: Operands) -> Results:
-                read = {s: tf.raw_ops.ReadVariableOp(resource=h, dtype=dtypes[s]) for s, h in handles.items()}
-                results = self._called(rest._replace(checkpoints=read))
-                for slot, handle in handles.items():
-                    tf.raw_ops.AssignVariableOp(resource=handle, value=results.checkpoints[slot])
-                return results._replace(checkpoints={})
-
-            overwriting.__name__ = KERNEL_PREFIX + "in_place"
-            function = tf.function(overwriting, jit_compile=True, autograph=False)
-            # Calling it directly would capture the arguments in an XLA context, which a tf.cond gets wrong.
-            return checked(function.get_concrete_function(rest)(rest))
+    def __call__(self, operands: Operands, in_place: bool = False) -> Results:
+        return checked(self.unchecked(operands, in_place))
 
 
 def _interruptibly(function: Any, arguments: list[tf.Tensor]) -> Results:

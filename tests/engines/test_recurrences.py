@@ -365,9 +365,11 @@ def test_a_large_carry_is_reversed_in_its_own_checkpoints():
 
     function = tf.function(lambda x: gradients(loopgrad, x, checkpoints=4))
     assert_close(function(x), gradients(Plain, x))
-    graph = function.get_concrete_function(x).graph
-    stores = [op.get_attr("shape") for op in graph.get_operations() if op.type == "VarHandleOp"]
-    assert [[size.size for size in shape.dim] for shape in stores] == [[4, 128, 128]] * 2
+    operations = function.get_concrete_function(x).graph.get_operations()
+    stores = [
+        t.shape for op in operations if hasattr(op, "loopgrad_plain") for t in op.inputs if t.shape.rank == 3
+    ]
+    assert stores == [[4, 128, 128]] * 2
 
 
 def test_a_large_carry_can_be_vectorized_and_nested():

@@ -1,13 +1,15 @@
 """Loops that stay compiled although they assert, print, or have unknown lengths and shapes."""
 
 import contextlib
+import dataclasses
+import functools
 import signal
 import threading
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, LOOPS, Plain, agrees, assert_close, gradient, normal, taped
+from harness import AS_IF_LARGE, LOOPS, Plain, agrees, assert_close, gradient, normal, reachable_ops, taped
 
 import loopgrad
 from loopgrad._planning.target import Target, thresholds_of
@@ -340,7 +342,69 @@ def test_a_limit_where_a_closed_over_tensor_has_the_unknown_length():
     assert_close(function(normal(9, 2)), taped(lambda xs: program(Plain, xs))(normal(9, 2)))
 
 
-def test_a_body_of_normal_draws_stays_on_tensorflows_kernels():
-    assert not is_compiled(
-        lambda x: loopgrad.scan(lambda h, _: (h * tf.random.normal([9999]), None), x, 9), tf.ones([9999])
-    )
+@pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float32, 3e-6), (tf.float64, 1e-14)])
+def test_compiled_normal_draws_are_tensorflows(dtype, tolerance):
+    def draws(lib):
+        return lib.map_loop(lambda i: tf.random.stateless_normal([99_999], [i, 0], dtype=dtype), 3)
+
+    assert is_compiled(lambda: draws(loopgrad))
+    assert_close(draws(loopgrad), draws(Plain), tolerance)
+
+
+def _ring(lib, xs, w, **options):
+    if lib is Plain:
+        rows = tf.unstack(xs[:3])
+        for i in range(len(xs)):
+            rows[i % 3] = tf.sin(rows[(i + 1) % 3] * w + rows[(i + 2) % 3] + xs[i])
+        return tf.stack(rows)
+
+    def body(i, last):
+        return i + 1, last.write(i % 3, tf.sin(last.read((i + 1) % 3) * w + last.read((i + 2) % 3) + xs[i]))
+
+    start = tf.TensorArray(tf.float64, 3, element_shape=[2], clear_after_read=False).unstack(xs[:3])
+    return lib.while_loop(lambda i, _: i < len(xs), body, (0, start), **options)[1].stack()
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"), [("eager", {}), ("function", {}), ("function", {"checkpoints": 2})]
+)
+def test_a_small_array_that_is_read_and_written_is_compiled(mode, options):
+    args = normal(7, 2), normal(2)
+    agrees(functools.partial(_ring, **options), *args, mode=mode, order=2)
+    assert is_compiled(lambda *args: _ring(loopgrad, *args, **options), *args)
+
+
+def test_a_large_array_that_is_read_and_written_shares_its_rows_between_checkpoints():
+    args = normal(7, 2), normal(2)
+    with thresholds_of(Target(most_stored_rows=2, stored_array_bytes=0)):
+        agrees(_ring, *args, mode="function")
+        assert not is_compiled(lambda *args: _ring(loopgrad, *args), *args)
+
+
+@pytest.mark.parametrize("closure_bytes", [0, 2**20])
+def test_one_kernel_serves_every_count_of_rows_of_an_unknown_width(closure_bytes):
+    def total(lib, xs, w):
+        return lib.reduce_loop(lambda rows: tf.sin(rows[..., None] * w), xs, chunk_size=2)
+
+    specs = tf.TensorSpec([None, None], tf.float64), tf.TensorSpec([3], tf.float64)
+    with thresholds_of(dataclasses.replace(AS_IF_LARGE, segmented_closure_bytes=closure_bytes)):
+        function = tf.function(taped(functools.partial(total, loopgrad)), input_signature=specs)
+        for shape in (1, 2), (9, 2), (6, 3):
+            args = normal(*shape), normal(3)
+            assert_close(function(*args), taped(functools.partial(total, Plain))(*args))
+        (loop,) = loopgrad.explain(functools.partial(total, loopgrad), *specs).loops
+    assert loop.compiled and "segments" in loop.notes[0]
+
+
+@pytest.mark.parametrize("options", [{"checkpoints": 2}, {"checkpoints": "auto"}], ids=str)
+@pytest.mark.parametrize("mapped", [tf.vectorized_map, loopgrad.map_loop])
+def test_a_traced_gradient_that_works_in_place_can_be_mapped(mapped, options):
+    def single(lib, xs):
+        return gradient(lambda xs: recurrence(lib, xs, normal(2), **options)[0], xs)
+
+    batch = normal(3, 7, 2)
+    spec = tf.TensorSpec([None if options["checkpoints"] == "auto" else 7, 2], tf.float64)
+    with thresholds_of(Target(in_place_carry_bytes=0, segment_steps=2, segment_bytes=0)):
+        function = tf.function(functools.partial(single, loopgrad)).get_concrete_function(spec)
+    assert "VarHandleOp" in reachable_ops(function)
+    assert_close(mapped(function, batch), tf.stack([single(Plain, xs) for xs in batch]))

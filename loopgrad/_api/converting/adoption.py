@@ -69,7 +69,7 @@ def _carried(plain: PlainLoop, slots: dict[str, int], options: Options) -> Carri
     }
     changed = {name: (old, new) for name, (old, new) in shapes.items() if not new.is_subtype_of(old)}
     scan = Scan(traced, initial | over.inputs, over.length, carries)
-    return Carried(scan, options, unstored, changed, notes=(f"Converted from {options.name}.",))
+    return Carried(scan, options, arrays, unstored, changed, notes=(f"Converted from {options.name}.",))
 
 
 def _step(plain: PlainLoop, slots: dict[str, int], options: Options) -> TracedStep:
@@ -116,8 +116,7 @@ def _refuse_what_would_fail_later(loop: Carried, scan: Scan) -> None:
     lists = {slot for slot in scan.carries if step.specs[slot].dtype == tf.variant}
     if is_compiled(loop.options) and (loop.changed_shapes or lists.difference(loop.dense_lists(scan))):
         raise UnsupportedError(
-            "Under XLA, loop variables must keep their shapes, and a TensorArray must have a known size and "
-            "be either read or written."
+            "Under XLA, loop variables must keep their shapes, and a TensorArray must have a known size."
         )
     if not step.from_custom_gradient:
         return

@@ -40,7 +40,8 @@ def carries_of(
 class Carried:
     scan: Scan
     options: Options
-    # The arrays that stay out of the checkpoints.
+    # The carries that are arrays, and those of them that stay out of the checkpoints.
+    arrays: dict[str, ArrayLeaf]
     unstored: dict[str, ArrayLeaf]
     # By its name, the initial shape and the invariant of each carry whose shape may change.
     changed_shapes: dict[str, tuple[tf.TensorShape, tf.TensorShape]]
@@ -62,17 +63,19 @@ class Carried:
         """The lists that the loop is to take as dense tensors, which XLA can."""
         is_certain, found = is_compiled(self.options), {}
         steps = 0 if tf.is_tensor(scan.length) or scan.length == MOST_STEPS else scan.length
-        for slot, leaf in self.unstored.items():
+        for slot, leaf in self.arrays.items():
             is_list = slot in scan.carries and scan.inputs[slot].dtype == tf.variant
             spec = leaf.dense_spec() if is_list and (is_certain or self.options.jit_compile) else None
-            # A long list that is mostly left empty takes next to no memory.
-            if spec and (
-                is_certain
-                or spec.shape[0] <= 2 * steps
-                or sizes.size(spec) <= self.options.target.cpu_working_bytes
-            ):
+            if spec and (is_certain or self._is_affordable(spec, slot in self.unstored, steps)):
                 found[slot] = spec
         return found
+
+    def _is_affordable(self, spec: tf.TensorSpec, is_unstored: bool, steps: int) -> bool:
+        """A list's unwritten rows take no memory, and its checkpoints share the written ones."""
+        target = self.options.target
+        if is_unstored:
+            return spec.shape[0] <= 2 * steps or sizes.size(spec) <= target.cpu_working_bytes
+        return spec.shape[0] <= target.most_stored_rows or sizes.size(spec) <= target.stored_array_bytes
 
     def run(self, scan: Scan, checkpoints: int | str, reverse: bool = False) -> Values:
         """Run `self.scan`, or what that has been recognised as."""

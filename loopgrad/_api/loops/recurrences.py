@@ -67,4 +67,4 @@ def traced_loop(
             traced = _traced(function, body, carry, over, options)
     stacked = tuple(slot for slot in traced.step.outputs if slot not in slots and slot != CONDITION)
     scan = Scan(traced, carry.initial() | over.inputs, over.length, carries, frozenset(over.tensors), stacked)
-    return Carried(scan, options, unstored, carry.changed_shapes())
+    return Carried(scan, options, arrays, unstored, carry.changed_shapes())

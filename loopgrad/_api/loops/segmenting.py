@@ -34,14 +34,20 @@ def schedules(
         and length.online
         and (length.most or math.inf) * recurrence.carry_bytes > target.segment_bytes
     )
+    # Each segment copies the arrays that it is given whole.
+    is_light = sum(map(sizes.size, recurrence.dense.values())) <= target.segmented_closure_bytes
     reasons = (
         length.exact is None and bool(recurrence.sliced or recurrence.stacked),
         not is_known,
         step.prints,
         options.memory_limit is None and is_generous,
-        options.memory_limit is None and checkpoints == "auto" and is_long and tf.executing_eagerly(),
+        options.memory_limit is None
+        and checkpoints == "auto"
+        and is_long
+        and tf.executing_eagerly()
+        and is_light,
     )
-    if not (any(reasons) and is_outermost_and_auto(options)) or recurrence.unstored or recurrence.length == 0:
+    if not (any(reasons) and is_outermost_and_auto(options)) or recurrence.length == 0:
         return lambda _: None
     if options.memory_limit is None and compiling.is_too_short([step], length.exact, target):
         return lambda _: None
@@ -70,30 +76,29 @@ def swept(op: SweepOp, inputs: Values) -> SweepOp:
     is_long = steps and (
         steps >= target.segmented_eager_steps or steps * seconds > 4 * target.segment_seconds
     )
+    taken = {slot: spec for slot, spec in step.specs.items() if slot in step.inputs}
+    closures = [spec for slot, spec in taken.items() if slot not in sweep.sliced]
+    closure_bytes = sum(map(sizes.size, closures))
+    is_light = closure_bytes <= target.segmented_closure_bytes and not options.memory_limit
     reasons = (
         steps is None and bool(sweep.sliced or stacks or sweep.chunk),
         step.prints,
-        is_long and tf.executing_eagerly(),
+        is_long and is_light and tf.executing_eagerly(),
+        steps and steps * seconds > target.uninterrupted_seconds and tf.executing_eagerly(),
     )
-    if (
-        not (any(reasons) and is_outermost_and_auto(options))
-        or op.strategy
-        or options.memory_limit
-        or steps == 0
+    if not (any(reasons) and is_outermost_and_auto(options)) or op.strategy or steps == 0:
+        return op
+    # An unknown shape of what the body closes over is most likely the length, so little would be gained.
+    if not all(spec.shape.is_fully_defined() for spec in closures) or compiling.is_too_short(
+        [step], steps, target
     ):
         return op
-    taken = {slot: spec for slot, spec in step.specs.items() if slot in step.inputs}
-    closure_bytes = sum(sizes.size(spec) for slot, spec in taken.items() if slot not in sweep.sliced)
-    if (
-        not all(spec.shape.is_fully_defined() for spec in (*taken.values(), *step.output_specs.values()))
-        or closure_bytes > target.segmented_closure_bytes
-        or compiling.is_too_short([step], steps, target)
-    ):
-        return op
-    step_bytes = sum(map(sizes.size, [*stacks, *(taken[slot] for slot in sweep.sliced if slot in taken)]))
-    segmented = dataclasses.replace(
-        op, segment=stride * choice.independent_segment(step_bytes, seconds, target)
+    rows = [*stacks, *(taken[slot] for slot in sweep.sliced if slot in taken)]
+    is_known = all(spec.shape.is_fully_defined() for spec in rows)
+    count = choice.independent_segment(
+        sum(map(sizes.size, rows)) if is_known else None, closure_bytes, seconds, target
     )
+    segmented = dataclasses.replace(op, segment=stride * count)
     return segmented if _compiles(segmented, inputs) else op
 
 

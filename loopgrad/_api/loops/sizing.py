@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._api.loops import segmenting
+from loopgrad._base import tf_private
 from loopgrad._base.cache import Cache
 from loopgrad._base.errors import LoopgradError, LoopgradValueError, UnsupportedError
 from loopgrad._base.tensors import Values, is_differentiable, is_inexact
@@ -92,7 +93,8 @@ def planned_sweep(
             return trace(size)
 
     def site(size: int | None) -> CallSite:
-        return _site(dataclasses.replace(traced(size), strategy=None), inputs)
+        op = traced(size) if options.memory_limit is None else segmenting.swept(traced(size), inputs)
+        return _site(dataclasses.replace(op, strategy=None), inputs)
 
     if chunk_size != "auto":
         if options.memory_limit is not None and _has_limit(fixed := site(chunk_size)):
@@ -108,7 +110,7 @@ def planned_sweep(
         if trial.unknown_shape is not None:
             return options.target.trial_chunk, 0
         size = budget.fastest_chunk(
-            lambda size: _step_bytes(traced(size), site(size).wanted), length, options.target
+            lambda size: _step_bytes(traced(size), _site(traced(size), inputs).wanted), length, options.target
         )
         if not limited:
             return size, 0
@@ -149,13 +151,10 @@ def planned_recurrence(
     """The loop with its schedule. `xla` says that it is certain to be compiled."""
     target, limit, carry_bytes = options.target, _limit(options), recurrence.carry_bytes
     length = choice.Length(None if recurrence.length == MOST_STEPS else recurrence.length, recurrence.stops)
-    # Only the call of the gradient can tell for sure that it works in place, so a limit does not count on it.
     in_place = (
         carry_bytes >= target.in_place_carry_bytes
         and limit is None
-        and tf.inside_function()
-        and not in_body.get()
-        and bool(watched(inputs | traced.captures.read_all()))
+        and _may_overwrite(inputs | traced.captures.read_all())
     )
 
     def scheduled(schedule: Schedule) -> RecurrenceOp:
@@ -193,3 +192,13 @@ def planned_recurrence(
     plan = "with the fewest checkpoints" if checkpoints == "auto" else f"with checkpoints={checkpoints!r}"
     _enforce(options, needed, plan)
     return scheduled(schedule)
+
+
+def _may_overwrite(inputs: Values) -> bool:
+    """Whether the backward pass of a loop that is called now will be the last to need its checkpoints."""
+    if in_body.get() or not watched(inputs):
+        return False
+    if not tf.executing_eagerly():
+        return tf.inside_function()
+    tensors = list(inputs.values())
+    return not (tf_private.may_differentiate_twice(tensors) or any(map(tf_private.has_tangent, tensors)))

@@ -98,7 +98,10 @@ class ForwardPass(_Pass):
 
 @dataclasses.dataclass(frozen=True)
 class BackwardPass(_Pass):
-    """Its outputs are gradients, under the slots of the inputs that they belong to."""
+    """Its outputs are gradients, under the slots of the inputs that they belong to.
+
+    A segment starts from its inputs. Its checkpoints, if it is given any, are only room to work in.
+    """
 
     # The step's vector-Jacobian product, and the outputs whose cotangents it takes.
     pulled: Step
@@ -115,7 +118,8 @@ class BackwardPass(_Pass):
     def inputs(self) -> frozenset[str]:
         cotangents = (cotangent_slot(self.recurrence.step, slot) for slot in self.seeds)
         sources = (accumulator.source for accumulator in self.accumulators)
-        return super().inputs | {LENGTH, FIRST, *self.recurrence.unstored, *cotangents, *sources}
+        first = self.recurrence.checkpoint_specs if self.recurrence.segment else ()
+        return super().inputs | {LENGTH, FIRST, *self.recurrence.unstored, *cotangents, *sources, *first}
 
     def workload(self, target: Target) -> Workload:
         return self._workload(self.accumulators, True, target)
@@ -129,7 +133,9 @@ class BackwardPass(_Pass):
         inputs = recurrence.with_lists(operands.values)
         length: Count = inputs[LENGTH] if recurrence.stops or recurrence.length is None else recurrence.length
         carried = {cotangent_slot(step, slot): slot for slot in recurrence.carries if slot in self.seeds}
-        invariants = {slot: spec.shape for slot, spec in recurrence.checkpoint_specs.items()}
+        invariants = {
+            s: spec.shape for s, spec in recurrence.checkpoint_specs.items() if s not in recurrence.dense
+        }
         invariants |= {name: step.specs[slot].shape for name, slot in carried.items()}
         shapes = result_shapes(self.pulled, self.accumulators, inputs, recurrence.sliced, None, emitter)
         rows = recurrence.segment or self.rows(inputs, length)
@@ -144,14 +150,20 @@ class BackwardPass(_Pass):
 
         verdict = emitter.first_effects([], inputs, checked=self.pulled.has_own_checks).verdict
         adjoint = Adjoint(accumulation.start, {name: inputs[name] for name in carried}, verdict)
-        saved = executor.store.adopt(operands.checkpoints)
+        if recurrence.segment:
+            saved = executor.store.save(executor.store.reserve(operands.values), 0, operands.values)
+            executor.workspace = operands.checkpoints if emitter.xla else {}
+        else:
+            saved = executor.store.adopt(operands.checkpoints)
         adjoint, saved = self.schedule.backward(executor, adjoint, saved, operands.layout, length)
         gradients = gradients_from(self.accumulators, accumulation.finish(adjoint.totals))
         gradients |= recurrence.without_lists(
             {slot: adjoint.cotangents[name] for name, slot in carried.items() if slot in self.initial}
         )
         # XLA cannot write to an argument. As results, the checkpoints can at least take the arguments' place.
-        returns = emitter.mode == Mode.COMPILED and self.schedule.overwrites
-        return Results(
-            gradients, checkpoints=executor.store.export(saved) if returns else {}, verdict=adjoint.verdict
-        )
+        checkpoints = operands.checkpoints if recurrence.segment else {}
+        if executor.workspace:
+            checkpoints = executor.segment_store.export(saved)
+        elif emitter.mode == Mode.COMPILED and self.schedule.overwrites:
+            checkpoints = executor.store.export(saved)
+        return Results(gradients, checkpoints=checkpoints, verdict=adjoint.verdict)

@@ -14,7 +14,6 @@ from loopgrad._engines.recurrence.stores import store_for
 from loopgrad._engines.slicing import step_inputs
 from loopgrad._ir.slots import CONDITION, FIRST, INDEX, cursor_slot
 from loopgrad._ir.step import Step, cotangent_slot, gradient_slot
-from loopgrad._planning import costs
 from loopgrad._planning.schedule import Checkpoints, Schedule
 
 
@@ -36,6 +35,8 @@ class Adjoint(NamedTuple):
     cotangents: Values
     # That of the gradient's own checks.
     verdict: tuple[tf.Tensor, ...]
+    # Between segments, the room that they work in.
+    workspace: Values = NO_VALUES
 
 
 class GraphExecutor:
@@ -142,7 +143,9 @@ class GraphExecutor:
     def _entries(self, state: State) -> Values:
         """All that a store may want of a state."""
         effects = state.effects
-        return state.carries | self._lengths(state) | effects.variables | effects.cursors | state.products
+        carries = {slot: t for slot, t in state.carries.items() if slot in self.recurrence.checkpoint_specs}
+        carries = self.recurrence.without_lists(carries) | self._lengths(state)
+        return carries | effects.variables | effects.cursors | state.products
 
     def reserve(self, state: State) -> Checkpoints:
         return self.store.reserve(self._entries(state))
@@ -159,9 +162,11 @@ class GraphExecutor:
 
         step = self.recurrence.step
         effects = Effects(variables=among(step.writes), logs={}, cursors=among(map(cursor_slot, step.logs)))
-        return State(
-            tf.convert_to_tensor(position), among(self.recurrence.carries), effects, products=entries
-        )
+        carries = self._as_carried(among(self.recurrence.carries))
+        return State(tf.convert_to_tensor(position), carries, effects, products=entries)
+
+    def _as_carried(self, carries: Values) -> Values:
+        return self.recurrence.with_lists(carries)
 
 
 class BackwardGraphExecutor(GraphExecutor):
@@ -172,15 +177,11 @@ class BackwardGraphExecutor(GraphExecutor):
 
     def __init__(self, pulled: Step, recurrence: Recurrence, schedule: Schedule, *rest: Any) -> None:
         super().__init__(recurrence, schedule, *rest)
-        plain, again = recurrence.plain, set(pulled.program.hashes.values())
-        # The matrix products of the plain step that differentiating it would compute again.
-        kept = costs.kept_products(plain.program, self.emitter.target) if schedule.with_products else []
-        self.recording = plain.returning(name for name in kept if plain.program.hashes[name] in again)
-        self.products = {s: spec for s, spec in self.recording.output_specs.items() if s not in plain.outputs}
-        self.pulled = pulled.given(self.products)
-        unread = recurrence.unread(pulled, self.emitter.xla and recurrence.segment is not None)
-        read = {slot: spec for slot, spec in recurrence.checkpoint_specs.items() if slot not in unread}
-        self.segment_store = store_for(read | self.products, schedule.segment, self.emitter)
+        plan = recurrence.segment_plan(pulled, schedule.with_products, self.emitter.xla, self.emitter.target)
+        self.recording, self.pulled, self.products = plan.recording, plan.pulled, plan.products
+        self.segment_store = store_for(plan.specs, schedule.segment, self.emitter)
+        # Room for a segment that the caller lends.
+        self.workspace: Values = {}
 
     def _arguments(self, step: Step, state: State) -> Values:
         values = super()._arguments(step, state)
@@ -202,6 +203,8 @@ class BackwardGraphExecutor(GraphExecutor):
         return {}
 
     def reserve_segment(self, state: State) -> Checkpoints:
+        if self.workspace:
+            return self.segment_store.adopt(self.workspace)
         return self.segment_store.reserve(self._entries(state))
 
     def load_segment(self, saved: Checkpoints, index: Count, position: Count) -> State:

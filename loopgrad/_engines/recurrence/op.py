@@ -18,7 +18,6 @@ from loopgrad._ir import linearity
 from loopgrad._ir.lists import written_into
 from loopgrad._ir.slots import CONDITION, LENGTH
 from loopgrad._ir.step import cotangent_slot, gradient_slot, tangent_slot
-from loopgrad._lowering.mode import Mode
 from loopgrad._planning import choice
 from loopgrad._planning.schedule import MOST_STEPS, Schedule
 from loopgrad._runtime.bind import bind, may_be_differentiated
@@ -31,7 +30,8 @@ from loopgrad._tracing.derivatives import Given, pull_back, push_forward
 class RecurrenceOp(Loop):
     recurrence: Recurrence
     schedule: Schedule
-    # Whether a compiled backward pass should work in the forward pass's checkpoints, and not in a copy.
+    # Whether the backward pass should work in the forward pass's checkpoints, and not in a copy. Eagerly,
+    # it can then run only once.
     in_place: bool
 
     @property
@@ -43,7 +43,7 @@ class RecurrenceOp(Loop):
         if not self.schedule.in_segments:
             return None
         engine = segment_calls.forward_segment(self.recurrence, self.schedule.segment)
-        return self.launcher.plan(engine, segment_calls.segment_operands(engine, inputs, is_backward=False))
+        return self.launcher.plan(engine, segment_calls.segment_operands(engine, inputs))
 
     def summary(self, history: Sequence[Launch]) -> Summary:
         length, stops = self.recurrence.length, self.recurrence.stops
@@ -128,24 +128,24 @@ class _Reversal:
         return {slot: bound[gradient_slot(step, slot)] for slot in found}
 
     def _computed(self, operands: Operands) -> Results:
-        if self.op.schedule.in_segments:
-            return segment_calls.run_backward(self.op.launcher, self.engine, operands)
         in_place = self._may_overwrite(operands.checkpoints)
-        kernel = self.op.launcher.kernel(self.engine, operands, in_place)
-        return kernel.in_place(operands) if in_place and kernel.mode == Mode.COMPILED else kernel(operands)
+        if self.op.schedule.in_segments:
+            return segment_calls.run_backward(self.op.launcher, self.engine, operands, in_place)
+        return self.op.launcher.kernel(self.engine, operands, in_place)(operands, in_place)
 
     def _may_overwrite(self, checkpoints: Values) -> bool:
-        """Whether a compiled kernel may, to spare it a copy of them."""
+        """Whether nothing else is known to need them, so that the kernel can be spared a copy."""
         if (
             not (checkpoints and self.op.in_place and self.op.schedule.overwrites)
             or self.pulled.step.has_assertions
         ):
             return False
-        # It takes a variable, which a function that may be vectorized or replayed cannot hold.
         graph = tf.compat.v1.get_default_graph()
-        return (
-            all(tensor.graph is graph for tensor in checkpoints.values()) and not tf_private.is_vectorizing()
+        is_here = (
+            tf.executing_eagerly() or (tf.is_symbolic_tensor(t) and t.graph is graph)
+            for t in checkpoints.values()
         )
+        return all(is_here) and not tf_private.is_vectorizing()
 
     def _affordable(self, length: tf.Tensor) -> tf.Tensor:
         most = choice.most_steps(self.op.schedule, self.op.launcher.options.target)
@@ -207,7 +207,9 @@ class _Reversal:
         dense = {tangent_slot(self.step, s): spec for s, spec in recurrence.dense.items() if s in carries}
         recurrence = dataclasses.replace(
             recurrence,
-            unstored=recurrence.unstored.union(dense),
+            unstored=recurrence.unstored.union(
+                tangents(recurrence.unstored.intersection(recurrence.dense, carries))
+            ),
             dense=FrozenDict({**recurrence.dense, **dense}),
             step=pushed.step,
             carries=recurrence.carries + tangents(carries),
@@ -216,4 +218,13 @@ class _Reversal:
             sliced=recurrence.sliced.union(tangents(recurrence.sliced)),
             length=None if recurrence.stops else recurrence.length,
         )
-        return dataclasses.replace(op, traced=(pushed,), recurrence=recurrence), carries, stacked + summed
+        return (
+            dataclasses.replace(
+                op,
+                traced=(pushed,),
+                recurrence=recurrence,
+                in_place=op.in_place and not tf.executing_eagerly(),
+            ),
+            carries,
+            stacked + summed,
+        )

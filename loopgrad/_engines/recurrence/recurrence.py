@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -13,6 +14,17 @@ from loopgrad._ir.slots import CONDITION, cursor_slot
 from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._planning import costs
 from loopgrad._planning.target import Target
+
+
+class SegmentPlan(NamedTuple):
+    """How a segment is run again and then differentiated."""
+
+    # The plain step, which also returns the `products`, and the gradient's step, which takes them.
+    recording: Step
+    pulled: Step
+    products: tuple[str, ...]
+    # What is held of each step.
+    specs: dict[str, tf.TensorSpec]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +48,7 @@ class Recurrence:
     # For one segment of a loop, the most steps. Its slices and stacks have that many rows, in the steps'
     # order.
     segment: int | None = None
-    # The unstored lists that come and go as dense tensors, which is how XLA can take them.
+    # The lists that come and go, and are stored, as dense tensors, which is how XLA can take them.
     dense: FrozenDict[str, tf.TensorSpec] = dataclasses.field(default_factory=FrozenDict)
 
     def with_lists(self, values: Values) -> Values:
@@ -62,7 +74,7 @@ class Recurrence:
                 num_elements=spec.shape[0],
             )
             for slot, spec in self.dense.items()
-            if slot in values
+            if slot in values and values[slot].dtype == tf.variant
         }
 
     @property
@@ -79,11 +91,17 @@ class Recurrence:
         return CONDITION in self.step.output_specs
 
     @functools.cached_property
+    def carry_specs(self) -> dict[str, tf.TensorSpec]:
+        """Those of the carries and of their cotangents, as a kernel takes them."""
+        specs = {slot: self.dense.get(slot, self.step.specs[slot]) for slot in self.carries}
+        return specs | {cotangent_slot(self.step, slot): spec for slot, spec in specs.items()}
+
+    @functools.cached_property
     def checkpoint_specs(self) -> FrozenDict[str, tf.TensorSpec]:
         """What a checkpoint holds. Of a list that grows, it holds only the length."""
         stored = [slot for slot in self.carries if slot not in self.unstored]
         counters = [*self.growing, *map(cursor_slot, self.step.logs)]
-        specs = {slot: self.step.specs[slot] for slot in (*stored, *self.step.writes)}
+        specs = {slot: self.dense.get(slot, self.step.specs[slot]) for slot in (*stored, *self.step.writes)}
         return FrozenDict(specs | dict.fromkeys(counters, tf.TensorSpec([], tf.int32)))
 
     @functools.cached_property
@@ -108,6 +126,16 @@ class Recurrence:
         if xla:
             return stored - pulled.valued_inputs
         return {slot for slot in stored - pulled.inputs if self.step.specs[slot].shape.is_fully_defined()}
+
+    def segment_plan(self, pulled: Step, with_products: bool, xla: bool, target: Target) -> "SegmentPlan":
+        plain, again = self.plain, set(pulled.program.hashes.values())
+        # The matrix products of the plain step that differentiating it would compute again.
+        kept = costs.kept_products(plain.program, target) if with_products else []
+        recording = plain.returning(name for name in kept if plain.program.hashes[name] in again)
+        products = {slot: spec for slot, spec in recording.output_specs.items() if slot not in plain.outputs}
+        unread = self.unread(pulled, xla and self.segment is not None)
+        read = {slot: spec for slot, spec in self.checkpoint_specs.items() if slot not in unread}
+        return SegmentPlan(recording, pulled.given(products), tuple(products), read | products)
 
     def shifts(self, target: Target) -> bool:
         """Whether the step keeps each large carry for one more step under another name, as leapfrog does."""

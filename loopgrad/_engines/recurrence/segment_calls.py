@@ -4,14 +4,16 @@ import dataclasses
 
 import tensorflow as tf
 
+from loopgrad._base import tf_private
 from loopgrad._base.tensors import Values, with_length
 from loopgrad._engines.loop import Launcher
 from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.recurrence.segments import BackwardSegments, ForwardSegments
 from loopgrad._ir.slots import FIRST, LENGTH
-from loopgrad._ir.step import cotangent_slot
+from loopgrad._lowering.mode import Mode
 from loopgrad._planning.segments import KeepAll, TwoLevel
+from loopgrad._planning.target import Target
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import kernel_for
 from loopgrad._runtime.operands import Operands, Results
@@ -46,29 +48,36 @@ def _segment_of(recurrence: Recurrence, steps: int) -> Recurrence:
     return dataclasses.replace(recurrence, step=step, length=None, segment=steps)
 
 
-def segment_operands(engine: ForwardPass | BackwardPass, inputs: Values, is_backward: bool) -> Operands:
+def segment_operands(engine: ForwardPass | BackwardPass, inputs: Values) -> Operands:
     """The specs of what a segment is given, in a loop that has these inputs."""
     recurrence, scalar = engine.recurrence, tf.TensorSpec([], tf.int32)
     values = inputs | {
         s: with_length(recurrence.segment, inputs[s]) for s in recurrence.per_step if s in inputs
     }
     # A carry may leave a segment with less known of its shape than it had at first.
-    values |= {slot: recurrence.step.specs[slot] for slot in recurrence.carries}
-    carried = ((cotangent_slot(recurrence.step, slot), slot) for slot in recurrence.carries)
-    values |= {name: recurrence.step.specs[slot] for name, slot in carried if name in inputs}
-    checkpoints = {
-        slot: tf.TensorSpec(tf.TensorShape([1]).concatenate(spec.shape), spec.dtype)
-        for slot, spec in recurrence.checkpoint_specs.items()
+    values |= {
+        s: spec for s, spec in recurrence.carry_specs.items() if s in inputs or s in recurrence.carries
     }
-    return Operands(values | {FIRST: scalar, LENGTH: scalar}, checkpoints if is_backward else {})
+    return Operands(values | {FIRST: scalar, LENGTH: scalar})
+
+
+def _workspace(engine: BackwardPass, target: Target) -> Values:
+    """The specs of the room that all the segments share.
+
+    Each would otherwise allocate its own, and malloc would keep that for every thread that has called one.
+    """
+    schedule = engine.schedule
+    plan = engine.recurrence.segment_plan(engine.pulled, schedule.with_products, True, target)
+    return {
+        slot: tf.TensorSpec(tf.TensorShape([schedule.segment]).concatenate(spec.shape), spec.dtype)
+        for slot, spec in plan.specs.items()
+    }
 
 
 def run_forward(launcher: Launcher, whole: ForwardPass, inputs: Values) -> Results:
     recurrence, schedule = whole.recurrence, whole.schedule
     engine = forward_segment(recurrence, schedule.segment)
-    plan = launcher.kernel(
-        engine, segment_operands(engine, inputs, False), held_bytes=_held_bytes(whole)
-    ).plan
+    plan = launcher.kernel(engine, segment_operands(engine, inputs), held_bytes=_held_bytes(whole)).plan
     any_length = dataclasses.replace(engine.recurrence, segment=None)
     driver = ForwardSegments(any_length, schedule.for_any_length(), plan, plan, whole.checkpointed)
     results = _called(launcher, driver, recurrence, Operands(inputs))
@@ -79,16 +88,19 @@ def run_forward(launcher: Launcher, whole: ForwardPass, inputs: Values) -> Resul
     return results
 
 
-def run_backward(launcher: Launcher, whole: BackwardPass, operands: Operands) -> Results:
+def run_backward(launcher: Launcher, whole: BackwardPass, operands: Operands, in_place: bool) -> Results:
     recurrence, schedule, inputs = whole.recurrence, whole.schedule, operands.values
     engine = backward_segment(whole)
-    plan = launcher.kernel(engine, segment_operands(engine, inputs, True), held_bytes=_held_bytes(whole)).plan
+    given = segment_operands(engine, inputs)
+    if launcher.plan(engine, given).decision.mode == Mode.COMPILED and not tf_private.is_vectorizing():
+        given = given._replace(checkpoints=_workspace(engine, launcher.options.target))
+    plan = launcher.kernel(engine, given, held_bytes=_held_bytes(whole)).plan
     plain = plain_segment(recurrence, schedule.segment)
-    advancing = launcher.plan(plain, segment_operands(plain, inputs, False)) if schedule.overwrites else plan
+    advancing = launcher.plan(plain, segment_operands(plain, inputs)) if schedule.overwrites else plan
     sources = tuple(dict.fromkeys(accumulator.source for accumulator in whole.accumulators))
     recurrence = dataclasses.replace(engine.recurrence, segment=None)
     driver = BackwardSegments(recurrence, schedule.for_any_length(), plan, advancing, whole.initial, sources)
-    results = _called(launcher, driver, whole.recurrence, operands)
+    results = _called(launcher, driver, whole.recurrence, operands, in_place)
     for slot in results.outputs if not tf.executing_eagerly() else ():
         results.outputs[slot].set_shape(inputs[slot].shape)
     return results
@@ -98,9 +110,11 @@ def _held_bytes(whole: ForwardPass | BackwardPass) -> int:
     return ((whole.schedule.snapshots or 0) + 2) * whole.recurrence.carry_bytes
 
 
-def _called(launcher: Launcher, driver: Engine, recurrence: Recurrence, operands: Operands) -> Results:
+def _called(
+    launcher: Launcher, driver: Engine, recurrence: Recurrence, operands: Operands, in_place: bool = False
+) -> Results:
     if LENGTH not in operands.values:
         operands = operands._replace(values=operands.values | {LENGTH: tf.constant(recurrence.length)})
     return kernel_for(Plan.of(driver, operands, launcher.options.target, Request(), launcher.options.name))(
-        operands
+        operands, in_place
     )

@@ -46,6 +46,9 @@ class _Driver(GraphExecutor):
             engine.recurrence, engine.schedule, _segments(steps, self.size), accumulation, emitter
         )
 
+    def _as_carried(self, carries: Values) -> Values:
+        return carries
+
     def _count(self, state: State) -> tf.Tensor:
         return tf.minimum(self.steps - state.position * self.size, self.size)
 
@@ -86,10 +89,17 @@ class _BackwardDriver(_Driver):
         plan, start, step = self.engine.segment, state.position * self.size, self.recurrence.step
         entries = self._entries(state)
         operands = self._operands(plan, start, self._count(state), entries | adjoint.cotangents)
-        checkpoints = {slot: entries[slot][None] for slot in self.recurrence.checkpoint_specs}
-        gradients = kernel_for(plan)(operands._replace(checkpoints=checkpoints)).outputs
+        room = {slot: adjoint.workspace[_room(slot)] for slot in plan.signature.checkpoints}
+        results = kernel_for(plan)(operands._replace(checkpoints=room), in_place=bool(room))
+        gradients = results.outputs
         earlier = {cotangent_slot(step, s): gradients[s] for s in self.recurrence.carries if s in gradients}
-        return Adjoint(self.accumulation.add(adjoint.totals, gradients, start), earlier, ())
+        workspace = {_room(slot): tensor for slot, tensor in results.checkpoints.items()}
+        return Adjoint(self.accumulation.add(adjoint.totals, gradients, start), earlier, (), workspace)
+
+
+def _room(slot: str) -> str:
+    """The loop variable that has the room for a segment's values of `slot`."""
+    return f"{slot} room"
 
 
 def _segments(steps: Count, size: int) -> Count:
@@ -164,7 +174,7 @@ class ForwardSegments(_Segments):
 
         def keeps_shapes() -> tf.Tensor:
             step, index = recurrence.plain, steps - 1 if recurrence.reverse else tf.constant(0)
-            values = step_inputs(inputs, recurrence.sliced & step.inputs, index)
+            values = step_inputs(recurrence.with_lists(inputs), recurrence.sliced & step.inputs, index)
             outputs, effects = emitter.run(step, values, emitter.first_effects([step], inputs, False))
             new = outputs | effects.variables
             return tf.reduce_all(
@@ -190,14 +200,20 @@ class BackwardSegments(_Segments):
             name: slot for slot in recurrence.carries if (name := cotangent_slot(step, slot)) in inputs
         }
         invariants = {slot: spec.shape for slot, spec in recurrence.checkpoint_specs.items()}
-        invariants |= {name: step.specs[slot].shape for name, slot in carried.items()}
+        invariants |= {name: recurrence.carry_specs[name].shape for name in carried}
+        invariants |= {_room(slot): spec.shape for slot, spec in self.segment.signature.checkpoints.items()}
         shapes = {slot: shape_of(inputs[slot]) for slot in self.sources}
         extent = Extent(rows, _segments(rows, size), emitter.target, chunk=size)
         accumulation = Accumulation(accumulators, {}, shapes, self._padded(inputs), extent, invariants)
         admitted = {ADMITTED: layout.pop(ADMITTED)} if ADMITTED in layout else {}
         driver = _BackwardDriver(self, steps, admitted, accumulation, emitter)
 
-        adjoint = Adjoint(accumulation.start, {name: inputs[name] for name in carried}, ())
+        adjoint = Adjoint(
+            accumulation.start,
+            {name: inputs[name] for name in carried},
+            (),
+            self._workspace(inputs | admitted),
+        )
         saved = driver.store.adopt(operands.checkpoints)
         adjoint, _ = self.schedule.backward(
             cast(BackwardExecutor, driver), adjoint, saved, layout, driver.length
@@ -206,3 +222,13 @@ class BackwardSegments(_Segments):
         return Results(
             gradients | {s: adjoint.cotangents[name] for name, s in carried.items() if s in self.initial}
         )
+
+    def _workspace(self, inputs: Values) -> Values:
+        """Compiled segments keep their shapes. Any others need no room."""
+        scale, workspace = tf.cast(inputs.get(ADMITTED, True), tf.int32), {}
+        for slot, spec in self.segment.signature.checkpoints.items():
+            shape = [
+                tf.shape(inputs[slot])[i] * scale if n is None else n for i, n in enumerate(spec.shape[1:])
+            ]
+            workspace[_room(slot)] = tf.zeros([spec.shape[0], *shape], spec.dtype)
+        return workspace

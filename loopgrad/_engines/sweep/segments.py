@@ -13,7 +13,7 @@ from loopgrad._engines.loop import Launcher
 from loopgrad._engines.prints import printed
 from loopgrad._engines.slicing import known_shapes
 from loopgrad._engines.sweep.engine import Sweep
-from loopgrad._ir.slots import FIRST, LENGTH
+from loopgrad._ir.slots import ADMITTED, FIRST, LENGTH
 from loopgrad._ir.step import Step
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import kernel_for
@@ -60,7 +60,7 @@ class SweepSegments(Engine):
 
     @property
     def inputs(self) -> frozenset[str]:
-        return self.sweep.inputs
+        return self.sweep.inputs | {ADMITTED}
 
     @property
     def any_length(self) -> frozenset[str]:
