@@ -6,6 +6,7 @@ from loopgrad._api.custom.defun import defun
 from loopgrad._api.custom.numpy_op import numpy_op
 from loopgrad._api.custom.override import override_gradients
 from loopgrad._api.custom.recompute import recompute
+from loopgrad._api.keep import keep
 from loopgrad._api.loops.reduce import map_loop, reduce_loop
 from loopgrad._api.loops.scan import scan
 from loopgrad._api.loops.while_loop import while_loop
@@ -29,6 +30,7 @@ __all__ = [
     "convert",
     "defun",
     "explain",
+    "keep",
     "keras",
     "losses",
     "map_loop",

@@ -28,7 +28,7 @@ AS_IF_LARGE = Target(
     sum_block=2,
     large_sum_block=2,
     paired_carry_bytes=0,
-    in_place_carry_bytes=0,
+    in_place_bytes=0,
     longest_reserved_list=0,
     kept_products_share=0,
     kept_product_ratio=0,
@@ -93,6 +93,10 @@ class Plain:
     @staticmethod
     def recompute(fn, **_):
         return fn
+
+    @staticmethod
+    def keep(tensors):
+        return tensors
 
 
 def projected(values, seed):

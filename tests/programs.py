@@ -55,6 +55,10 @@ def convert(lib, x, w):
         return lib.convert(looped, strict=True)(x)
 
 
+def keep(lib, x, w):
+    return lib.scan(lambda h, row: (tf.sin(lib.keep(tf.exp(h * w[0])) + row), None), x[0], x)[0]
+
+
 def recompute(lib, x, w):
     return lib.recompute(lambda rows, scale: tf.tanh(rows @ w) * scale)(x, scale=2.0)
 
@@ -90,6 +94,7 @@ PROGRAMS = [
     scan,
     while_loop,
     convert,
+    keep,
     recompute,
     defun,
     override_gradients,

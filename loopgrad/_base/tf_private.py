@@ -9,7 +9,7 @@ import traceback
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -38,7 +38,7 @@ _ATTRIBUTES = {
     "composite_tensor": "CompositeTensor",
     "cond_v2": "get_func_graphs",
     "config": "is_op_determinism_enabled",
-    "context": "context anonymous_name",
+    "context": "context anonymous_name eager_mode",
     "control_flow_ops": "XLAControlFlowContext",
     "control_flow_util": "GraphOrParentsInXlaContext IsInXLAContext",
     "custom_gradient": "_graph_mode_decorator",
@@ -58,6 +58,7 @@ _ATTRIBUTES = {
     "record": "record_operation stop_recording should_record_backprop could_possibly_record",
     "resource_variable_ops": "variable_accessed",
     "save_context": "in_save_context",
+    "script_ops": "EagerFunc _py_funcs",
     "tensor_util": "try_evaluate_constant",
     "variable_utils": "convert_variables_to_tensors",
     "vectorizer": "_fallback_converter",
@@ -103,7 +104,7 @@ try:
         weak_tensor,
     )
     from tensorflow.python.framework import function as old_functions
-    from tensorflow.python.framework.func_graph import FuncGraph
+    from tensorflow.python.framework.func_graph import FuncGraph, func_graph_from_py_func
     from tensorflow.python.framework.ops import EagerTensor, Graph, Operation  # noqa: F401
     from tensorflow.python.framework.registry import Registry  # noqa: F401
     from tensorflow.python.ops import (
@@ -114,6 +115,7 @@ try:
         gradients_util,
         handle_data_util,
         resource_variable_ops,
+        script_ops,
         while_v2,
     )
     from tensorflow.python.ops.parallel_for import control_flow_ops as pfor
@@ -194,6 +196,16 @@ def _caller(function: Any) -> Any:
     """The frame of `function`, if it has led to this call."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return next((frame for frame in frames if frame.f_code is function.__code__), None)
+
+
+def has_tape_within_function() -> bool:
+    """Whether the function that is being traced holds a tape itself. One outside it watches variables too."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is func_graph_from_py_func.__code__:
+            break
+        if any(issubclass(type(value), tf.GradientTape) for value in frame.f_locals.values()):
+            return True
+    return False
 
 
 def is_vectorizing() -> bool:
@@ -592,6 +604,27 @@ class PrivateTraces(control_flow_ops.XLAControlFlowContext):
             yield
         finally:
             graph._set_control_flow_context(outer)
+
+
+class PythonKernel(script_ops.EagerFunc):
+    """A pure function of eager tensors, as an op. `tf.py_function` may keep its arguments for a gradient."""
+
+    tokens: ClassVar[set[bytes]] = set()
+
+    def __init__(self, function: Callable[..., list[tf.Tensor]]) -> None:
+        self.function, self.token = function, script_ops._py_funcs.insert(self)
+        self.tokens.add(self.token.encode())
+
+    def __call__(self, device: str | None, token: str, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        with context.eager_mode(), stop_recording(), tf.device("CPU:0"):
+            return self.function(*arguments)
+
+    def op(self, inputs: Sequence[tf.Tensor], dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
+        return tf.raw_ops.EagerPyFunc(input=inputs, token=self.token, Tout=dtypes)
+
+    @classmethod
+    def runs_in(cls, op: tf.Operation) -> bool:
+        return op.type == "EagerPyFunc" and op.get_attr("token") in cls.tokens
 
 
 def refuse_export(reasons: Sequence[str]) -> None:

@@ -45,13 +45,13 @@ class Emitter:
         mode |= self.mode | (Mode.CHECKED if effects.verdict else Mode.GRAPH)
         program = self._lowered(step.program, mode, self.target)
         keys = {slot: draws.fold(inputs[slot], inputs.get(INDEX, 0), "step") for slot in step.keys}
-        frame = Frame(inputs, effects, keys, self.xla)
+        kept = {slot: tf.zeros(spec.shape, spec.dtype) for slot, spec in step.kept.items()}
+        frame = Frame(inputs, effects._replace(kept=kept), keys, self.xla)
         arguments = [Handle(slot) if slot in step.handles else inputs.get(slot) for slot in program.labels]
         outputs = nodes.emit(program, arguments, frame)
         frame.update(prints=tuple(each._replace(steps=each.steps + 1) for each in frame.effects.prints))
-        return {
-            slot: value for slot, name, value in zip(step.outputs, program.outputs, outputs) if name
-        }, frame.effects
+        results = {slot: value for slot, name, value in zip(step.outputs, program.outputs, outputs) if name}
+        return results | frame.effects.kept, frame.effects._replace(kept={})
 
 
 def _empty_log() -> tf.Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import Values
+from loopgrad._base.tensors import NO_VALUES, Values
 from loopgrad._ir.program import Program
 
 
@@ -37,6 +37,8 @@ class Effects(NamedTuple):
     verdict: tuple[tf.Tensor, ...] = ()
     # It is empty unless the loop is compiled and prints.
     prints: tuple[Prints, ...] = ()
+    # Within a step, what `keep` has been given. It is zeros until then.
+    kept: Values = NO_VALUES
 
     def while_valid(self, condition: tf.Tensor) -> tf.Tensor:
         """After a failed check, such as that of an index which XLA has clamped, a loop might never end."""

@@ -15,7 +15,7 @@ from loopgrad._emitting.frame import Frame, Handle, shaped
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
-from loopgrad._ir.slots import cursor_slot, key_slot, log_slot
+from loopgrad._ir.slots import cursor_slot, kept_slot, key_slot, log_slot
 
 _HANDS_ON = ("Identity", "IdentityN", "NoOp")
 
@@ -83,6 +83,13 @@ def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
         return unwrapped
     if node.kind is Kind.STORED and not node.derived:
         return _stored(node, inputs, frame)
+    if node.kind is Kind.KEPT:
+        frame.update(
+            kept=frame.effects.kept | {kept_slot(node.site, node.specs[0]): shaped(inputs[0], node.specs[0])}
+        )
+        return inputs
+    if node.type == ops.KEPT:
+        return [frame[kept_slot(node.site, node.specs[0])]]
     if node.type == ops.PRINTED:
         frame.update(prints=(frame.effects.prints[0].noted(),))
         return []
@@ -144,7 +151,8 @@ def _stored(node: Node, inputs: Sequence[Any], frame: Frame) -> Sequence[tf.Tens
     frame.update(cursors=frame.effects.cursors | {cursor: position + len(node.specs)})
     if node.type == ops.RECALL:
         return [tf.io.parse_tensor(frame[log][position + i], spec.dtype) for i, spec in enumerate(node.specs)]
-    results, entries = _copy(node, inputs, frame).outputs, frame.effects.logs[log]
+    results = inputs if node.type == ops.KEEP else _copy(node, inputs, frame).outputs
+    entries = frame.effects.logs[log]
     for result in results:
         entries = tf.raw_ops.TensorListPushBack(input_handle=entries, tensor=tf.io.serialize_tensor(result))
     frame.update(logs=frame.effects.logs | {log: entries})

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from loopgrad._base.tensors import Count, Values, after, check, leaves_with_paths, spec_of
 from loopgrad._emitting.loops import repeated
-from loopgrad._engines.accumulators.basic import Accumulator, Extent
+from loopgrad._engines.accumulators.basic import Accumulator, Extent, Stack
 
 _MOST_AXES, _NO_SHAPE = 32, -2
 # Each accumulator's state, by its slot.
@@ -99,9 +99,8 @@ class Accumulation:
             results |= accumulator.finish(totals[accumulator.slot], spec.dtype, extent)
             if accumulator.stacks and accumulator.source:
                 results[accumulator.slot].set_shape(spec.shape)
-            elif accumulator.stacks and spec.shape.rank is not None:
-                known = extent.length if isinstance(extent.length, int) else None
-                results[accumulator.slot].set_shape([known, *spec.shape[extent.chunk is not None :]])
+            elif isinstance(accumulator, Stack) and spec.shape.rank is not None:
+                results[accumulator.slot].set_shape(accumulator.shape(spec, extent))
         return results
 
     def loop(

@@ -13,10 +13,11 @@ from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import Values, is_differentiable, is_inexact, spec_of
 from loopgrad._engines import memory
 from loopgrad._engines.loop import Launch, Launcher, Loop, is_outermost_and_auto
-from loopgrad._ir import ops
+from loopgrad._ir import ops, sizes
 from loopgrad._ir.slots import ADMITTED, LENGTH
 from loopgrad._ir.step import Step
 from loopgrad._lowering.mode import Mode
+from loopgrad._planning.schedule import MOST_STEPS
 from loopgrad._runtime import admission
 from loopgrad._runtime.bind import watched
 from loopgrad._runtime.operands import commit
@@ -57,7 +58,20 @@ class CallSite:
             for found in find(self.loop.traced[0].trace.graph.get_operations())
             if found.site
         ]
-        return memory.working_bytes(self.history, max(nested, default=0))
+        # A graph holds the rows of a stack twice for a moment.
+        copies = 1 if all(Mode.XLA in launch.kernel.mode for launch in self.history) else 2
+        return memory.working_bytes(self.history, max(nested, default=0)) + copies * (self.kept_bytes or 0)
+
+    @property
+    def kept_bytes(self) -> int | None:
+        """What `keep` stores in all, if that is known."""
+        step = self.loop.traced[0].step
+        if any(node.type == ops.KEEP and node.kind is ops.Kind.STORED for node in step.program.walk()):
+            return None
+        steps = self.loop.engine.workload(self.loop.launcher.options.target).steps
+        if step.kept and steps in (None, MOST_STEPS):
+            return None
+        return (steps or 0) * sum(map(sizes.size, step.kept.values()))
 
     def _rehearsed(self) -> list[Launch]:
         """The loop and its derivatives are traced, and nothing runs."""

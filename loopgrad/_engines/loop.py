@@ -11,6 +11,7 @@ import tensorflow as tf
 from loopgrad._base import tf_private
 from loopgrad._base.tensors import Values, is_inexact
 from loopgrad._engines.accumulators.basic import Accumulator
+from loopgrad._planning.offload import Offload
 from loopgrad._planning.target import Target
 from loopgrad._runtime import admission
 from loopgrad._runtime.bind import Backward
@@ -30,6 +31,7 @@ class Options:
     target: Target
     # Whether an unconnected input gets zeros and not None, as it does from TensorFlow's own loops.
     gives_zeros: bool = False
+    offload: Offload | None = None
 
 
 class Workload(NamedTuple):
@@ -121,6 +123,8 @@ class Summary(NamedTuple):
     steps: int | None
     backward_runs: int | None
     has_bounded_memory: bool = True
+    offload: Offload | None = None
+    offloaded_bytes: int | None = 0
 
 
 @dataclasses.dataclass(eq=False)

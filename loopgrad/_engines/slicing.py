@@ -56,15 +56,18 @@ def result_shapes(
         if accumulator.source:
             whole = shape_of(inputs[accumulator.source])
             shapes[accumulator.slot] = whole[1:] if accumulator.stacks and size is None else whole
-        elif (shape := step.output_specs[accumulator.slot].shape).is_fully_defined():
+        elif (shape := step.result_specs[accumulator.slot].shape).is_fully_defined():
             shapes[accumulator.slot] = shape.as_list()
     unknown = [accumulator.slot for accumulator in accumulators if accumulator.slot not in shapes]
     if not unknown:
         return shapes
-    trial = step.without_effects(unknown)
+    trial = step.without_keeping().without_effects(unknown)
     if trial.logs:
         return shapes | dict.fromkeys(unknown)
     padded = inputs | {slot: nonempty(inputs[slot], 0) for slot in sliced if slot in inputs}
     effects = emitter.first_effects([trial], inputs, checked=False)
-    outputs, _ = emitter.run(trial, step_inputs(padded, sliced, tf.constant(0), size), effects, Mode.TRIAL)
+    recalled = {slot: tf.zeros(spec.shape, spec.dtype) for slot, spec in trial.recalled.items()}
+    outputs, _ = emitter.run(
+        trial, step_inputs(padded, sliced, tf.constant(0), size) | recalled, effects, Mode.TRIAL
+    )
     return shapes | {slot: shape_of(outputs[slot]) for slot in unknown}

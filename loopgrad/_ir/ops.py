@@ -20,6 +20,7 @@ class Kind(enum.Enum):
     WRITE = "changes a variable's value"
     DRAW = "draws again from the same seed"
     STORED = "runs once, and its results are kept"
+    KEPT = "runs once, and its result is a row of a stack"
     ONCE = "runs once, and has no result to keep"
     REFUSED = "cannot be replayed"
 
@@ -62,6 +63,10 @@ class Facts:
 # Passes make the others: a run of ops to compile, a value that XLA must compute once, a loop over tiles,
 # a note that a print would have run.
 RECALL, PIECE, PIN, TILES, PRINTED = "Recall", "Piece", "Pin", "Tiles", "Printed"
+# A tensor that `keep` was given, and what reads it from its stack on a second run.
+KEEP, KEPT = "Keep", "Kept"
+# Stands for offloaded checkpoints, which last as long as its memory. So it must be handed on, never copied.
+RECEIPT = tf.TensorSpec([1], tf.int32)
 
 # ANY is for an op that only hands on or measures whatever it is given.
 ANY, NONE = None, frozenset[tf.DType]()
@@ -264,6 +269,7 @@ _TABLE = {
     "LookupTableRemoveV2 PrintV2 WriteAudioSummary WriteFile": Facts(NONE, kind=Kind.ONCE),
     "WriteHistogramSummary WriteImageSummary WriteRawProtoSummary": Facts(NONE, kind=Kind.ONCE),
     "WriteScalarSummary WriteSummary": Facts(NONE, kind=Kind.ONCE),
+    f"{KEEP} {KEPT}": Facts(PLAIN),
     PIN: Facts(NONE, ELEMENTWISE),
 }
 FACTS = {name: facts for names, facts in _TABLE.items() for name in names.split()}

@@ -76,7 +76,7 @@ class Node:
     @functools.cached_property
     def has_effects(self) -> bool:
         """Whether the op matters even if nothing uses its results."""
-        own = self.kind in (Kind.WRITE, Kind.STORED, Kind.ONCE)
+        own = self.kind in (Kind.WRITE, Kind.STORED, Kind.KEPT, Kind.ONCE)
         return own or any(node.has_effects for body in self.bodies for node in body.nodes)
 
     @functools.cached_property

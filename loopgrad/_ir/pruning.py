@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.frozen import FrozenDict
-from loopgrad._ir import ops
+from loopgrad._ir import keeping, ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 
@@ -15,6 +15,7 @@ def pruned(program: Program, needed: Iterable[int], drop_effects: bool = False) 
 
     Differentiating a conditional or a loop adds outputs to it for good, so this has to reach inside.
     """
+    program = keeping.recalled_first(program, drop_effects)
     outputs = _only(program.outputs, set(needed))
     live, kept = set(outputs), []
     for node in reversed(program.nodes):
@@ -39,6 +40,8 @@ def _second_run(node: Node) -> Node:
         return dataclasses.replace(
             node, type="Identity", kind=Kind.PURE, attrs=FrozenDict(), inputs=node.inputs[:1]
         )
+    if node.kind is Kind.KEPT:
+        return dataclasses.replace(node, type=ops.KEPT, kind=Kind.PURE)
     if node.kind is Kind.STORED and node.derived:
         raise UnsupportedError(
             f"A custom gradient in the body runs the stateful op {node.type}, so it cannot be differentiated "

@@ -1,5 +1,7 @@
 """Names for the inputs and outputs of steps. They only have to differ: nothing reads a meaning from one."""
 
+import tensorflow as tf
+
 # The position of the step's first slice.
 INDEX = "index"
 # A loop's length, and its short chunk's size, where they are not known while tracing.
@@ -22,6 +24,11 @@ def key_slot(seeds: tuple[int, int] | None) -> str:
 def log_slot(site: int) -> str:
     """The results that a stored op has had."""
     return f"log{site}"
+
+
+def kept_slot(site: int, spec: tf.TensorSpec) -> str:
+    """What `keep` was given there. A short chunk's may have another shape."""
+    return f"kept{site} {spec.dtype.name}{spec.shape.as_list()}"
 
 
 def cursor_slot(site: int) -> str:

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable
 
 import tensorflow as tf
 
-from loopgrad._ir import ops
+from loopgrad._ir import keeping, ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Gradient, Program
 from loopgrad._ir.pruning import pruned
-from loopgrad._ir.slots import key_slot, log_slot
+from loopgrad._ir.slots import kept_slot, key_slot, log_slot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +47,25 @@ class Step:
         return {node.site: node.type == ops.RECALL for node in stored}
 
     @functools.cached_property
+    def kept(self) -> dict[str, tf.TensorSpec]:
+        """What it gives besides its outputs, to be stacked for later runs."""
+        return {kept_slot(n.site, n.specs[0]): n.specs[0] for n in self.program.walk() if n.kind is Kind.KEPT}
+
+    @functools.cached_property
+    def recalled(self) -> dict[str, tf.TensorSpec]:
+        """What it takes from such stacks."""
+        return {kept_slot(n.site, n.specs[0]): n.specs[0] for n in self.program.walk() if n.type == ops.KEPT}
+
+    @property
+    def result_specs(self) -> dict[str, tf.TensorSpec]:
+        return self.output_specs | self.kept
+
+    @functools.cached_property
     def inputs(self) -> frozenset[str]:
         """The slots that it reads."""
         slots = {label for i, label in enumerate(self.program.labels) if self.program.uses(i)}
         slots |= {log_slot(site) for site, recalled in self.logs.items() if recalled}
-        return frozenset(slots).union(self.keys)
+        return frozenset(slots).union(self.keys, self.recalled)
 
     @functools.cached_property
     def valued_inputs(self) -> frozenset[str]:
@@ -113,6 +127,10 @@ class Step:
         kept = set(self.outputs if outputs is None else outputs)
         positions = [i for i, slot in enumerate(self.outputs) if slot in kept]
         return dataclasses.replace(self, program=pruned(self.program, positions, drop_effects=True))
+
+    def without_keeping(self) -> "Step":
+        """For a first run that no other will follow."""
+        return dataclasses.replace(self, program=keeping.placed(self.program, keeping.Keeping.NONE))
 
     def returning(self, names: Iterable[str]) -> "Step":
         """The step that also returns these values. The slot of each is its hash."""

@@ -34,6 +34,7 @@ def _compiles(node: Node, program: Program) -> bool:
         node.kind in (Kind.PURE, Kind.READ, Kind.DRAW)
         and all(s.shape.is_fully_defined() and s.dtype not in (tf.variant, tf.string) for s in specs)
         and all(spec.dtype != tf.resource for spec in node.specs)
+        and not (ops.has(node, ops.ALIASES) and node.specs[0] == ops.RECEIPT)
         and not portable_draws.changes_draw(node)
         and not meaning.obstacle(node, program)
         and not checks.may_fail(node, program)

@@ -91,7 +91,22 @@ class Binomial(Schedule):
     def backward(
         self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
     ) -> tuple[Adjoint, Checkpoints]:
-        def reverse(step: Int, adjoint: Adjoint, saved: Checkpoints, positions: Int, top: Int) -> LoopVars:
+        return self.reversed(executor, adjoint, saved, layout, 0, steps)
+
+    def reversed(
+        self,
+        executor: BackwardExecutor,
+        adjoint: Adjoint,
+        saved: Checkpoints,
+        layout: Layout,
+        first: Int,
+        steps: Int,
+    ) -> tuple[Adjoint, Checkpoints]:
+        """Differentiate so many `steps` from the step `first` on."""
+
+        def reverse(i: Int, adjoint: Adjoint, saved: Checkpoints, positions: Int, top: Int) -> LoopVars:
+            step = first + i
+
             def next_stride(state: State, top: Int) -> Int:
                 return stride(executor, step + 1 - executor.position(state), self.snapshots - top)
 

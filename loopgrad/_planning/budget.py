@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Callable
 
 from loopgrad._planning import choice
+from loopgrad._planning.binomial import Binomial
 from loopgrad._planning.schedule import Schedule
 from loopgrad._planning.segments import KeepAll
 from loopgrad._planning.target import Target
@@ -48,7 +49,7 @@ def schedule_within(
     `capped(count)` is the schedule that stores so many carries.
     """
     candidates = [preferred]
-    if preferred.segment and length.exact and not preferred.in_segments:
+    if preferred.segment and length.exact and not (preferred.in_segments or preferred.offload):
         if preferred.with_products:
             candidates.append(choice.two_level(length.exact))
         elif length.exact * carry_bytes <= target.cpu_working_bytes:
@@ -56,7 +57,10 @@ def schedule_within(
     for schedule in candidates:
         if (schedule.stored or 0) * carry_bytes <= limit and (needed := needs(schedule)) <= limit:
             return schedule, needed
-    least, carry_bytes = choice.least_checkpoints(length, target), max(carry_bytes, 1)
+    least, carry_bytes = (
+        2 if preferred.offload else choice.least_checkpoints(length, target),
+        max(carry_bytes, 1),
+    )
     count = max(min(limit // carry_bytes, preferred.stored or least), least)
     # The need is about linear in the count, with a slope that depends on how the loop runs.
     slope, last = 2 * carry_bytes, None
@@ -74,3 +78,19 @@ def equal_share(limit: int, needs: list[int]) -> int:
             return share
         limit -= need
     return limit
+
+
+def slow_length(schedule: Schedule, length: choice.Length, target: Target) -> int | None:
+    """The loop's length, or a modest one that it may have, if the schedule then runs the body too often."""
+    steps = length.exact or min(length.most or target.assumed_slow_length, target.assumed_slow_length)
+    return steps if expected_runs(schedule, steps) > target.slow_repeats * steps else None
+
+
+def expected_runs(schedule: Schedule, steps: int) -> int:
+    """An online schedule is taken to do as well as the binomial one."""
+    runs = schedule.body_runs(steps)
+    if runs is None:
+        period = schedule.period or 1
+        runs = Binomial(schedule.snapshots or 1).body_runs(-(-steps // period)) or 0
+        return runs * period + steps * schedule.in_segments
+    return runs

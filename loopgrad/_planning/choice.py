@@ -4,13 +4,15 @@ import bisect
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 from loopgrad._base.errors import LoopgradValueError
 from loopgrad._planning.binomial import Binomial
+from loopgrad._planning.offload import IN_TRANSIT, Offload
 from loopgrad._planning.online import Online
 from loopgrad._planning.schedule import Schedule
 from loopgrad._planning.segmented import Segmented
-from loopgrad._planning.segments import KeepAll, TwoLevel
+from loopgrad._planning.segments import KeepAll, Periodic, TwoLevel, best_period
 from loopgrad._planning.target import Target
 
 _LONGEST = 2**31
@@ -28,6 +30,17 @@ class Length:
     @property
     def exact(self) -> int | None:
         return None if self.online else self.most
+
+
+class StepCost(NamedTuple):
+    """What is known of one step. Unless its shapes are known, the figures are for lengths of 1."""
+
+    is_known: bool
+    carry_bytes: int
+    # What a segment holds for it: the carry, its slices and results, and any products that are kept.
+    held_bytes: int
+    has_products: bool
+    seconds: float
 
 
 def capped(length: Length, checkpoints: int) -> Schedule:
@@ -61,30 +74,51 @@ def schedule_for(
     return two_level(length.exact, max(carry_bytes, 1), product_bytes)
 
 
-def segmented(
-    checkpoints: int | str, length: Length, step_bytes: int | None, with_products: bool, target: Target
-) -> Schedule | None:
+def segmented(checkpoints: int | str, length: Length, step: StepCost, target: Target) -> Schedule | None:
     """The schedule in compiled segments, unless so few checkpoints leave no room for one.
 
-    A segment's length is a power of two, so that few are ever compiled. `step_bytes` is what it holds a step.
+    A segment's length is a power of two, so that few are ever compiled.
     """
     steps = target.segment_steps if length.exact is None else 2 ** round(math.log2(length.exact or 1) / 2)
-    filling = (
-        min(target.segment_bytes // max(step_bytes, 1), target.longest_segment)
-        if step_bytes is not None
-        else 0
-    )
+    filling = min(target.segment_bytes // max(step.held_bytes, 1), target.longest_segment) * step.is_known
     steps = max(steps, 1 << max(filling, 1).bit_length() - 1)
-    count = target.default_checkpoints
+    count, with_products = target.default_checkpoints, step.has_products
     if isinstance(checkpoints, int):
         steps = min(steps, 1 << max(checkpoints // 2, 1).bit_length() - 1)
         count, with_products = checkpoints - steps, False
         if checkpoints < 4:
             return None
     elif checkpoints == "all" or length.exact is not None:
-        return Segmented.of(KeepAll(length.exact and -(-length.exact // steps)), steps, with_products)
+        return Segmented.of(
+            KeepAll(length.exact and -(-length.exact // steps)), TwoLevel(1, steps, with_products)
+        )
     segments = Length(length.most and -(-length.most // steps), length.online)
-    return Segmented.of(capped(segments, count), steps, with_products)
+    return Segmented.of(capped(segments, count), TwoLevel(1, steps, with_products))
+
+
+def offloaded(
+    checkpoints: int | str, length: Length, step: StepCost, offload: Offload, target: Target
+) -> TwoLevel:
+    """The schedule that sends a checkpoint away before each segment."""
+    if isinstance(checkpoints, int):
+        slots = max(checkpoints - IN_TRANSIT, 1)
+    else:
+        slots = min(target.offloaded_segment, math.isqrt(length.most or _LONGEST) // 2)
+        filling = min(target.segment_bytes // max(step.held_bytes, 1), target.longest_segment)
+        slots = 1 << max(slots, filling if step.is_known else 0, 2).bit_length() - 1
+    per_byte = target.seconds_per_host_byte if offload.directory is None else target.seconds_per_file_byte
+    transfer = target.seconds_per_transfer * step.is_known + 2 * per_byte * step.carry_bytes
+    period = best_period(slots, 0 if checkpoints == "all" else transfer / max(step.seconds, 1e-9))
+    period = min(period, max(length.most or _LONGEST, 1), max(slots, target.longest_segment))
+    if period <= slots:
+        return TwoLevel(None, period, step.has_products and not isinstance(checkpoints, int), offload=offload)
+    return Periodic(None, slots, period=period, offload=offload)
+
+
+def in_compiled_segments(schedule: TwoLevel) -> Segmented:
+    """The same moves as those of a schedule that offloads."""
+    inner = dataclasses.replace(schedule, snapshots=1, offload=None)
+    return Segmented.of(KeepAll(None, offload=schedule.offload), inner)
 
 
 def independent_segment(

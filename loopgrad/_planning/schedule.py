@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from loopgrad._planning.offload import IN_TRANSIT, Offload
 from loopgrad._planning.target import Target
 
 # Steps are counted in int32, and a schedule counts one beyond the last.
@@ -79,6 +80,9 @@ class BackwardExecutor(Executor, Protocol):
     def reserve_segment(self, state: State) -> Checkpoints:
         """Room for what `reverse_step` needs of the states of one segment."""
 
+    def in_segment(self) -> "BackwardExecutor":
+        """The same executor, whose `save` and `load` use the room for a segment."""
+
     def load_segment(self, saved: Checkpoints, index: Int, position: Int) -> State: ...
 
     def advance_saving(self, saved: Checkpoints, state: State, count: Int) -> Checkpoints:
@@ -94,6 +98,8 @@ class Schedule(abc.ABC):
 
     # The most checkpoints that the forward pass saves, if that is known.
     snapshots: int | None
+    # Where they go, unless they stay in working memory. Such a schedule saves each once, in order.
+    offload: Offload | None = dataclasses.field(default=None, kw_only=True)
 
     # How many more states the backward pass holds, and whether with their steps' matrix products.
     segment = 0
@@ -105,8 +111,15 @@ class Schedule(abc.ABC):
 
     @property
     def stored(self) -> int | None:
-        """The most carries that it holds at one time."""
+        """The most carries that it holds in working memory at one time."""
+        if self.offload:
+            return self.segment + IN_TRANSIT
         return None if self.snapshots is None else self.snapshots + self.segment
+
+    @property
+    def period(self) -> int:
+        """If it has segments, the steps in one."""
+        return self.segment
 
     def for_any_length(self) -> "Schedule":
         """One that makes the same moves, and does not depend on a length that it does not need."""

@@ -15,40 +15,53 @@ from loopgrad._planning.schedule import (
     Schedule,
     State,
 )
+from loopgrad._planning.segments import TwoLevel
 from loopgrad._planning.target import Target
 
 
 @dataclasses.dataclass(frozen=True)
 class Segmented(Schedule):
-    """`outer` takes each segment for one step. Differentiating one runs it again, keeping its carries."""
+    """`outer` takes each segment for one step. Differentiating one runs it again, as `inner` says."""
 
     outer: Schedule
-    segment: int = 1
-    with_products: bool = False
+    inner: TwoLevel
     in_segments = True
 
     @classmethod
-    def of(cls, outer: Schedule, segment: int, with_products: bool) -> "Segmented":
-        return cls(outer.snapshots, outer=outer, segment=segment, with_products=with_products)
+    def of(cls, outer: Schedule, inner: TwoLevel) -> "Segmented":
+        return cls(outer.snapshots, outer, inner, offload=outer.offload)
 
     def __str__(self) -> str:
         kept = " with products kept" if self.with_products else ""
-        return f"compiled segments of {self.segment}{kept}; between them {self.outer}"
+        within = f", each binomial with {self.segment} checkpoints" if self.segment < self.period else ""
+        return f"compiled segments of {self.period}{kept}{within}; between them {self.outer}"
+
+    @property
+    def segment(self) -> int:  # type: ignore[override]
+        return self.inner.segment
+
+    @property
+    def period(self) -> int:
+        return self.inner.period
+
+    @property
+    def with_products(self) -> bool:  # type: ignore[override]
+        return self.inner.with_products
 
     @property
     def overwrites(self) -> bool:  # type: ignore[override]
         return self.outer.overwrites
 
     def for_any_length(self) -> Schedule:
-        return Segmented.of(self.outer.for_any_length(), self.segment, self.with_products)
+        return Segmented.of(self.outer.for_any_length(), self.inner)
 
     def is_ruinous(self, steps: int, target: Target) -> bool:
-        return self.outer.is_ruinous(-(-steps // self.segment), target)
+        return self.outer.is_ruinous(-(-steps // self.period), target)
 
     def body_runs(self, steps: int) -> int | None:
-        segments = -(-steps // self.segment)
+        segments = -(-steps // self.period)
         runs = self.outer.body_runs(segments)
-        return runs and 2 * steps + (runs - segments) * self.segment
+        return runs and self.inner.body_runs(steps) + (runs - segments) * self.period
 
     def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
         return self.outer.forward(executor, state, steps)

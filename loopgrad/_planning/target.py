@@ -92,8 +92,8 @@ class Target:
     ruinous_repeats: int = 100
     # From this size on, a carry that moves to another's place is worth taking steps in pairs.
     paired_carry_bytes: int = 2**15
-    # From this size on, sparing a copy of the checkpoints is worth a second compiled function.
-    in_place_carry_bytes: int = 2**17
+    # From this size of all the checkpoints on, sparing a copy of them is worth a second compiled function.
+    in_place_bytes: int = 2**17
     # An array that is read and written is compiled, and so copied into each checkpoint, up to either size.
     most_stored_rows: int = 16
     stored_array_bytes: int = 2**18
@@ -117,6 +117,19 @@ class Target:
     segment_seconds: float = 0.25
     # An eager loop of this many steps runs in segments, and so is not compiled again for another length.
     segmented_eager_steps: int = 256
+
+    # Offloading. By default a segment has up to this many steps, or else as many as fill `segment_bytes`.
+    offloaded_segment: int = 16
+    # What it takes to start moving a checkpoint, and to move a byte of it one way.
+    seconds_per_transfer: float = 2e-4
+    seconds_per_host_byte: float = 1e-10
+    seconds_per_file_byte: float = 1e-9
+    # Under `convert`, a loop within another offloads only if it would otherwise store this much.
+    offloaded_inner_bytes: int = 2**24
+    # A memory_limit that forces more body runs a step than this gives a warning. An unknown length is
+    # taken to be this for that.
+    slow_repeats: int = 10
+    assumed_slow_length: int = 1000
 
     @property
     def on_gpu(self) -> bool:

@@ -79,10 +79,12 @@ def apply(traced: TracedStep, inputs: Values, name: str) -> Values:
     """The step's differentiable outputs, once the variables that it writes have been written."""
 
     def backward(inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
-        return pulled_back(traced, inputs | kept.logs, cotangents, wanted, name)
+        return pulled_back(traced, inputs | kept.logs | kept.outputs, cotangents, wanted, name)
 
     step, inputs = traced.step, traced.complete(inputs)
-    results = bind(inputs, compute(traced, inputs, name), step.outputs, backward, gradient=step.gradient)
+    results = bind(
+        inputs, compute(traced, inputs, name), step.outputs, backward, kept=step.kept, gradient=step.gradient
+    )
     return commit([traced], inputs, results)
 
 

@@ -11,6 +11,7 @@ from loopgrad._api.converting import plain_loops
 from loopgrad._api.functions import require_function
 from loopgrad._base import source, tf_private
 from loopgrad._engines import call_sites
+from loopgrad._engines.loop import Summary
 from loopgrad._ir import sizes
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.units import format_bytes
@@ -32,6 +33,8 @@ class Loop:
       body_runs: How often the backward pass runs the body.
       compiled: Whether XLA runs it.
       notes: The plan, or what is stored and what to use instead. They say what `convert` did with it.
+      offloaded_bytes: The checkpoints on the host or in files. Each is written once and read once.
+      kept_bytes: What `keep` stores. It is part of `predicted_bytes`.
     """
 
     name: str
@@ -41,6 +44,8 @@ class Loop:
     body_runs: int | None
     compiled: bool
     notes: tuple[str, ...]
+    offloaded_bytes: int | None = 0
+    kept_bytes: int | None = 0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -123,12 +128,24 @@ def _describe(site: call_sites.CallSite, line: str, enclosed: bool) -> Loop:
         source=line,
         steps=summary.steps,
         predicted_bytes=site.working_bytes
-        if summary.has_bounded_memory and site.unknown_shape is None
+        if summary.has_bounded_memory and site.unknown_shape is None and site.kept_bytes is not None
         else None,
         body_runs=summary.backward_runs,
         compiled=enclosed or all(Mode.XLA in kernel.mode for kernel in kernels),
-        notes=(f"Plan: {summary.plan}.", f"XLA: {'; '.join(reasons)}.", *site.notes),
+        notes=(f"Plan: {summary.plan}.", f"XLA: {'; '.join(reasons)}.", *_tiers(site, summary), *site.notes),
+        offloaded_bytes=summary.offloaded_bytes,
+        kept_bytes=site.kept_bytes,
     )
+
+
+def _tiers(site: call_sites.CallSite, summary: Summary) -> Iterator[str]:
+    if summary.offload and summary.offloaded_bytes is None:
+        yield f"Offloaded: a checkpoint a segment {summary.offload}, each written once and read once."
+    elif summary.offload:
+        size = format_bytes(summary.offloaded_bytes)
+        yield f"Offloaded: {size} {summary.offload}. Traffic: {size} written and {size} read."
+    if site.kept_bytes != 0:
+        yield f"Kept by loopgrad.keep: {format_bytes(site.kept_bytes)}."
 
 
 def _advice(found: call_sites.Found, name: str) -> str:

@@ -10,10 +10,11 @@ import tensorflow as tf
 from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradValueError, UnsupportedError
 from loopgrad._base.tensors import Values
+from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.slots import INDEX
 from loopgrad._tracing import eager_arrays, escapes, list_reads, reader
 from loopgrad._tracing.captures import Captures
-from loopgrad._tracing.trace import Trace, TracedStep, View
+from loopgrad._tracing.trace import Trace, TracedStep, View, warn_of_not_keeping
 
 in_body = contextvars.ContextVar("in_body", default=False)
 # TensorFlow's errors about tracing, which would puzzle someone who never asked for any.
@@ -103,6 +104,9 @@ def step_of(graph: tf.Graph, inputs: Values, outputs: Values, captures: Captures
         is_nested = in_body.get() or getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
         list_reads.gather_instead(graph, is_nested)
     stateful = [op for op in graph.get_operations() if reader.may_have_effects(op)]
-    view = View(inputs, outputs, stateful, set(stateful))
-    trace = Trace(graph, view, captures, xla or tf_private.in_xla_context())
+    xla = xla or tf_private.in_xla_context()
+    view = View(inputs, outputs, stateful, set(stateful), Keeping.IN_STACKS if xla else ~Keeping.NONE)
+    trace = Trace(graph, view, captures, xla)
+    if any(reader.is_keep(node) for node in trace.body.step.program.walk()):
+        warn_of_not_keeping("under XLA on an unknown shape, or within a further tf.while_loop")
     return TracedStep(trace.body.step, trace.body.sources, trace, lambda: view)

@@ -10,7 +10,8 @@ import tensorflow as tf
 from loopgrad._base import tf_private
 from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import spec_of
-from loopgrad._ir import ops
+from loopgrad._ir import keeping, ops
+from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Gradient, Node, Program, constant_node
 from loopgrad._ir.pruning import pruned
@@ -20,6 +21,9 @@ from loopgrad._tracing import refusals
 KERNEL_PREFIX = "loopgrad_kernel_"
 # Names the function that admits a loop's shapes to compiling. Within another body, it admits none.
 ADMISSION = KERNEL_PREFIX + "admission"
+
+# Names the Identity ops that `keep` makes.
+KEEP_NAME = "loopgrad_keep"
 
 # These describe the op's place in its old graph, or a gradient that has been taken already.
 _STALE_ATTRS = frozenset(
@@ -68,7 +72,12 @@ class GradientRule:
 
 def may_have_effects(op: tf.Operation) -> bool:
     """Whether `op` has to be looked at even if nothing uses its results."""
-    return op.op_def.is_stateful or ops.has(op, ops.CALL) or op.type.startswith("Fractional")
+    holds_others = ops.facts_of(op.type).kind is Kind.NESTED
+    return op.op_def.is_stateful or holds_others or op.type.startswith("Fractional") or is_keep(op)
+
+
+def is_keep(op: tf.Operation | Node) -> bool:
+    return op.type == "Identity" and op.name.rpartition("/")[2].startswith(KEEP_NAME)
 
 
 def gradient_of(op: tf.Operation) -> Gradient:
@@ -102,6 +111,7 @@ class Reader:
         stateful: Sequence[tf.Operation],
         effective: set[tf.Operation],
         original: set[tf.Operation],
+        ways: Keeping,
     ) -> Program:
         """The program from `inputs` to `outputs`, with the effects of the `effective` stateful ops."""
         nodes = []
@@ -115,7 +125,7 @@ class Reader:
                 self._nodes[op] = node
             is_done = node.has_effects and op not in effective
             nodes.append(dataclasses.replace(node, effects_done=True) if is_done else node)
-        return pruned(_program(nodes, order, inputs, outputs), range(len(outputs)))
+        return pruned(keeping.placed(_program(nodes, order, inputs, outputs), ways), range(len(outputs)))
 
     def whole(self, graph: tf.Graph) -> Program:
         """A function's graph, with all its ops."""
@@ -133,6 +143,8 @@ class Reader:
         if op.type == "PartitionedCall" and ADMISSION in op.get_attr("f").name:
             return dataclasses.replace(constant_node(op.outputs[0].name, np.array(False)), name=op.name)
         kind, path, attrs = refusals.accepted_kind(op), (*path, op.name), op.node_def.attr
+        if is_keep(op) and not derived:
+            kind = Kind.KEPT
         if kind is Kind.WRITE and derived:
             raise refusals.refusal(
                 op,
@@ -149,13 +161,17 @@ class Reader:
             kept = {name: attr for name, attr in attrs.items() if name not in _STALE_ATTRS}
             functions = _old_style_functions(op, kept)
         seeds, site = _given_seeds(op) if kind is Kind.DRAW else None, 0
-        if kind is Kind.STORED or (kind is Kind.DRAW and not seeds):
+        if kind in (Kind.STORED, Kind.KEPT) or (kind is Kind.DRAW and not seeds):
             site = self._sites.setdefault(_stream(op, path), len(self._sites) + 1)
         elif ops.has(op, ops.LOOP) and any(n.kind is Kind.DRAW for body in bodies for n in body.walk()):
             site = len(path)
         return Node(
             name=op.name,
-            type="Identity" if op.type == "PlaceholderWithDefault" else op.type,
+            type=ops.KEEP
+            if kind is Kind.KEPT
+            else "Identity"
+            if op.type == "PlaceholderWithDefault"
+            else op.type,
             kind=kind,
             attrs=FrozenDict(kept),
             inputs=tuple((t.op.inputs[0] if t.op in self.hiders else t).name for t in op.inputs),

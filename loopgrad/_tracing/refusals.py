@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from loopgrad._base import source
+from loopgrad._base import source, tf_private
 from loopgrad._base.errors import UnsupportedError
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
@@ -18,7 +18,9 @@ _WAYS_OUT = {
 
 def accepted_kind(op: tf.Operation) -> Kind:
     """The kind of `op`. Raises if it cannot be replayed."""
-    if op.type.startswith("CudnnRNN") and op.get_attr("dropout") == 0:
+    if (op.type.startswith("CudnnRNN") and op.get_attr("dropout") == 0) or tf_private.PythonKernel.runs_in(
+        op
+    ):
         return Kind.PURE
     kind = ops.kind_of(op.type, op.op_def.is_stateful)
     if kind is Kind.REFUSED:

@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +18,11 @@ import tensorflow as tf
 
 from loopgrad._base import tf_private
 from loopgrad._base.cache import Cache
-from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.errors import LoopgradWarning, UnsupportedError
 from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import Values
 from loopgrad._emitting import draws
+from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.program import Gradient, Program
 from loopgrad._ir.step import Step
 from loopgrad._tracing import connections, constants, reader
@@ -39,6 +41,7 @@ class View:
     # The ops that may matter without being needed, and those of them whose effects belong to this view.
     stateful: list[tf.Operation]
     effective: set[tf.Operation]
+    keeping: Keeping
 
     def sources(self) -> Sources:
         found = connections.sources(self.inputs, self.outputs.values())
@@ -121,7 +124,9 @@ class Trace:
     def _program(self, view: View) -> Program:
         self._add_captures(view)
         outputs = list(view.outputs.values())
-        return self._reader.read(view.inputs, outputs, view.stateful, view.effective, self._original)
+        return self._reader.read(
+            view.inputs, outputs, view.stateful, view.effective, self._original, view.keeping
+        )
 
     def _reading(self, program: Program, view: View, order: int, description: Any = None) -> Reading:
         captured = (slot for slot in view.inputs if slot in self.captures.externals)
@@ -134,7 +139,13 @@ class Trace:
 
     def extend(self, parent: View, build: Callable[[View], Any]) -> tuple[View, Any]:
         """A copy of `parent` after `build` has changed it. The new ops' effects belong to it."""
-        view = View(dict(parent.inputs), dict(parent.outputs), list(parent.stateful), set(parent.effective))
+        view = View(
+            dict(parent.inputs),
+            dict(parent.outputs),
+            list(parent.stateful),
+            set(parent.effective),
+            parent.keeping,
+        )
         while self._to_hide:
             self._reader.hiders.add(constants.hide(self._to_hide.pop(), self._original))
         known = len(self.graph.get_operations())
@@ -184,6 +195,15 @@ class TracedStep:
     def without_effects(self, outputs: Iterable[str] | None = None) -> "TracedStep":
         return dataclasses.replace(self, step=self.step.without_effects(outputs))
 
+    def without_keeping(self, why: str) -> "TracedStep":
+        """The step whose derivatives compute again what `keep` was given, which warns if that is any."""
+        if not self.step.kept:
+            return self
+        warn_of_not_keeping(why)
+        return self.derive("without keeping", lambda view: setattr(view, "keeping", Keeping.NONE), orders=0)[
+            0
+        ]
+
     def complete(self, values: Values) -> Values:
         """`values` with whatever else the step needs from outside, read or drawn now."""
         step, captures = self.step, self.captures
@@ -206,3 +226,11 @@ class TracedStep:
         built = functools.cache(lambda: trace.extend(self.view(), build))
         found = trace.derivatives.get((trace.identity, lineage), lambda: trace.read(*built(), order))
         return TracedStep(found.step, found.sources, trace, lambda: built()[0], lineage), found.description
+
+
+def warn_of_not_keeping(why: str) -> None:
+    warnings.warn(
+        f"loopgrad.keep has no effect {why}, so its tensors are computed again.",
+        LoopgradWarning,
+        stacklevel=1,
+    )

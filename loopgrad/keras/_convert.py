@@ -1,6 +1,7 @@
 """`loopgrad.keras.convert`."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ def convert(
     *,
     checkpoints: int | str = "auto",
     memory_limit: int | str | None = None,
+    offload: str | os.PathLike[str] | None = None,
     jit_compile: bool | str = "auto",
     strict: bool = False,
 ) -> Model:
@@ -41,10 +43,12 @@ def convert(
         raise LoopgradTypeError(
             f"model must be a Keras model or layer, but is {model!r}. For a function, use loopgrad.convert."
         )
-    conversion = checked_conversion(checkpoints, memory_limit, jit_compile, strict)
+    conversion = checked_conversion(checkpoints, memory_limit, offload, jit_compile, strict)
     plain = model.call.plain if isinstance(model.call, _ConvertedCall) else model.call
     # Past Keras's tracking of attributes.
     vars(model)["call"] = _ConvertedCall(model, plain, conversion)
+    if offload is not None:
+        model.supports_jit = False
     # Keras keeps what it has traced.
     for name in {"train_function", "test_function", "predict_function"}.intersection(vars(model)):
         setattr(model, name, None)

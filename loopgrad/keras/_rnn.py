@@ -1,10 +1,12 @@
 """`loopgrad.keras.RNN`."""
 
+import os
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from loopgrad._api.loops.options import parsed_offload
 from loopgrad.keras import _effects
 from loopgrad.keras._backend import require_tensorflow
 from loopgrad.keras._steps import Steps
@@ -25,6 +27,7 @@ class RNN(keras.layers.RNN):
     Args:
       checkpoints: The most states to store, "all" for one a step, or "auto".
       memory_limit: A bound on the loop's working memory, in bytes or as text such as "256MB".
+      offload: "host" or a directory, to which the stored states go. Only those of one segment stay.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class RNN(keras.layers.RNN):
         *,
         checkpoints: int | str = "auto",
         memory_limit: int | str | None = None,
+        offload: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
         require_tensorflow("RNN")
@@ -54,6 +58,11 @@ class RNN(keras.layers.RNN):
         )
         self.checkpoints = checkpoints
         self.memory_limit = memory_limit
+        # A path object is always a directory, even one named "host".
+        parsed = parsed_offload(offload)
+        self.offload = parsed and (offload if isinstance(offload, str) else parsed.directory)
+        if offload is not None:
+            self.supports_jit = False  # So that Keras does not choose XLA by itself.
 
     def _maybe_config_dropout_masks(self, *args: Any, **kwargs: Any) -> None:
         # To draw their masks, Keras calls stacked cells before the loop. That is not a step with a loss.
@@ -68,4 +77,5 @@ class RNN(keras.layers.RNN):
         return output, output, states
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"checkpoints": self.checkpoints, "memory_limit": self.memory_limit}
+        options = {"checkpoints": self.checkpoints, "memory_limit": self.memory_limit}
+        return super().get_config() | options | ({"offload": self.offload} if self.offload else {})

@@ -101,6 +101,7 @@ class Steps:
             reverse=bool(layer.go_backwards),
             checkpoints=layer.checkpoints,
             memory_limit=layer.memory_limit,
+            offload=layer.offload,
             name=layer.name,
         )
 

@@ -236,14 +236,17 @@ def test_a_loop_that_cannot_be_converted_stays_with_one_warning(fn, reason):
         loopgrad.convert(fn, strict=True)(XS, W)
 
 
-def test_a_lagged_array_under_xla_stays():
+def test_a_lagged_array_under_xla_stays_unless_it_is_small():
     def fn(w):
         rows = tf.TensorArray(w.dtype, 4, element_shape=[2]).write(0, w)
         body = lambda i, rows: (i + 1, rows.write(i, tf.sin(rows.read(i - 1))))  # noqa: E731
         return tf.while_loop(lambda i, _: i < 4, body, (1, rows), maximum_iterations=3)[1].stack()
 
-    with pytest.warns(loopgrad.LoopgradWarning, match="Under XLA"):
-        assert_close(MODES["xla"](loopgrad.convert(fn), [W], [], 1), taped(tf.function(fn))(W))
+    expected = taped(tf.function(fn))(W)
+    assert_close(MODES["xla"](loopgrad.convert(fn, strict=True), [W], [], 1), expected)
+    large = Target(converted_bytes=0, most_stored_rows=0, stored_array_bytes=0)
+    with pytest.warns(loopgrad.LoopgradWarning, match="Under XLA"), thresholds_of(large):
+        assert_close(MODES["xla"](loopgrad.convert(fn), [W], [], 1), expected)
 
 
 def training(xs, w, weights=tf.Variable(W)):  # noqa: B008

@@ -404,7 +404,7 @@ def test_a_traced_gradient_that_works_in_place_can_be_mapped(mapped, options):
 
     batch = normal(3, 7, 2)
     spec = tf.TensorSpec([None if options["checkpoints"] == "auto" else 7, 2], tf.float64)
-    with thresholds_of(Target(in_place_carry_bytes=0, segment_steps=2, segment_bytes=0)):
+    with thresholds_of(Target(in_place_bytes=0, segment_steps=2, segment_bytes=0)):
         function = tf.function(functools.partial(single, loopgrad)).get_concrete_function(spec)
     assert "VarHandleOp" in reachable_ops(function)
     assert_close(mapped(function, batch), tf.stack([single(Plain, xs) for xs in batch]))

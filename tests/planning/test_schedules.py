@@ -7,7 +7,7 @@ import pytest
 
 from loopgrad._planning.binomial import Binomial, plain_steps
 from loopgrad._planning.online import Online
-from loopgrad._planning.segments import KeepAll, TwoLevel
+from loopgrad._planning.segments import KeepAll, Periodic, TwoLevel, best_period
 
 
 class Simulator:
@@ -65,6 +65,9 @@ class Simulator:
         return int(position)
 
     load_segment = load
+
+    def in_segment(self):
+        return self
 
     def reverse_step(self, adjoint, state):
         assert state == adjoint - 1
@@ -134,3 +137,24 @@ def test_online_is_near_optimal(snapshots):
 def test_even_schedules(steps):
     for schedule in (KeepAll(steps), KeepAll(None), TwoLevel(-(-steps // 4), 4), TwoLevel(1, steps)):
         assert backward_runs(schedule, steps) == schedule.body_runs(steps)
+
+
+@pytest.mark.parametrize(("slots", "period"), [(1, 2), (1, 7), (2, 6), (3, 10), (4, 9)])
+def test_a_periodic_schedule_reverses_each_segment_optimally(slots, period):
+    for steps in range(1, 45):
+        schedule, (whole, rest) = Periodic(-(-steps // period), slots, period=period), divmod(steps, period)
+        fewest = steps + whole * fewest_steps(period, slots) + (rest and fewest_steps(rest, slots))
+        assert backward_runs(schedule, steps) == schedule.body_runs(steps) == fewest
+
+
+@pytest.mark.parametrize("slots", [1, 2, 3, 5])
+@pytest.mark.parametrize("transfer_steps", [7, 12.5, 40, 150])
+def test_the_period_is_the_cheapest_for_a_long_loop(slots, transfer_steps):
+    def cost(period):
+        return (transfer_steps + plain_steps(period, slots)) / period
+
+    assert cost(best_period(slots, transfer_steps)) == pytest.approx(min(map(cost, range(1, 900))))
+
+
+def test_a_segment_fits_whole_where_transfers_are_cheap():
+    assert best_period(16, 3) == 16

@@ -116,7 +116,8 @@ def _refuse_what_would_fail_later(loop: Carried, scan: Scan) -> None:
     lists = {slot for slot in scan.carries if step.specs[slot].dtype == tf.variant}
     if is_compiled(loop.options) and (loop.changed_shapes or lists.difference(loop.dense_lists(scan))):
         raise UnsupportedError(
-            "Under XLA, loop variables must keep their shapes, and a TensorArray must have a known size."
+            "Under XLA, loop variables must keep their shapes, and a TensorArray must have a known size, "
+            "and be small if it is both read and written."
         )
     if not step.from_custom_gradient:
         return

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from loopgrad._api import functions
 from loopgrad._api.converting.interception import Conversion, converting
 from loopgrad._api.converting.leaving import Left, why_left
 from loopgrad._api.converting.plain_loops import FIRST_VARIABLE, PlainLoop
-from loopgrad._api.loops.options import checked_jit_compile, positive_or_word
+from loopgrad._api.loops.options import checked_jit_compile, parsed_offload, positive_or_word, usable
 from loopgrad._base import source, tf_private
 from loopgrad._base.errors import LoopgradError, LoopgradTypeError, LoopgradWarning, UnsupportedError
 from loopgrad._engines import call_sites
@@ -31,6 +32,7 @@ def convert(
     *,
     checkpoints: int | str = "auto",
     memory_limit: int | str | None = None,
+    offload: str | os.PathLike[str] | None = None,
     jit_compile: bool | str = "auto",
     strict: bool = False,
 ) -> Any:
@@ -50,10 +52,11 @@ def convert(
       fn: Any function, method or layer.
       checkpoints: For each loop, the most carries to store, "all" for one a step, or "auto".
       memory_limit: A bound on the working memory of all the loops together.
+      offload: "host" or a directory, to which the checkpoints go. Only those of one segment stay.
       jit_compile: Whether to compile with XLA. "auto" does so where that keeps the meaning and pays.
       strict: Whether a loop that cannot be converted raises. Otherwise it stays, with a `LoopgradWarning`.
     """
-    conversion = checked_conversion(checkpoints, memory_limit, jit_compile, strict)
+    conversion = checked_conversion(checkpoints, memory_limit, offload, jit_compile, strict)
 
     def decorate(fn: Callable[..., Any]) -> Any:
         functions.require_function("fn", fn)
@@ -67,12 +70,15 @@ def convert(
     return tf_private.own_code(decorate) if fn is None else decorate(fn)
 
 
-def checked_conversion(checkpoints: Any, memory_limit: Any, jit_compile: Any, strict: Any) -> Conversion:
+def checked_conversion(
+    checkpoints: Any, memory_limit: Any, offload: Any, jit_compile: Any, strict: Any
+) -> Conversion:
     if not isinstance(strict, bool):
         raise LoopgradTypeError(f"strict must be True or False, but is {strict!r}.")
     return Conversion(
         positive_or_word("checkpoints", checkpoints, ("auto", "all")),
         None if memory_limit is None else units.parse(memory_limit),
+        usable(parsed_offload(offload)),
         checked_jit_compile(jit_compile),
         strict,
     )

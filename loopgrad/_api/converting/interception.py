@@ -20,9 +20,12 @@ from loopgrad._api.converting.leaving import Left
 from loopgrad._api.converting.plain_loops import PlainLoop
 from loopgrad._api.loops import sizing
 from loopgrad._api.loops.carried import is_compiled
+from loopgrad._api.loops.options import usable
 from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradError, LoopgradValueError, LoopgradWarning, UnsupportedError
 from loopgrad._engines.loop import Options
+from loopgrad._ir import sizes
+from loopgrad._planning.offload import Offload
 from loopgrad._planning.target import Target
 from loopgrad._tracing.reader import KERNEL_PREFIX
 
@@ -34,6 +37,7 @@ class Conversion:
     checkpoints: int | str
     # For each loop.
     memory_limit: int | None
+    offload: Offload | None
     jit_compile: bool | str
     strict: bool
     # The warnings that have been given. A function may be traced many times.
@@ -164,6 +168,12 @@ def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
     token = _is_adopting.set(True)
     try:
         options = call.options(plain_loops.maker(plain.inputs[0].op))
+        carry_bytes = sum(sizes.size(plain.inputs[i]) for i in plain.positions)
+        if (
+            not call.is_nested
+            or carry_bytes * options.target.default_checkpoints >= options.target.offloaded_inner_bytes
+        ):
+            options = dataclasses.replace(options, offload=usable(call.conversion.offload))
         results, is_limited = adoption.adopted(plain, options, call.conversion.checkpoints)
     except LoopgradValueError:  # The user's own options cannot be met.
         raise

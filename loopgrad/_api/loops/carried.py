@@ -66,7 +66,8 @@ class Carried:
         for slot, leaf in self.arrays.items():
             is_list = slot in scan.carries and scan.inputs[slot].dtype == tf.variant
             spec = leaf.dense_spec() if is_list and (is_certain or self.options.jit_compile) else None
-            if spec and (is_certain or self._is_affordable(spec, slot in self.unstored, steps)):
+            is_unstored = slot in self.unstored
+            if spec and ((is_certain and is_unstored) or self._is_affordable(spec, is_unstored, steps)):
                 found[slot] = spec
         return found
 
@@ -83,14 +84,18 @@ class Carried:
             f"{name} changes shape from {initial}; its derived invariant is {invariant}."
             for name, (initial, invariant) in self.changed_shapes.items()
         ]
+        is_unbounded = CONDITION in scan.traced.step.output_specs or (
+            tf.is_tensor(scan.length) and not scan.sliced
+        )
+        is_scan = scan is self.scan
+        if is_unbounded and is_compiled(self.options):
+            scan = dataclasses.replace(
+                scan, traced=scan.traced.without_keeping("under XLA in a loop of unknown length")
+            )
         length, step = None if tf.is_tensor(scan.length) else scan.length, scan.traced.step
         is_independent = CONDITION not in step.output_specs and set(scan.carries) <= set(scan.counters)
         # As a recurrence, it runs in segments also where another dimension than the length is unknown.
-        if (
-            scan is not self.scan
-            and is_independent
-            and (length is not None or not (scan.sliced or scan.stacked))
-        ):
+        if not is_scan and is_independent and (length is not None or not (scan.sliced or scan.stacked)):
             accumulators = *map(Stack, scan.stacked), *map(Sum, scan.summed)
             sweep = Sweep(step, None, accumulators, scan.sliced, length, None, counters=scan.counters)
             op = FusingSweepOp((scan.traced,), Launcher(self.options), sweep, None)

@@ -1,28 +1,59 @@
 """The options that all four loops share, checked before any work."""
 
 import numbers
+import os
+import warnings
 from typing import Any
 
 from loopgrad._api.functions import require_function
-from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._base import tf_private
+from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError, LoopgradWarning
 from loopgrad._engines.loop import Options
 from loopgrad._planning import units
+from loopgrad._planning.offload import Offload
 from loopgrad._planning.target import Target
+from loopgrad._runtime.offloading import files
 
 
-def shared_options(function: str, body: Any, name: Any, jit_compile: Any, memory_limit: Any) -> Options:
+def shared_options(
+    function: str, body: Any, name: Any, jit_compile: Any, memory_limit: Any, offload: Any = None
+) -> Options:
     require_function("body", body)
     checked_jit_compile(jit_compile)
     if name is not None and not isinstance(name, str):
         raise LoopgradTypeError(f"name must be a string or None, but is {name!r}.")
     limit = None if memory_limit is None else units.parse(memory_limit)
-    return Options(name or function, jit_compile, limit, Target.current())
+    return Options(
+        name or function, jit_compile, limit, Target.current(), offload=usable(parsed_offload(offload))
+    )
 
 
 def checked_jit_compile(jit_compile: Any) -> bool | str:
     if not (isinstance(jit_compile, bool) or (isinstance(jit_compile, str) and jit_compile == "auto")):
         raise LoopgradValueError(f'jit_compile must be True, False or "auto", but is {jit_compile!r}.')
     return jit_compile
+
+
+def parsed_offload(offload: Any) -> Offload | None:
+    if offload is None or (isinstance(offload, str) and offload == "host"):
+        return Offload(None) if offload else None
+    if not isinstance(offload, str | os.PathLike) or not os.fspath(offload):
+        error = LoopgradValueError if isinstance(offload, str) else LoopgradTypeError
+        raise error(f'offload must be None, "host" or a directory, but is {offload!r}.')
+    return Offload(os.path.abspath(os.path.expanduser(os.fsdecode(offload))))
+
+
+def usable(offload: Offload | None, needed: int = 0) -> Offload | None:
+    """What a loop that is called now can have of `offload`. Raises if a directory will not do."""
+    if offload and offload.directory:
+        files.new_folder(offload.directory, needed).cleanup()
+    elif offload and tf_private.is_exporting():
+        message = (
+            'A SavedModel cannot have offload="host", so its loop keeps all the checkpoints on its device.'
+        )
+        warnings.warn(message, LoopgradWarning, stacklevel=1)
+        return None
+    return offload
 
 
 def positive_or_word(name: str, value: Any, words: tuple[Any, ...]) -> Any:

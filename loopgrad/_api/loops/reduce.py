@@ -180,9 +180,10 @@ class _Call:
                 self.leaves.append(leaf)
             return outputs
 
-        return trace_step(
+        traced = trace_step(
             step, self.over.specs(leading), captures, self.body, self.options.jit_compile is True
         )
+        return traced if self.strategy is None else traced.without_keeping("with strategy=")
 
     def _require_alike(self, whole: Step, short: Step, leaves: list[Any], structure: Any) -> None:
         if leaves != self.leaves or structure != self.structure:

@@ -1,5 +1,6 @@
 """`scan`."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ def scan(
     reverse: bool = False,
     checkpoints: int | str = "auto",
     memory_limit: int | str | None = None,
+    offload: str | os.PathLike[str] | None = None,
     jit_compile: bool | str = "auto",
     name: str | None = None,
 ) -> tuple[Any, Any]:
@@ -40,13 +42,14 @@ def scan(
       reverse: Whether to go from the last slice to the first. `ys[i]` still belongs to `x[i]`.
       checkpoints: The most carries to store, "all" for one a step, or "auto".
       memory_limit: A bound on working memory, in bytes or as text such as "256MB".
+      offload: "host" or a directory, to which the checkpoints go. Only those of one segment stay.
       jit_compile: Whether to compile with XLA. "auto" does so where that keeps the meaning and pays.
       name: The loop's name in graphs and in `explain`.
 
     Returns:
       The last carry, and the stacked `y`s.
     """
-    options = shared_options("scan", body, name, jit_compile, memory_limit)
+    options = shared_options("scan", body, name, jit_compile, memory_limit, offload)
     checkpoints = positive_or_word("checkpoints", checkpoints, ("auto", "all"))
     if not isinstance(reverse, bool):
         raise LoopgradTypeError(f"reverse must be True or False, but is {reverse!r}.")

@@ -16,6 +16,7 @@ from loopgrad._ir.step import Step
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning import choice, costs
 from loopgrad._planning.schedule import Schedule
+from loopgrad._planning.segments import TwoLevel
 from loopgrad._planning.target import Target
 from loopgrad._runtime import compiling
 
@@ -26,8 +27,7 @@ def schedules(
     """The schedule for some `checkpoints`, if the loop is better off in compiled segments than as it is."""
     recurrence, options = op.recurrence, op.launcher.options
     step, target = recurrence.step, options.target
-    specs = [step.specs[slot] for slot in step.inputs if slot in step.specs]
-    is_known = all(spec.shape.is_fully_defined() for spec in specs)
+    cost = recurrence.step_cost(target)
     is_long = (length.most or math.inf) >= target.segmented_eager_steps
     is_generous = (
         checkpoints == "all"
@@ -37,8 +37,8 @@ def schedules(
     # Each segment copies the arrays that it is given whole.
     is_light = sum(map(sizes.size, recurrence.dense.values())) <= target.segmented_closure_bytes
     reasons = (
-        length.exact is None and bool(recurrence.sliced or recurrence.stacked),
-        not is_known,
+        length.exact is None and bool(recurrence.sliced or recurrence.stacks),
+        not cost.is_known,
         step.prints,
         options.memory_limit is None and is_generous,
         options.memory_limit is None
@@ -51,20 +51,26 @@ def schedules(
         return lambda _: None
     if options.memory_limit is None and compiling.is_too_short([step], length.exact, target):
         return lambda _: None
-    rows = [step.specs[slot] for slot in recurrence.sliced]
-    rows += [step.output_specs[slot] for slot in recurrence.stacked]
-    product_bytes = recurrence.product_bytes(target)
-    step_bytes = recurrence.carry_bytes + product_bytes + sum(map(sizes.size, rows)) if is_known else None
 
     def schedule(checkpoints: int | str) -> Schedule | None:
-        found = choice.segmented(checkpoints, length, step_bytes, product_bytes > 0, target)
-        repays = found and found.segment * costs.graph_seconds(step.program, target) > _table_seconds(
-            step, target
-        )
+        found = choice.segmented(checkpoints, length, cost, target)
+        repays = found and found.period * cost.seconds > _table_seconds(step, target)
         return found if repays else None
 
     trial = dataclasses.replace(op, schedule=schedule("auto") or op.schedule)
     return schedule if _compiles(trial, inputs) else lambda _: None
+
+
+def offloaded(op: RecurrenceOp, inputs: Values, schedule: TwoLevel) -> Schedule:
+    """The schedule in compiled segments, if the steps compile. Nothing can be offloaded from within XLA."""
+    segmented = choice.in_compiled_segments(schedule)
+    step, options = op.recurrence.step, op.launcher.options
+    is_short = compiling.is_too_short([step], op.recurrence.length, options.target)
+    if op.recurrence.length == 0 or (
+        is_short and options.jit_compile is not True and not options.memory_limit
+    ):
+        return schedule
+    return segmented if _compiles(dataclasses.replace(op, schedule=segmented), inputs) else schedule
 
 
 def swept(op: SweepOp, inputs: Values) -> SweepOp:
@@ -87,6 +93,8 @@ def swept(op: SweepOp, inputs: Values) -> SweepOp:
         steps and steps * seconds > target.uninterrupted_seconds and tf.executing_eagerly(),
     )
     if not (any(reasons) and is_outermost_and_auto(options)) or op.strategy or steps == 0:
+        return op
+    if any(each.kept or each.logs for each in sweep.steps):
         return op
     # An unknown shape of what the body closes over is most likely the length, so little would be gained.
     if not all(spec.shape.is_fully_defined() for spec in closures) or compiling.is_too_short(

@@ -4,18 +4,21 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._api.loops import segmenting
+from loopgrad._api.loops.options import usable
 from loopgrad._base import tf_private
 from loopgrad._base.cache import Cache
-from loopgrad._base.errors import LoopgradError, LoopgradValueError, UnsupportedError
+from loopgrad._base.errors import LoopgradError, LoopgradValueError, LoopgradWarning, UnsupportedError
 from loopgrad._base.tensors import Values, is_differentiable, is_inexact
 from loopgrad._engines.call_sites import CallSite
 from loopgrad._engines.loop import Launcher, Loop, Options
+from loopgrad._engines.recurrence import offloading
 from loopgrad._engines.recurrence.op import RecurrenceOp
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.sweep.op import SweepOp
@@ -78,6 +81,12 @@ def _has_limit(site: CallSite) -> bool:
         raise UnknownShapeError(
             f"memory_limit needs to know the shapes, but the body of {options.name} takes a tensor of the "
             f"unknown shape {shape}. Fix it with tf.ensure_shape, or set chunk_size or checkpoints instead."
+        )
+    if options.memory_limit is not None and site.kept_bytes is None:
+        raise UnknownShapeError(
+            f"memory_limit cannot count what {options.name} has to keep. That needs a bound on the "
+            "length while tracing, and no call of loopgrad.keep within a further tf.while_loop. Set "
+            "chunk_size or checkpoints instead."
         )
     return _limit(options) is not None and shape is None
 
@@ -151,19 +160,38 @@ def planned_recurrence(
     """The loop with its schedule. `xla` says that it is certain to be compiled."""
     target, limit, carry_bytes = options.target, _limit(options), recurrence.carry_bytes
     length = choice.Length(None if recurrence.length == MOST_STEPS else recurrence.length, recurrence.stops)
-    in_place = (
-        carry_bytes >= target.in_place_carry_bytes
-        and limit is None
-        and _may_overwrite(inputs | traced.captures.read_all())
-    )
+    everything = inputs | traced.captures.read_all() if tf_private.tape_is_active() else {}
+    in_place = _may_overwrite(everything, is_counted_on=limit is not None)
 
     def scheduled(schedule: Schedule) -> RecurrenceOp:
         return RecurrenceOp((traced,), Launcher(options), recurrence, schedule, in_place)
 
+    def offloaded(checkpoints: int | str) -> Schedule | None:
+        if not options.offload:
+            return None
+        schedule = choice.offloaded(
+            checkpoints, length, recurrence.step_cost(target), options.offload, target
+        )
+        return segmenting.offloaded(scheduled(schedule), inputs, schedule)
+
+    def finished(schedule: Schedule) -> RecurrenceOp:
+        usable(schedule.offload, scheduled(schedule).offloaded_bytes or 0)
+        return scheduled(schedule)
+
+    if options.offload:
+        offloading.refuse_where_impossible(options.offload)
     preferred = choice.schedule_for(
-        checkpoints, length, carry_bytes, recurrence.product_bytes(target), target
+        "auto" if options.offload else checkpoints,
+        length,
+        carry_bytes,
+        recurrence.product_bytes(target),
+        target,
     )
-    in_segments = segmenting.schedules(scheduled(preferred), inputs, length, checkpoints)
+    in_segments = (
+        offloaded
+        if options.offload
+        else segmenting.schedules(scheduled(preferred), inputs, length, checkpoints)
+    )
     preferred = in_segments(checkpoints) or preferred
     if preferred.stored is None and (xla or options.memory_limit is not None):
         raise UnsupportedError(
@@ -175,7 +203,7 @@ def planned_recurrence(
         or limit is None
         or not _has_limit(site := _site(scheduled(preferred), inputs))
     ):
-        return scheduled(preferred)
+        return finished(preferred)
 
     def needs(schedule: Schedule) -> int:
         return _site(scheduled(schedule), inputs).working_bytes
@@ -188,17 +216,41 @@ def planned_recurrence(
             return preferred, needs(preferred)
         return budget.schedule_within(limit, needs, preferred, length, carry_bytes, capped, target)
 
-    schedule, needed = _decided(site, checkpoints, decide)
+    schedule, needed = _decided(site, (checkpoints, in_place), decide)
     plan = "with the fewest checkpoints" if checkpoints == "auto" else f"with checkpoints={checkpoints!r}"
     _enforce(options, needed, plan)
-    return scheduled(schedule)
+    if checkpoints == "auto" and options.memory_limit:
+        _warn_if_slow(options, schedule, length)
+    return finished(schedule)
 
 
-def _may_overwrite(inputs: Values) -> bool:
-    """Whether the backward pass of a loop that is called now will be the last to need its checkpoints."""
+def _warn_if_slow(options: Options, schedule: Schedule, length: choice.Length) -> None:
+    if (steps := budget.slow_length(schedule, length, options.target)) is None:
+        return
+    runs = budget.expected_runs(schedule, steps)
+    ways = "Raise the limit, make the carry smaller" + (
+        "" if options.offload else ', or pass offload="host" or a directory'
+    )
+    warnings.warn(
+        f"memory_limit={format_bytes(options.memory_limit)} leaves {options.name} room for {schedule.stored} "
+        f"checkpoint{'s' * (schedule.stored != 1)}. The gradient of {steps:,} steps then runs the body "
+        f"{runs:,} times, {runs / (2 * steps):,.0f} times as often as with no limit. {ways}.",
+        LoopgradWarning,
+        stacklevel=1,
+    )
+
+
+def _may_overwrite(inputs: Values, is_counted_on: bool) -> bool:
+    """Whether the backward pass of a loop that is called now will be the last to need its checkpoints.
+
+    A graph makes a copy by itself if it has to, so there the answer need be sure only if it is counted on.
+    """
     if in_body.get() or not watched(inputs):
         return False
-    if not tf.executing_eagerly():
-        return tf.inside_function()
     tensors = list(inputs.values())
-    return not (tf_private.may_differentiate_twice(tensors) or any(map(tf_private.has_tangent, tensors)))
+    is_single = not (tf_private.may_differentiate_twice(tensors) or any(map(tf_private.has_tangent, tensors)))
+    if tf.executing_eagerly():
+        return is_single
+    return tf.inside_function() and (
+        not is_counted_on or (is_single and tf_private.has_tape_within_function())
+    )

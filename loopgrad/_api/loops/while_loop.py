@@ -1,5 +1,6 @@
 """`while_loop`."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,7 @@ def while_loop(
     *,
     checkpoints: int | str = "auto",
     memory_limit: int | str | None = None,
+    offload: str | os.PathLike[str] | None = None,
     jit_compile: bool | str = "auto",
 ) -> Any:
     """`tf.while_loop`, storing only a few carries for the gradient.
@@ -43,7 +45,7 @@ def while_loop(
     `shape_invariants` nor `maximum_iterations` is ever needed. Steps run one at a time and stay on their
     device, so `parallel_iterations` and `swap_memory` change nothing.
     """
-    options = shared_options("while_loop", body, name, jit_compile, memory_limit)
+    options = shared_options("while_loop", body, name, jit_compile, memory_limit, offload)
     checkpoints = positive_or_word("checkpoints", checkpoints, ("auto", "all"))
     require_function("cond", cond)
     positive_or_word("parallel_iterations", parallel_iterations, ())

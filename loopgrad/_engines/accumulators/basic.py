@@ -5,7 +5,18 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import Count, Values, after, check, dimension, is_inexact, prepend, shape_of
+from loopgrad._base.tensors import (
+    Count,
+    Values,
+    after,
+    check,
+    dimension,
+    is_inexact,
+    larger,
+    prepend,
+    shape_of,
+    smaller,
+)
 from loopgrad._engines.accumulators import panels
 from loopgrad._ir import sizes
 from loopgrad._planning.target import Target
@@ -203,6 +214,13 @@ class Stack(Accumulator):
     def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
         return sizes.size(result)
 
+    def shape(self, spec: tf.TensorSpec, extent: Extent) -> list[int | None]:
+        """That of the stack, if a step's result has this spec."""
+        return [
+            extent.length if isinstance(extent.length, int) else None,
+            *spec.shape[extent.chunk is not None :],
+        ]
+
     def has_chunk_axis(self, extent: Extent) -> bool:
         return extent.chunk is not None
 
@@ -245,3 +263,35 @@ class Stack(Accumulator):
             if tf.is_tensor(extent.length) or tf.is_tensor(rows) or extent.length != rows:
                 stacked = stacked[: extent.length]
         return {self.slot: stacked}
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept(Stack):
+    """A row for each step of a sweep, chunked or not. What only the short chunk keeps has a single row."""
+
+    is_single: bool = False
+
+    def has_chunk_axis(self, extent: Extent) -> bool:
+        return False
+
+    def _by_steps(self, extent: Extent) -> Extent:
+        return dataclasses.replace(extent, chunk=None, steps=1 if self.is_single else larger(extent.steps, 1))
+
+    def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
+        return super().start(shape, dtype, self._by_steps(extent))
+
+    def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
+        row = tf.constant(0) if self.is_single else index // (extent.chunk or 1)
+        return super().add(state, outputs, row, self._by_steps(extent))
+
+    def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
+        return super().finish(state, dtype, self._by_steps(extent))
+
+    def shape(self, spec: tf.TensorSpec, extent: Extent) -> list[int | None]:
+        rows = self._by_steps(extent).steps
+        return [rows if isinstance(rows, int) else None, *spec.shape]
+
+    @staticmethod
+    def row(rows: tf.Tensor, number: Count) -> tf.Tensor:
+        """That of the step with this number."""
+        return tf.gather(rows, smaller(number, dimension(rows, 0) - 1))

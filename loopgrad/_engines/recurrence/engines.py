@@ -30,15 +30,17 @@ class _Pass(LoopEngine):
     def _workload(self, accumulators: tuple[Accumulator, ...], is_backward: bool, target: Target) -> Workload:
         recurrence, schedule = self.recurrence, self.schedule
         obstacle = "a carry's shape may change" if recurrence.changes_shape else None
-        if recurrence.stops and recurrence.stacked and not recurrence.segment:
+        if recurrence.stops and recurrence.stacks and not recurrence.segment:
             obstacle = "XLA needs the length of what is stacked"
         if schedule.stored is None:
             obstacle = "XLA needs a bound on the checkpoints"
+        if schedule.offload:
+            obstacle = "it offloads, and cannot run in compiled segments"
         # Besides the checkpoints there are the carry being advanced and its cotangent.
         stored = ((schedule.stored or 0) + 2) * recurrence.carry_bytes
         unread = sum(sizes.size(recurrence.step.specs[slot]) for slot in recurrence.unread(self.steps[0]))
         products = recurrence.product_bytes(target) if schedule.with_products else 0
-        stored += schedule.segment * (products - unread)
+        stored += schedule.segment * (products - unread * (schedule.period == schedule.segment))
         may_print = recurrence.segment is not None and not is_backward
         return Workload(
             accumulators, recurrence.length, is_backward, obstacle, recurrence.stops, stored, may_print
@@ -66,7 +68,7 @@ class ForwardPass(_Pass):
         inputs = recurrence.with_lists(operands.values)
         length: Count = inputs[LENGTH] if recurrence.length is None else recurrence.length
         effects = emitter.first_effects(self.steps, inputs, checked=step.order == 0 or step.has_own_checks)
-        shapes = result_shapes(step, recurrence.accumulators, inputs, recurrence.sliced, None, emitter)
+        shapes = result_shapes(step, recurrence.accumulators, inputs, recurrence.slices, None, emitter)
         invariants = {slot: step.specs[slot].shape for slot in (*recurrence.carries, *step.writes)}
         rows, grows = recurrence.segment or length, recurrence.stops and not recurrence.segment
         extent = Extent(
@@ -78,7 +80,7 @@ class ForwardPass(_Pass):
             in_flight=emitter.steps_in_flight(self.steps),
         )
         accumulation = Accumulation(
-            recurrence.accumulators, step.output_specs, shapes, inputs, extent, invariants
+            recurrence.accumulators, step.result_specs, shapes, inputs, extent, invariants
         )
         executor = GraphExecutor(recurrence, self.schedule, length, accumulation, emitter)
 
@@ -137,7 +139,7 @@ class BackwardPass(_Pass):
             s: spec.shape for s, spec in recurrence.checkpoint_specs.items() if s not in recurrence.dense
         }
         invariants |= {name: step.specs[slot].shape for name, slot in carried.items()}
-        shapes = result_shapes(self.pulled, self.accumulators, inputs, recurrence.sliced, None, emitter)
+        shapes = result_shapes(self.pulled, self.accumulators, inputs, recurrence.slices, None, emitter)
         rows = recurrence.segment or self.rows(inputs, length)
         extent = Extent(
             rows, rows, emitter.target, xla=emitter.xla, in_flight=emitter.steps_in_flight(self.steps)

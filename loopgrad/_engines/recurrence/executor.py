@@ -1,5 +1,6 @@
 """The executors that checkpoint schedules direct inside a graph."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
 from loopgrad._engines.accumulation import Accumulation, Totals
 from loopgrad._engines.recurrence.recurrence import Recurrence
-from loopgrad._engines.recurrence.stores import store_for
+from loopgrad._engines.recurrence.stores import OffloadStore, store_for
 from loopgrad._engines.slicing import step_inputs
 from loopgrad._ir.slots import CONDITION, FIRST, INDEX, cursor_slot
 from loopgrad._ir.step import Step, cotangent_slot, gradient_slot
@@ -59,6 +60,11 @@ class GraphExecutor:
             emitter,
         )
         self.store = store_for(recurrence.checkpoint_specs, schedule.snapshots, emitter)
+        if schedule.offload:
+            count = length if schedule.in_segments else (length - 1) // schedule.period + 1
+            self.store = OffloadStore(
+                self.store.specs, None, schedule.offload, 0 if recurrence.stops else count
+            )
         self._outer_inputs = accumulation.inputs
 
     @property
@@ -118,7 +124,7 @@ class GraphExecutor:
         return self.length - 1 - state.position if is_reversed else state.position
 
     def _arguments(self, step: Step, state: State) -> Values:
-        values = step_inputs(self.inputs, self.recurrence.sliced & step.inputs, self._index(state))
+        values = step_inputs(self.inputs, self.recurrence.slices & step.inputs, self._index(state))
         if self.recurrence.segment:
             values[INDEX] = self.inputs[FIRST] + (
                 -state.position if self.recurrence.reverse else state.position
@@ -177,7 +183,7 @@ class BackwardGraphExecutor(GraphExecutor):
 
     def __init__(self, pulled: Step, recurrence: Recurrence, schedule: Schedule, *rest: Any) -> None:
         super().__init__(recurrence, schedule, *rest)
-        plan = recurrence.segment_plan(pulled, schedule.with_products, self.emitter.xla, self.emitter.target)
+        plan = recurrence.segment_plan(pulled, schedule, self.emitter.xla, self.emitter.target)
         self.recording, self.pulled, self.products = plan.recording, plan.pulled, plan.products
         self.segment_store = store_for(plan.specs, schedule.segment, self.emitter)
         # Room for a segment that the caller lends.
@@ -206,6 +212,11 @@ class BackwardGraphExecutor(GraphExecutor):
         if self.workspace:
             return self.segment_store.adopt(self.workspace)
         return self.segment_store.reserve(self._entries(state))
+
+    def in_segment(self) -> "BackwardGraphExecutor":
+        within = copy.copy(self)
+        within.store = self.segment_store
+        return within
 
     def load_segment(self, saved: Checkpoints, index: Count, position: Count) -> State:
         return self._state(self.segment_store.load(saved, index), position)

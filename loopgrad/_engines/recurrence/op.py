@@ -11,13 +11,14 @@ from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import Values, after, check
 from loopgrad._engines.accumulators.gradients import for_gradients, worth_patching
 from loopgrad._engines.loop import Launch, Loop, Summary
-from loopgrad._engines.recurrence import segment_calls
+from loopgrad._engines.recurrence import offloading, segment_calls
 from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._ir import linearity
 from loopgrad._ir.lists import written_into
 from loopgrad._ir.slots import CONDITION, LENGTH
 from loopgrad._ir.step import cotangent_slot, gradient_slot, tangent_slot
+from loopgrad._lowering.mode import Mode
 from loopgrad._planning import choice
 from loopgrad._planning.schedule import MOST_STEPS, Schedule
 from loopgrad._runtime.bind import bind, may_be_differentiated
@@ -42,7 +43,7 @@ class RecurrenceOp(Loop):
         # A graph and a compiled kernel hold checkpoints in different ways. A segment holds none.
         if not self.schedule.in_segments:
             return None
-        engine = segment_calls.forward_segment(self.recurrence, self.schedule.segment)
+        engine = segment_calls.forward_segment(self.recurrence, self.schedule.period)
         return self.launcher.plan(engine, segment_calls.segment_operands(engine, inputs))
 
     def summary(self, history: Sequence[Launch]) -> Summary:
@@ -50,11 +51,29 @@ class RecurrenceOp(Loop):
         bound = f", at most {length:,} steps" if stops and length not in (None, MOST_STEPS) else ""
         steps = None if stops else length
         runs = steps and self.schedule.body_runs(steps)
-        return Summary(f"{self.schedule}{bound}", steps, runs, self.schedule.stored is not None)
+        offload, offloaded = self.schedule.offload, self.offloaded_bytes
+        return Summary(
+            f"{self.schedule}{bound}", steps, runs, self.schedule.stored is not None, offload, offloaded
+        )
+
+    @property
+    def offloaded_bytes(self) -> int | None:
+        recurrence = self.recurrence
+        if not self.schedule.offload:
+            return 0
+        is_known = all(spec.shape.is_fully_defined() for spec in recurrence.checkpoint_specs.values())
+        if recurrence.length is None or recurrence.stops or not is_known:
+            return None
+        return -(-recurrence.length // self.schedule.period) * recurrence.carry_bytes
 
     def __call__(self, inputs: Values, is_differentiated: bool = False) -> Results:
+        is_differentiated = is_differentiated or may_be_differentiated(inputs)
         recurrence, operands = self.recurrence, Operands(inputs)
-        engine = ForwardPass(recurrence, self.schedule, is_differentiated or may_be_differentiated(inputs))
+        if recurrence.step.kept and not is_differentiated:
+            recurrence = dataclasses.replace(recurrence, step=recurrence.step.without_keeping())
+        if self.schedule.offload:
+            offloading.refuse_where_impossible(self.schedule.offload)
+        engine = ForwardPass(recurrence, self.schedule, is_differentiated)
         if self.schedule.in_segments:
             results = segment_calls.run_forward(self.launcher, engine, inputs)
         else:
@@ -64,7 +83,7 @@ class RecurrenceOp(Loop):
             results,
             recurrence.carries + recurrence.stacked + recurrence.summed,
             self.with_zeros(self.backward, recurrence.carries),
-            kept=[*recurrence.carries, LENGTH] if recurrence.stops else recurrence.carries,
+            kept=[*recurrence.carries, *recurrence.step.kept, *[LENGTH] * recurrence.stops],
             gradient=recurrence.step.gradient,
         )
 
@@ -118,7 +137,9 @@ class _Reversal:
             else tf.zeros_like(kept.outputs[slot])
             for slot in engine.seeds
         }
-        inputs = self.pulled.complete(inputs | given | kept.logs)
+        inputs = self.pulled.complete(
+            inputs | given | kept.logs | {slot: kept.outputs[slot] for slot in step.kept}
+        )
         if engine.recurrence.stops or engine.recurrence.length is None:
             inputs[LENGTH] = self._affordable((kept.outputs if engine.recurrence.stops else inputs)[LENGTH])
         # The checkpoints are no inputs of the op: its derivatives come from the loop's own inputs.
@@ -128,17 +149,22 @@ class _Reversal:
         return {slot: bound[gradient_slot(step, slot)] for slot in found}
 
     def _computed(self, operands: Operands) -> Results:
-        in_place = self._may_overwrite(operands.checkpoints)
-        if self.op.schedule.in_segments:
-            return segment_calls.run_backward(self.op.launcher, self.engine, operands, in_place)
-        return self.op.launcher.kernel(self.engine, operands, in_place)(operands, in_place)
+        launcher, schedule = self.op.launcher, self.op.schedule
+        overwritten = (schedule.snapshots or 0) * self.op.recurrence.carry_bytes * schedule.overwrites
+        is_large = schedule.overwrites and overwritten >= launcher.options.target.in_place_bytes
+        in_place = is_large and self._may_overwrite(operands.checkpoints)
+        copied = overwritten if is_large and not in_place else 0
+        if schedule.in_segments:
+            return segment_calls.run_backward(launcher, self.engine, operands, in_place, copied)
+        # The copy that a compiled kernel makes is among its results, where it is counted anyway.
+        is_compiled = launcher.plan(self.engine, operands).decision.mode == Mode.COMPILED
+        return launcher.kernel(self.engine, operands, in_place, 0 if is_compiled else copied)(
+            operands, in_place
+        )
 
     def _may_overwrite(self, checkpoints: Values) -> bool:
         """Whether nothing else is known to need them, so that the kernel can be spared a copy."""
-        if (
-            not (checkpoints and self.op.in_place and self.op.schedule.overwrites)
-            or self.pulled.step.has_assertions
-        ):
+        if not (checkpoints and self.op.in_place) or self.pulled.step.has_assertions:
             return False
         graph = tf.compat.v1.get_default_graph()
         is_here = (

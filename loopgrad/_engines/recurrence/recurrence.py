@@ -13,6 +13,8 @@ from loopgrad._ir import sizes
 from loopgrad._ir.slots import CONDITION, cursor_slot
 from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._planning import costs
+from loopgrad._planning.choice import StepCost
+from loopgrad._planning.schedule import Schedule
 from loopgrad._planning.target import Target
 
 
@@ -78,13 +80,22 @@ class Recurrence:
         }
 
     @property
+    def stacks(self) -> tuple[str, ...]:
+        """All that the forward pass stacks. What `keep` was given is sliced again by each later pass."""
+        return *self.stacked, *self.step.kept
+
+    @property
+    def slices(self) -> frozenset[str]:
+        return self.sliced.union(self.step.kept, self.step.recalled)
+
+    @property
     def accumulators(self) -> tuple[Accumulator, ...]:
-        return *map(Stack, self.stacked), *map(RunningSum, self.summed)
+        return *map(Stack, self.stacks), *map(RunningSum, self.summed)
 
     @property
     def per_step(self) -> frozenset[str]:
         """The inputs of the backward pass that are sliced."""
-        return self.sliced | {cotangent_slot(self.step, slot) for slot in self.stacked}
+        return self.slices | {cotangent_slot(self.step, slot) for slot in self.stacked}
 
     @property
     def stops(self) -> bool:
@@ -117,6 +128,17 @@ class Recurrence:
         program = self.plain.program
         return sum(sizes.size(program.value_specs[name]) for name in costs.kept_products(program, target))
 
+    def step_cost(self, target: Target) -> StepCost:
+        step, products = self.step, self.product_bytes(target)
+        is_known = all(
+            step.specs[slot].shape.is_fully_defined() for slot in step.inputs if slot in step.specs
+        )
+        rows = [step.specs[slot] for slot in self.sliced] + [step.result_specs[slot] for slot in self.stacks]
+        held = self.carry_bytes + products + sum(map(sizes.size, rows))
+        return StepCost(
+            is_known, self.carry_bytes, held, products > 0, costs.graph_seconds(step.program, target)
+        )
+
     def unread(self, pulled: Step, xla: bool = False) -> set[str]:
         """The stored carries that the step's gradient does not look at, such as those that are only added.
 
@@ -127,13 +149,18 @@ class Recurrence:
             return stored - pulled.valued_inputs
         return {slot for slot in stored - pulled.inputs if self.step.specs[slot].shape.is_fully_defined()}
 
-    def segment_plan(self, pulled: Step, with_products: bool, xla: bool, target: Target) -> "SegmentPlan":
+    def segment_plan(self, pulled: Step, schedule: Schedule, xla: bool, target: Target) -> "SegmentPlan":
         plain, again = self.plain, set(pulled.program.hashes.values())
         # The matrix products of the plain step that differentiating it would compute again.
-        kept = costs.kept_products(plain.program, target) if with_products else []
+        kept = costs.kept_products(plain.program, target) if schedule.with_products else []
         recording = plain.returning(name for name in kept if plain.program.hashes[name] in again)
         products = {slot: spec for slot, spec in recording.output_specs.items() if slot not in plain.outputs}
-        unread = self.unread(pulled, xla and self.segment is not None)
+        # Steps are taken from the states of a segment that does not fit whole.
+        unread = (
+            self.unread(pulled, xla and self.segment is not None)
+            if schedule.period == schedule.segment
+            else ()
+        )
         read = {slot: spec for slot, spec in self.checkpoint_specs.items() if slot not in unread}
         return SegmentPlan(recording, pulled.given(products), tuple(products), read | products)
 

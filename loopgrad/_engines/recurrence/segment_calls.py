@@ -1,6 +1,7 @@
 """Plans the kernel of one segment, and calls the graph that drives it."""
 
 import dataclasses
+from typing import cast
 
 import tensorflow as tf
 
@@ -12,7 +13,9 @@ from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.recurrence.segments import BackwardSegments, ForwardSegments
 from loopgrad._ir.slots import FIRST, LENGTH
 from loopgrad._lowering.mode import Mode
-from loopgrad._planning.segments import KeepAll, TwoLevel
+from loopgrad._planning.offload import IN_TRANSIT
+from loopgrad._planning.segmented import Segmented
+from loopgrad._planning.segments import KeepAll
 from loopgrad._planning.target import Target
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import kernel_for
@@ -36,8 +39,8 @@ def backward_segment(whole: BackwardPass) -> BackwardPass:
     recurrence, schedule = whole.recurrence, whole.schedule
     return dataclasses.replace(
         whole,
-        recurrence=_segment_of(recurrence, schedule.segment),
-        schedule=TwoLevel(1, schedule.segment, schedule.with_products),
+        recurrence=_segment_of(recurrence, schedule.period),
+        schedule=cast(Segmented, schedule).inner,
         pulled=whole.pulled.trimmed(()),
         initial=whole.seeds.intersection(recurrence.carries),
     )
@@ -67,7 +70,7 @@ def _workspace(engine: BackwardPass, target: Target) -> Values:
     Each would otherwise allocate its own, and malloc would keep that for every thread that has called one.
     """
     schedule = engine.schedule
-    plan = engine.recurrence.segment_plan(engine.pulled, schedule.with_products, True, target)
+    plan = engine.recurrence.segment_plan(engine.pulled, schedule, True, target)
     return {
         slot: tf.TensorSpec(tf.TensorShape([schedule.segment]).concatenate(spec.shape), spec.dtype)
         for slot, spec in plan.specs.items()
@@ -76,26 +79,28 @@ def _workspace(engine: BackwardPass, target: Target) -> Values:
 
 def run_forward(launcher: Launcher, whole: ForwardPass, inputs: Values) -> Results:
     recurrence, schedule = whole.recurrence, whole.schedule
-    engine = forward_segment(recurrence, schedule.segment)
+    engine = forward_segment(recurrence, schedule.period)
     plan = launcher.kernel(engine, segment_operands(engine, inputs), held_bytes=_held_bytes(whole)).plan
     any_length = dataclasses.replace(engine.recurrence, segment=None)
     driver = ForwardSegments(any_length, schedule.for_any_length(), plan, plan, whole.checkpointed)
     results = _called(launcher, driver, recurrence, Operands(inputs))
-    for slot in recurrence.stacked if not (recurrence.stops or tf.executing_eagerly()) else ():
+    for slot in recurrence.stacks if not (recurrence.stops or tf.executing_eagerly()) else ():
         results.outputs[slot].set_shape(with_length(recurrence.length, results.outputs[slot]).shape)
     for slot in recurrence.summed if not tf.executing_eagerly() else ():
         results.outputs[slot].set_shape(recurrence.step.output_specs[slot].shape)
     return results
 
 
-def run_backward(launcher: Launcher, whole: BackwardPass, operands: Operands, in_place: bool) -> Results:
+def run_backward(
+    launcher: Launcher, whole: BackwardPass, operands: Operands, in_place: bool, copied_bytes: int
+) -> Results:
     recurrence, schedule, inputs = whole.recurrence, whole.schedule, operands.values
     engine = backward_segment(whole)
     given = segment_operands(engine, inputs)
     if launcher.plan(engine, given).decision.mode == Mode.COMPILED and not tf_private.is_vectorizing():
         given = given._replace(checkpoints=_workspace(engine, launcher.options.target))
-    plan = launcher.kernel(engine, given, held_bytes=_held_bytes(whole)).plan
-    plain = plain_segment(recurrence, schedule.segment)
+    plan = launcher.kernel(engine, given, held_bytes=_held_bytes(whole) + copied_bytes).plan
+    plain = plain_segment(recurrence, schedule.period)
     advancing = launcher.plan(plain, segment_operands(plain, inputs)) if schedule.overwrites else plan
     sources = tuple(dict.fromkeys(accumulator.source for accumulator in whole.accumulators))
     recurrence = dataclasses.replace(engine.recurrence, segment=None)
@@ -107,7 +112,8 @@ def run_backward(launcher: Launcher, whole: BackwardPass, operands: Operands, in
 
 
 def _held_bytes(whole: ForwardPass | BackwardPass) -> int:
-    return ((whole.schedule.snapshots or 0) + 2) * whole.recurrence.carry_bytes
+    count = IN_TRANSIT if whole.schedule.offload else whole.schedule.snapshots or 0
+    return (count + 2) * whole.recurrence.carry_bytes
 
 
 def _called(

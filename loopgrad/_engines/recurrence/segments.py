@@ -41,7 +41,7 @@ class _Driver(GraphExecutor):
         accumulation: Accumulation,
         emitter: Emitter,
     ) -> None:
-        self.engine, self.steps, self.admitted, self.size = engine, steps, admitted, engine.schedule.segment
+        self.engine, self.steps, self.admitted, self.size = engine, steps, admitted, engine.schedule.period
         super().__init__(
             engine.recurrence, engine.schedule, _segments(steps, self.size), accumulation, emitter
         )
@@ -74,12 +74,18 @@ class _Driver(GraphExecutor):
         def operands(skipped: Count, count: Count, values: Values) -> Operands:
             return self._operands(kernel.plan, start + skipped, count, values)
 
-        results = printed(kernel, kernel(operands(0, self._count(state), values)), operands, values)
+        # The forward pass raises only at its end. Without effects, a graph can prune its unused checkpoints.
+        effects = state.effects
+        count = self._count(state) * tf.cast(effects.while_valid(tf.constant(True)), tf.int32)
+        results = (kernel.unchecked if effects.verdict else kernel)(operands(0, count, values))
+        if results.verdict:
+            effects = effects._replace(verdict=(effects.while_valid(results.verdict[0]),))
+        results = printed(kernel, results, operands, values)
         carries = {slot: results.outputs[slot] for slot in state.carries}
         if LENGTH in carries:
             carries[LENGTH] += start
         totals = state.totals and self.accumulation.add(state.totals, results.outputs, start)
-        return State(state.position + 1, carries, state.effects._replace(variables=results.variables), totals)
+        return State(state.position + 1, carries, effects._replace(variables=results.variables), totals)
 
 
 class _BackwardDriver(_Driver):
@@ -141,7 +147,7 @@ class ForwardSegments(_Segments):
     checkpointed: bool
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
-        recurrence, inputs, size = self.recurrence, self._padded(operands.values), self.schedule.segment
+        recurrence, inputs, size = self.recurrence, self._padded(operands.values), self.schedule.period
         step, steps, stops = recurrence.step, inputs[LENGTH], recurrence.stops
         specs = tf.nest.map_structure(spec_of, kernel_for(self.segment).function.structured_outputs.outputs)
         shapes = known_shapes(specs)
@@ -153,9 +159,8 @@ class ForwardSegments(_Segments):
 
         carries = {slot: inputs[slot] for slot in recurrence.carries}
         carries |= {CONDITION: tf.constant(True), LENGTH: tf.constant(0)} if stops else {}
-        state = State(
-            tf.constant(0), carries, emitter.first_effects([step], inputs, False), accumulation.start
-        )
+        effects = emitter.first_effects([step], inputs, False)._replace(verdict=(tf.constant(True),))
+        state = State(tf.constant(0), carries, effects, accumulation.start)
         checkpoints: Values = {}
         layout: Values = {}
         if self.checkpointed:
@@ -173,8 +178,9 @@ class ForwardSegments(_Segments):
         unknown = [s for s, spec in recurrence.checkpoint_specs.items() if not spec.shape.is_fully_defined()]
 
         def keeps_shapes() -> tf.Tensor:
-            step, index = recurrence.plain, steps - 1 if recurrence.reverse else tf.constant(0)
-            values = step_inputs(recurrence.with_lists(inputs), recurrence.sliced & step.inputs, index)
+            step = recurrence.step.without_keeping().without_effects(recurrence.checkpoint_specs)
+            index = steps - 1 if recurrence.reverse else tf.constant(0)
+            values = step_inputs(recurrence.with_lists(inputs), recurrence.slices & step.inputs, index)
             outputs, effects = emitter.run(step, values, emitter.first_effects([step], inputs, False))
             new = outputs | effects.variables
             return tf.reduce_all(
@@ -192,7 +198,7 @@ class BackwardSegments(_Segments):
     sources: tuple[str, ...]
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
-        recurrence, inputs, size = self.recurrence, operands.values, self.schedule.segment
+        recurrence, inputs, size = self.recurrence, operands.values, self.schedule.period
         step, steps, layout = recurrence.step, inputs[LENGTH], dict(operands.layout)
         accumulators = [(Stack if slot in recurrence.sliced else Sum)(slot, slot) for slot in self.sources]
         rows = next((dimension(inputs[a.source], 0) for a in accumulators if a.stacks), steps)

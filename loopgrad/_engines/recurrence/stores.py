@@ -10,7 +10,9 @@ import tensorflow as tf
 from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import Count, Values, shape_of
 from loopgrad._emitting.emitter import Emitter
+from loopgrad._planning.offload import Offload
 from loopgrad._planning.schedule import Checkpoints
+from loopgrad._runtime.offloading import receipts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +110,34 @@ class BufferStore(ListStore):
             )
             buffers[slot].set_shape(tf.TensorShape([self.size]).concatenate(spec.shape))
         return buffers
+
+
+@dataclasses.dataclass(frozen=True)
+class OffloadStore(Store):
+    """On the host or in files. Its content is their receipt, and `expected` their number if that is known."""
+
+    offload: Offload
+    expected: Count
+
+    def reserve(self, like: Values) -> Checkpoints:
+        return receipts.none()
+
+    def save(self, content: Checkpoints, index: Count, entries: Values) -> Checkpoints:
+        return receipts.put(content, self.offload, self.expected, [entries[slot] for slot in self.specs])
+
+    def load(self, content: Checkpoints, index: Count) -> Values:
+        if not self.specs:
+            return {}
+        entries = dict(zip(self.specs, receipts.get(content, index, [s.dtype for s in self.specs.values()])))
+        for slot, spec in self.specs.items():
+            entries[slot].set_shape(spec.shape)
+        return entries
+
+    def export(self, content: Checkpoints) -> Values:
+        return {"receipt": receipts.settled(content)}
+
+    def adopt(self, exported: Values) -> Checkpoints:
+        return exported["receipt"]
 
 
 def store_for(specs: Mapping[str, tf.TensorSpec], size: int | None, emitter: Emitter) -> Store:

@@ -11,9 +11,9 @@ from loopgrad._base.tensors import Count, Values, dimension, larger, smaller
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
 from loopgrad._engines.accumulation import Accumulation, Totals
-from loopgrad._engines.accumulators.basic import Accumulator, Audit, Extent
+from loopgrad._engines.accumulators.basic import Accumulator, Audit, Extent, Kept
 from loopgrad._engines.loop import LoopEngine, Workload
-from loopgrad._engines.slicing import result_shapes, step_inputs
+from loopgrad._engines.slicing import known_shapes, result_shapes, step_inputs
 from loopgrad._engines.sweep.columns import Blocks
 from loopgrad._ir.slots import FIRST, INDEX, LENGTH, REPLICA
 from loopgrad._ir.step import Step
@@ -53,9 +53,13 @@ class Sweep(LoopEngine):
         measured = self.sliced if self.length is None else frozenset()
         return super().inputs | measured | {LENGTH, FIRST, REPLICA, *(a.source for a in self.accumulators)}
 
+    @property
+    def kept(self) -> dict[str, tf.TensorSpec]:
+        return {slot: spec for step in self.steps for slot, spec in step.kept.items()}
+
     def workload(self, target: Target) -> Workload:
         steps = None if self.length is None else -(-self.length // (self.chunk or 1))
-        needs_length = self.chunk is not None or any(a.stacks for a in self.accumulators)
+        needs_length = self.chunk is not None or any(a.stacks for a in self.accumulators) or bool(self.kept)
         sized_late = steps is None and needs_length and not (self.sliced or self.segment)
         obstacle = "the count is a tensor, and XLA needs its value" if sized_late else None
         return Workload(
@@ -96,8 +100,10 @@ class Sweep(LoopEngine):
         accumulators = (*self.accumulators, *self.audits)
         shapes = result_shapes(self.steps[-1], accumulators, inputs, self.sliced, trial_size, emitter)
         invariants = {slot: step.specs[slot].shape for step in self.steps for slot in step.writes}
+        accumulators += tuple(Kept(slot, is_single=slot not in self.whole.kept) for slot in self.kept)
+        specs = self.steps[-1].output_specs | self.kept
         accumulation = Accumulation(
-            accumulators, self.steps[-1].output_specs, shapes, inputs, extent, invariants
+            accumulators, specs, shapes | known_shapes(self.kept), inputs, extent, invariants
         )
 
         def repeat(
@@ -106,6 +112,7 @@ class Sweep(LoopEngine):
             def run(i: tf.Tensor, totals: Totals, effects: Effects) -> tuple[Totals, Effects]:
                 index = (offset + i) * stride
                 values = step_inputs(accumulation.inputs, self.sliced & step.inputs, index, size)
+                values |= {slot: Kept.row(values[slot], offset + i) for slot in step.recalled}
                 if FIRST in values:
                     index = values[INDEX] = index + values[FIRST]
                 for slot in step.inputs.intersection(self.counters):

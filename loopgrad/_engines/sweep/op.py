@@ -58,6 +58,7 @@ class SweepOp(Loop):
     def bind(self, inputs: Values, results: Results, backward: Backward) -> Results:
         accumulators = self.sweep.accumulators
         slots, kept = [a.slot for a in accumulators], [name for a in accumulators for name in a.needed]
+        kept += self.sweep.kept
         return bind(
             inputs, results, slots, self.with_zeros(backward), kept=kept, gradient=self.sweep.whole.gradient
         )

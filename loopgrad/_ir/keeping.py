@@ -1,0 +1,80 @@
+"""The tensors that `keep` was given.
+
+One that has a known shape and is made at most once a step goes into a stack, which XLA can compile. Any other
+goes into a log, as the result of a stored op does.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Hashable
+
+from loopgrad._ir import ops
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Node, Program
+
+
+class Keeping(enum.Flag):
+    """The ways that are open."""
+
+    NONE = 0
+    IN_STACKS = 1
+    IN_LOGS = 2
+
+
+def placed(program: Program, ways: Keeping) -> Program:
+    """The program with each `KEEP` node in the best of these ways, or else as an Identity."""
+    if not any(node.type == ops.KEEP for node in program.walk()):
+        return program
+
+    def rewrite(node: Node) -> list[Node]:
+        if node.bodies:
+            inner = ways & Keeping.IN_LOGS if ops.has(node, ops.LOOP) else ways
+            inner &= Keeping.IN_STACKS if node.is_compiled_call else inner
+            return [dataclasses.replace(node, bodies=tuple(placed(body, inner) for body in node.bodies))]
+        if node.type != ops.KEEP:
+            return [node]
+        if (
+            Keeping.IN_STACKS in ways
+            and node.specs[0].shape.is_fully_defined()
+            and node.specs[0].dtype in ops.PLAIN
+        ):
+            return [node]
+        if Keeping.IN_LOGS in ways:
+            return [dataclasses.replace(node, kind=Kind.STORED)]
+        return [dataclasses.replace(node, type="Identity", kind=Kind.PURE, site=0)]
+
+    return program.rewritten(rewrite)
+
+
+def recalled_first(program: Program, all_done: bool) -> Program:
+    """For a second run, the program in which every op takes a kept value from its `KEEP` node.
+
+    A gradient reads the result of a solve itself, and not what `keep` returned, and so would solve again.
+    """
+    keeps = [node for node in program.nodes if node.type == ops.KEEP and (all_done or node.effects_done)]
+    if not keeps:
+        return program
+    by_source = {_source(program, node.inputs[0]): node.outputs[0] for node in keeps if node.inputs}
+
+    def taken(names: tuple[str, ...]) -> tuple[str, ...]:
+        is_made = (name in program.producers and name not in program.origins for name in names)
+        return tuple(by_source.get(_source(program, n), n) if made else n for n, made in zip(names, is_made))
+
+    first = [dataclasses.replace(node, inputs=(), controls=()) for node in keeps]
+    rest = [
+        dataclasses.replace(node, inputs=taken(node.inputs)) for node in program.nodes if node not in keeps
+    ]
+    return dataclasses.replace(program, nodes=(*first, *rest), outputs=taken(program.outputs))
+
+
+def _source(program: Program, name: str) -> Hashable:
+    """The same for all the names of one value."""
+    node = program.producers.get(name)
+    if node is None:
+        return name
+    position = node.outputs.index(name)
+    if node.type in ("Identity", "IdentityN", "StopGradient") and node.inputs[position]:
+        return _source(program, node.inputs[position])
+    if ops.has(node, ops.CALL):
+        return node.name, _source(node.bodies[0], node.bodies[0].outputs[position])
+    return name

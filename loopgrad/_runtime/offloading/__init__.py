@@ -1,0 +1,1 @@
+"""Checkpoints outside working memory."""

@@ -1,0 +1,190 @@
+"""Ops that hand checkpoints to Python and take them back.
+
+Putting one away gives a receipt: a small tensor that stands for it and for all the earlier ones. So the ops
+are pure functions, which a graph may prune, merge or run again. The checkpoints last as long as the receipt's
+memory does, and TensorFlow frees that once nothing can ask for the gradient.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.tensors import Count
+from loopgrad._base.tf_private import PythonKernel
+from loopgrad._ir.ops import RECEIPT
+from loopgrad._planning.offload import Offload
+from loopgrad._runtime.offloading import files
+from loopgrad._runtime.offloading.files import File
+from loopgrad._tracing.reader import KERNEL_PREFIX
+
+HOST = "/device:CPU:0"
+_logger = logging.getLogger("loopgrad")
+_numbers = itertools.count(1)
+
+
+class _Place:
+    """Where the checkpoints of one call go. Its thread moves one at a time, while the loop computes."""
+
+    def __init__(self, directory: str, expected: int, needed: int) -> None:
+        self.expected, self.folder = expected, files.new_folder(directory, needed) if directory else None
+        self.mover = ThreadPoolExecutor(1, "loopgrad-offload")
+        # The checkpoint that is being read ahead, by its number.
+        self.ahead: dict[int, Future[list[tf.Tensor]]] = {}
+
+    def note(self, doing: str, index: int) -> None:
+        total = f" of {self.expected}" if self.expected else ""
+        _logger.info(
+            "%s checkpoint %d%s in %s",
+            doing,
+            index + 1,
+            total,
+            self.folder.name if self.folder else "host memory",
+        )
+
+    @contextlib.contextmanager
+    def emptied_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            if self.folder:
+                self.folder.cleanup()
+            raise
+
+
+@dataclasses.dataclass(eq=False)
+class _Checkpoint:
+    number: int
+    place: _Place
+    previous: "_Checkpoint | None"
+    index: int
+    content: Future[File] | list[tf.Tensor]
+    # All those before it, once they are asked for.
+    earlier: "list[_Checkpoint]" = dataclasses.field(default_factory=list)
+
+    def wait(self) -> None:
+        if isinstance(self.content, Future):
+            with self.place.emptied_on_error():
+                self.content.result()
+
+    def at(self, index: int) -> "_Checkpoint":
+        if len(self.earlier) < self.index:
+            chain = [self]
+            while chain[-1].previous:
+                chain.append(chain[-1].previous)
+            self.earlier = chain[:0:-1]
+        return self if index == self.index else self.earlier[index]
+
+    def start_reading(self) -> Future[list[tf.Tensor]]:
+        assert isinstance(self.content, Future)
+        return self.place.mover.submit(self.content.result().read)
+
+
+class _Receipt(np.ndarray):
+    checkpoint: _Checkpoint
+
+
+_alive = weakref.WeakValueDictionary[int, _Checkpoint]()
+
+
+def _checkpoint(receipt: tf.Tensor) -> _Checkpoint:
+    if (found := _alive.get(int(receipt[0]))) is None:
+        raise ValueError(
+            "The offloaded checkpoints of a loop are gone, because its ops were vectorized or its gradient "
+            "runs in another process. Leave out offload there."
+        )
+    return found
+
+
+def _put(
+    receipt: tf.Tensor, directory: tf.Tensor, expected: tf.Tensor, *tensors: tf.Tensor
+) -> list[tf.Tensor]:
+    previous = _checkpoint(receipt) if receipt[0] else None
+    if previous:
+        previous.wait()
+        place, index = previous.place, previous.index + 1
+    else:
+        size = sum(
+            t.shape.num_elements() * t.dtype.size for t in tensors if t.dtype not in (tf.string, tf.variant)
+        )
+        place, index = _Place(os.fsdecode(directory.numpy()), int(expected), int(expected) * size), 0
+    number = next(_numbers)
+    place.note("Storing", index)
+    content = place.folder and place.mover.submit(_written, place, f"{index}-{number}", tensors)
+    memory = files.aligned_bytes(4).view(np.int32).view(_Receipt)
+    memory[0] = number
+    memory.checkpoint = _alive[number] = _Checkpoint(number, place, previous, index, content or list(tensors))
+    return [files.shared(memory)]
+
+
+def _written(place: _Place, name: str, tensors: Sequence[tf.Tensor]) -> File:
+    assert place.folder
+    return File.written(os.path.join(place.folder.name, name), tensors)
+
+
+def _wait(receipt: tf.Tensor) -> list[tf.Tensor]:
+    if receipt[0]:
+        _checkpoint(receipt).wait()
+    return [receipt]
+
+
+def _get(receipt: tf.Tensor, index: tf.Tensor) -> list[tf.Tensor]:
+    wanted = _checkpoint(receipt).at(int(index))
+    place = wanted.place
+    place.note("Loading", wanted.index)
+    if isinstance(wanted.content, list):
+        return wanted.content
+    with place.emptied_on_error():
+        tensors = (place.ahead.pop(wanted.number, None) or wanted.start_reading()).result()
+        if wanted.previous:
+            place.ahead = {wanted.previous.number: wanted.previous.start_reading()}
+    return tensors
+
+
+_PUT, _WAIT, _GET = PythonKernel(_put), PythonKernel(_wait), PythonKernel(_get)
+
+
+def _called(kernel: PythonKernel, inputs: list[tf.Tensor], dtypes: list[tf.DType]) -> list[tf.Tensor]:
+    def offload(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        with tf.device(HOST):
+            return kernel.op(inputs, dtypes)
+
+    offload.__name__ = KERNEL_PREFIX + "offload"
+    function = tf.function(offload, autograph=False, experimental_attributes={"_noinline": True})
+    concrete = function.get_concrete_function(*(tf.TensorSpec(t.shape, t.dtype) for t in inputs))
+    with tf.device(HOST):
+        return tf_private.call_without_effects(concrete, inputs)
+
+
+def _receipt(results: list[tf.Tensor]) -> tf.Tensor:
+    results[0].set_shape(RECEIPT.shape)
+    return results[0]
+
+
+def none() -> tf.Tensor:
+    """The receipt for no checkpoints."""
+    return tf.zeros(RECEIPT.shape, RECEIPT.dtype)
+
+
+def put(receipt: tf.Tensor, offload: Offload, expected: Count, tensors: list[tf.Tensor]) -> tf.Tensor:
+    """Add a checkpoint. `expected` is how many there will be, or 0 if that is unknown."""
+    given = [receipt, tf.constant(os.fsencode(offload.directory or "")), tf.convert_to_tensor(expected)]
+    return _receipt(_called(_PUT, given + tensors, [RECEIPT.dtype]))
+
+
+def settled(receipt: tf.Tensor) -> tf.Tensor:
+    """The receipt, once all has been written."""
+    return _receipt(_called(_WAIT, [receipt], [RECEIPT.dtype]))
+
+
+def get(receipt: tf.Tensor, index: Count, dtypes: list[tf.DType]) -> list[tf.Tensor]:
+    """A checkpoint's tensors. The one before it is read meanwhile."""
+    return _called(_GET, [receipt, tf.convert_to_tensor(index)], dtypes)
