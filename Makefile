@@ -35,6 +35,7 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.everyday
 	$(BIN)/python -m benchmarks.unchanged
+	$(BIN)/python -m benchmarks.offload
 
 # Runs the notebooks at full size, and saves their outputs in them.
 notebooks: .venv/.dev

@@ -93,3 +93,18 @@ def is_plain_convolution(node: Node, image: tf.TensorShape, kernel: tf.TensorSha
     steps = zip(node.attrs["strides"].list.i, node.attrs["dilations"].list.i)
     channels_last = node.attrs["data_format"].s == b"NHWC"
     return bool(known) and channels_last and image[3] == kernel[2] and all(1 in pair for pair in steps)
+
+
+def large_reductions(program: Program, target: Target) -> int:
+    """How many of its ops XLA hands to its reduction library on a CPU."""
+
+    def is_large(node: Node) -> bool:
+        operand, result = program.value_specs[node.inputs[0]], node.specs[0]
+        is_in_lanes = sizes.entries(operand) <= target.most_lanes * sizes.entries(result)
+        return (
+            operand.dtype.is_floating
+            and sizes.entries(operand) >= target.library_reduction
+            and not is_in_lanes
+        )
+
+    return sum(ops.has(node, ops.REDUCES) and is_large(node) for node in program.nodes)

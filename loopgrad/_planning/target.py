@@ -115,6 +115,11 @@ class Target:
     uninterrupted_seconds: float = 10
     # Such a segment takes no longer than this as a graph, so that Ctrl-C need not wait long.
     segment_seconds: float = 0.25
+    # With this many reductions of this many entries in a step, XLA on a CPU may hold on to some memory for
+    # each step until the compiled function ends. So such a sweep has segments of this time as a graph.
+    hoarding_reductions: int = 2
+    library_reduction: int = 2**12
+    hoarding_seconds: float = 0.01
     # An eager loop of this many steps runs in segments, and so is not compiled again for another length.
     segmented_eager_steps: int = 256
 

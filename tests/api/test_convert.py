@@ -382,3 +382,12 @@ def test_what_explain_advises():
         return loopgrad.scan(lambda h, x: (tf.sin(h * x), None), w, xs, checkpoints=2)
 
     assert "TensorArray" not in notes(unsure, tf.TensorSpec([None, 2], tf.float64), W)[0]
+
+
+def test_an_error_in_a_scan_leaves_the_variable_scope_as_it_was():
+    def fn(xs):
+        return tf.scan(lambda h, x: h * tf.py_function(lambda x: x, [x], x.dtype)[0], xs)
+
+    with pytest.raises(loopgrad.LoopgradError):
+        loopgrad.convert(fn, strict=True)(XS)
+    assert tf.compat.v1.get_variable_scope().caching_device is None

@@ -94,9 +94,13 @@ def converting(conversion: Conversion) -> Iterator[None]:
             setattr(*place, functools.partial(replacement, _originals[place]))
         _users.append(conversion)
     stack.append(conversion)
+    # tf.scan and its like set this for the whole thread, and do not put it back if their loop raises.
+    scope = tf.compat.v1.get_variable_scope()
+    caching_device = scope.caching_device
     try:
         yield
     finally:
+        scope.set_caching_device(caching_device)
         stack.pop()
         with _lock:
             _users.pop()

@@ -86,7 +86,15 @@ def swept(op: SweepOp, inputs: Values) -> SweepOp:
     closures = [spec for slot, spec in taken.items() if slot not in sweep.sliced]
     closure_bytes = sum(map(sizes.size, closures))
     is_light = closure_bytes <= target.segmented_closure_bytes and not options.memory_limit
+    # Under a limit, even one is not left to chance.
+    reductions = costs.large_reductions(step.program, target)
+    hoards = reductions >= (1 if options.memory_limit else target.hoarding_reductions) and not target.on_gpu
+    hoards &= (
+        closure_bytes <= target.segmented_closure_bytes
+        and (steps or math.inf) * seconds > 8 * target.hoarding_seconds
+    )
     reasons = (
+        hoards,
         steps is None and bool(sweep.sliced or stacks or sweep.chunk),
         step.prints,
         is_long and is_light and tf.executing_eagerly(),
@@ -106,6 +114,7 @@ def swept(op: SweepOp, inputs: Values) -> SweepOp:
     count = choice.independent_segment(
         sum(map(sizes.size, rows)) if is_known else None, closure_bytes, seconds, target
     )
+    count = min(count, max(int(target.hoarding_seconds / seconds), 1)) if hoards else count
     segmented = dataclasses.replace(op, segment=stride * count)
     return segmented if _compiles(segmented, inputs) else op
 

@@ -33,7 +33,11 @@ def segment_of(sweep: Sweep, rows: int, inputs: Values) -> tuple[Sweep, Operands
 def run(launcher: Launcher, sweep: Sweep, rows: int, inputs: Values) -> Results:
     """The results, with the verdict among them."""
     plan = launcher.kernel(*segment_of(sweep, rows, inputs)).plan
-    driver = SweepSegments(dataclasses.replace(sweep, length=None), plan, rows)
+    rest = None
+    if sweep.short and sweep.length and (launcher.options.memory_limit or not tf.executing_eagerly()):
+        count = sweep.length % (sweep.chunk or 1)
+        rest = launcher.plan(dataclasses.replace(sweep, length=count), segment_of(sweep, count, inputs)[1])
+    driver = SweepSegments(dataclasses.replace(sweep, length=None), plan, rows, rest)
     operands = Operands(inputs if sweep.length is None else inputs | {LENGTH: tf.constant(sweep.length)})
     options = launcher.options
     results = kernel_for(Plan.of(driver, operands, options.target, Request(), options.name)).unchecked(
@@ -48,11 +52,11 @@ def run(launcher: Launcher, sweep: Sweep, rows: int, inputs: Values) -> Results:
 
 @dataclasses.dataclass(frozen=True)
 class SweepSegments(Engine):
-    """A short last chunk has another shape for each length, so it runs as a graph."""
-
     sweep: Sweep
     segment: Plan
     rows: int
+    # For a short last chunk. Without a plan it runs as a graph, and so serves every length.
+    rest: Plan | None
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -106,7 +110,10 @@ class SweepSegments(Engine):
             return self._finished(results, accumulation.finish(totals))
         rest = {slot: inputs[slot][length:] for slot in sliced}
         rest |= {FIRST: length, LENGTH: inputs[LENGTH] - length}
-        last = sweep.emit(Operands(inputs | rest | effects.variables), emitter)
+        given = Operands(inputs | rest | effects.variables)
+        last = kernel_for(self.rest).unchecked(given) if self.rest else sweep.emit(given, emitter)
+        if last.verdict:
+            results = results._replace(verdict=(effects.while_valid(last.verdict[0]),))
         stacks = [each.slot for each in sweep.accumulators if each.stacks]
         others = {slot: tensor for slot, tensor in last.outputs.items() if slot not in stacks}
         outputs = accumulation.finish(accumulation.add(totals, others, length))
