@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import loopgrad
-from benchmarks import everyday, records, report, run, tables, unchanged
+from benchmarks import everyday, offload, records, report, run, tables, unchanged
 from benchmarks.contenders import BASELINE, CONTENDERS, DEFAULT
 from benchmarks.records import Record
 from benchmarks.runner import Case, Runner, cases, check, fails_the_run
@@ -138,3 +138,9 @@ def test_pairs_agree(name):
     with thresholds_of(Target(converted_bytes=0)):
         plain, ours = (PAIRS[name](lib, True)() for lib in (tf, loopgrad))
     np.testing.assert_allclose(ours, plain, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:memory_limit")
+def test_offloading_gives_the_same_gradient_in_less_memory(tmp_path):
+    default, offloaded, _ = offload.measure(str(tmp_path), small=True).rows
+    assert offloaded[-2] == default[-2] and offloaded[4] != default[4] and float(offloaded[-1]) < 1e-4

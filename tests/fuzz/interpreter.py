@@ -5,6 +5,7 @@ import types
 import numpy as np
 import tensorflow as tf
 
+import loopgrad
 from fuzz.loops import LOOPS
 from fuzz.ops import OPS, untouched
 from fuzz.reference import Reference
@@ -89,8 +90,10 @@ class Call:
 
 def _body(program, values):
     scope = types.SimpleNamespace(**values, is_chunked="chunks" in program.traits)
-    for step in program.steps:
+    for number, step in enumerate(program.steps):
         values[step.name] = _evaluate(step, scope, [values[name] for name in step.operands])
+        if (program.data_seed // 24 + number) % 6 == 0:
+            values[step.name] = loopgrad.keep(values[step.name])
     outputs = [values[name] for name in program.outputs]
     if "chunks" in program.traits:
         chunk = tf.shape(values[program.over[0]])[0]

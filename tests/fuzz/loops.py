@@ -5,6 +5,7 @@ outputs)`, where `given` holds what `program.over` names. It returns the last ca
 """
 
 import dataclasses
+import tempfile
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -69,15 +70,21 @@ def _independent(name):
     return call
 
 
+def _offload(program):
+    """It follows from the data's seed, so that a seed stands for the same body with and without."""
+    place = {0: "host", 1: tempfile.gettempdir()}.get(program.data_seed // 4 % 6)
+    return {} if place is None or "xla" in program.mode else {"offload": place}
+
+
 def _scan(lib, program, xs, init, body):
     step = untouched(lambda carries, argument: body(carries, _given(program, argument)))
-    carries, outputs = lib.scan(step, init, _over(program, xs), **program.options)
+    carries, outputs = lib.scan(step, init, _over(program, xs), **program.options, **_offload(program))
     return [*carries, *outputs]
 
 
 def _while_loop(lib, program, xs, init, body):
     """Its outputs are written to TensorArrays, or else added up in carries."""
-    options, length = dict(program.options), program.length
+    options, length = program.options | _offload(program), program.length
     stop, arrays = options.pop("stop"), options.pop("arrays") and length > 0
     # Under XLA, "all" needs a bound.
     if stop != "cond" or ("xla" in program.traits and options.get("checkpoints") == "all"):

@@ -1,6 +1,7 @@
 """memory_limit, automatic chunk sizes, and explain."""
 
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -178,3 +179,69 @@ def test_explain_knows_no_steps_for_a_plain_loop_whose_count_is_an_argument():
     loop = only_loop(fn, tf.ones([100]), tf.ones([]), tf.TensorSpec([], tf.int32))
     assert (loop.steps, loop.predicted_bytes) == (None, None)
     assert "400 B a step" in loop.notes[0]
+
+
+def wave_gradient(steps=4000, persistent=False, **options):
+    def run(u):
+        with tf.GradientTape(persistent=persistent) as tape:
+            tape.watch(u)
+            step = lambda c, _: ((tf.sin(c[0]) - c[1], c[0]), None)  # noqa: E731
+            last = loopgrad.scan(step, (u, u), steps, **options)[0][0]
+        return tape.gradient(last, u)
+
+    return run
+
+
+GRID = tf.TensorSpec([400, 400, 400])
+
+
+def test_a_limit_accepts_the_checkpoints_that_were_predicted_to_fit():
+    predicted = only_loop(wave_gradient(checkpoints=26), GRID).predicted_bytes
+    assert 26 * 512e6 < predicted < 32 * 512e6
+    assert only_loop(wave_gradient(checkpoints=26, memory_limit=predicted), GRID).predicted_bytes == predicted
+
+
+@pytest.mark.parametrize("jit_compile", ["auto", False])
+def test_a_limit_counts_the_checkpoints_that_a_tape_outside_the_function_holds(jit_compile):
+    scale = tf.Variable(0.5)
+
+    def run():
+        options = {"checkpoints": 10, "memory_limit": "18MB", "jit_compile": jit_compile}
+        return loopgrad.scan(lambda h, _: (tf.sin(h * scale), None), tf.ones([250_000]), 40, **options)[0]
+
+    def with_tape(fn):
+        with tf.GradientTape() as tape:
+            result = fn()
+        return tape.gradient(result, scale)
+
+    assert with_tape(run) == pytest.approx(tf.function(lambda: with_tape(run))())
+    with pytest.raises(loopgrad.LoopgradError, match=r"needs 2\d"):
+        with_tape(tf.function(run))
+
+
+@pytest.mark.parametrize("jit_compile", [True, False])
+def test_an_eager_gradient_takes_the_memory_of_its_checkpoints_once(jit_compile):
+    u = tf.ones([5_000_000])
+    run = wave_gradient(60, checkpoints=16, jit_compile=jit_compile)
+    run(u)
+    assert loopgrad.profile(run, u).peak_host_bytes < 24 * 40e6
+
+
+def test_a_limit_that_makes_a_loop_slow_warns():
+    with pytest.warns(loopgrad.LoopgradWarning, match=r"4,000 steps.* \d+ times as often.*offload") as caught:
+        loop = only_loop(wave_gradient(memory_limit="4GB"), GRID)
+    assert f"{loop.body_runs:,} times" in str(caught[0].message)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", loopgrad.LoopgradWarning)
+        assert only_loop(wave_gradient(memory_limit="8GB"), GRID).body_runs < 40_000
+        assert only_loop(wave_gradient(memory_limit="5GB", offload="host"), GRID).body_runs < 20_000
+
+
+def test_steps_with_several_large_reductions_run_in_short_segments():
+    def likelihood(events, means):
+        return loopgrad.reduce_loop(
+            lambda x: tf.reduce_logsumexp(x[:, None] * means, 1), events, chunk_size=1024
+        )
+
+    loop = only_loop(likelihood, tf.TensorSpec([2**22 + 5]), tf.TensorSpec([20]))
+    assert loop.compiled and "compiled segments" in loop.notes[0]
