@@ -7,10 +7,11 @@ from loopgrad._api.custom.numpy_op import numpy_op
 from loopgrad._api.custom.override import override_gradients
 from loopgrad._api.custom.recompute import recompute
 from loopgrad._api.keep import keep
+from loopgrad._api.loops.fixed_point import fixed_point
 from loopgrad._api.loops.reduce import map_loop, reduce_loop
 from loopgrad._api.loops.scan import scan
 from loopgrad._api.loops.while_loop import while_loop
-from loopgrad._base.errors import GradientCheckError, LoopgradError, LoopgradWarning
+from loopgrad._base.errors import ConvergenceError, GradientCheckError, LoopgradError, LoopgradWarning
 from loopgrad._tools.checking.check import check_gradients
 from loopgrad._tools.explain import Explanation, explain
 from loopgrad._tools.profiling.compare import Comparison, compare
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Comparison",
+    "ConvergenceError",
     "Explanation",
     "GradientCheckError",
     "LoopgradError",
@@ -30,6 +32,7 @@ __all__ = [
     "convert",
     "defun",
     "explain",
+    "fixed_point",
     "keep",
     "keras",
     "losses",

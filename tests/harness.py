@@ -35,6 +35,8 @@ AS_IF_LARGE = Target(
     most_compiled_shapes=10**6,
     library_reduction=0,
     hoarding_seconds=0,
+    smallest_basis=2,
+    basis_bytes=0,
     segment_steps=2,
     segment_bytes=0,
     segmented_eager_steps=0,
@@ -91,6 +93,14 @@ class Plain:
     @staticmethod
     def while_loop(cond, body, loop_vars, maximum_iterations=None, **_):
         return tf.while_loop(cond, body, loop_vars, maximum_iterations=maximum_iterations)
+
+    @staticmethod
+    def fixed_point(body, init, **_):
+        """For a body that at least halves the error."""
+        z = tf.nest.map_structure(tf.stop_gradient, init)
+        for _ in range(45):
+            z = body(z)
+        return z
 
     @staticmethod
     def recompute(fn, **_):

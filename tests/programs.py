@@ -59,6 +59,20 @@ def keep(lib, x, w):
     return lib.scan(lambda h, row: (tf.sin(lib.keep(tf.exp(h * w[0])) + row), None), x[0], x)[0]
 
 
+def inverse(lib, x, w):
+    def push(q, row):
+        return tf.sin(tf.linalg.matvec(w, q) + row)
+
+    def body(carry, row):
+        return (carry[1], carry[0] + push(carry[1], row)), carry[0] * row
+
+    return lib.scan(body, (x[0], x[1]), x, inverse=lambda c, row: (c[1] - push(c[0], row), c[0]))
+
+
+def fixed_point(lib, x, w):
+    return lib.fixed_point(lambda z: tf.sin(0.2 * z @ w + x), x)
+
+
 def recompute(lib, x, w):
     return lib.recompute(lambda rows, scale: tf.tanh(rows @ w) * scale)(x, scale=2.0)
 
@@ -95,6 +109,8 @@ PROGRAMS = [
     while_loop,
     convert,
     keep,
+    inverse,
+    fixed_point,
     recompute,
     defun,
     override_gradients,

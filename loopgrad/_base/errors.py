@@ -24,5 +24,9 @@ class GradientCheckError(LoopgradError, AssertionError):
     """A gradient disagrees with finite differences."""
 
 
+class ConvergenceError(LoopgradError, ArithmeticError):
+    """`fixed_point` has found no solution, or none for its gradient."""
+
+
 class LoopgradWarning(UserWarning):
     """The result is right, but costs more than was asked for."""

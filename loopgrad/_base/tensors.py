@@ -137,3 +137,14 @@ def nonempty(tensor: tf.Tensor, axis: int) -> tf.Tensor:
     if tensor.shape.rank is not None:
         padded.set_shape([None if i == axis else size for i, size in enumerate(tensor.shape)])
     return padded
+
+
+def at_least_single(dtype: tf.DType) -> tf.DType:
+    return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
+
+
+def largest(tensor: tf.Tensor) -> tf.Tensor:
+    """Its greatest magnitude as a float64. That is infinity if an entry is NaN, which XLA passes over."""
+    sizes = tf.abs(tf.cast(tensor, at_least_single(tensor.dtype) if is_inexact(tensor.dtype) else tf.float64))
+    sizes = tf.where(tf.math.is_nan(sizes), tf.constant(float("inf"), sizes.dtype), sizes)
+    return tf.cast(tf.maximum(tf.reduce_max(sizes), 0), tf.float64)

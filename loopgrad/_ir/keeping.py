@@ -19,6 +19,7 @@ class Keeping(enum.Flag):
     NONE = 0
     IN_STACKS = 1
     IN_LOGS = 2
+    ANY = IN_STACKS | IN_LOGS
 
 
 def placed(program: Program, ways: Keeping) -> Program:

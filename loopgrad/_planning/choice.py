@@ -135,6 +135,18 @@ def independent_segment(
     return 1 << max(steps, 1).bit_length() - 1
 
 
+def basis_sizes(entries: int | None, vector_bytes: int, target: Target) -> tuple[int, int]:
+    """The vectors that a Krylov solve tries first, and those that it takes if that fails."""
+    if entries is None:
+        return min(2 * target.smallest_basis, target.largest_basis), target.largest_basis
+
+    def within(room: int, least: int) -> int:
+        return max(min(max(room // max(vector_bytes, 1), least), target.largest_basis, entries), 1)
+
+    first = within(target.basis_bytes, target.smallest_basis)
+    return first, within(target.largest_basis_bytes, 4 * target.smallest_basis)
+
+
 @functools.cache
 def most_steps(schedule: Schedule, target: Target) -> int | None:
     """The longest loop whose recomputation is not ruinous, or None if there is no such limit."""

@@ -136,6 +136,12 @@ class Target:
     slow_repeats: int = 10
     assumed_slow_length: int = 1000
 
+    # A fixed point's gradient first tries a Krylov basis that fills the first size, and then the second.
+    smallest_basis: int = 6
+    largest_basis: int = 256
+    basis_bytes: int = 2**19
+    largest_basis_bytes: int = 2**30
+
     @property
     def on_gpu(self) -> bool:
         return self.device == "GPU"

@@ -65,6 +65,7 @@ def trace_step(
     captures: Captures,
     body: Any,
     xla: bool = False,
+    keeping: Keeping = Keeping.ANY,
 ) -> TracedStep:
     """Trace `function`, which calls the user's `body`. With `xla`, it is known that XLA will run it."""
     # TensorFlow's function objects are freed late, so this one must not hold the user's closure.
@@ -94,10 +95,19 @@ def trace_step(
     graph = concrete.graph
     concrete.set_external_captures([])
     escapes.refuse(body, graph)
-    return step_of(graph, dict(zip(specs, graph.inputs)), dict(zip(slots, graph.outputs)), captures, xla)
+    return step_of(
+        graph, dict(zip(specs, graph.inputs)), dict(zip(slots, graph.outputs)), captures, xla, keeping
+    )
 
 
-def step_of(graph: tf.Graph, inputs: Values, outputs: Values, captures: Captures, xla: bool) -> TracedStep:
+def step_of(
+    graph: tf.Graph,
+    inputs: Values,
+    outputs: Values,
+    captures: Captures,
+    xla: bool,
+    keeping: Keeping = Keeping.ANY,
+) -> TracedStep:
     """The step between these tensors of a body's graph, which is loopgrad's to change from now on."""
     tf_private.refuse_export(graph.saving_errors)
     if INDEX in inputs:  # It is a loop.
@@ -105,8 +115,8 @@ def step_of(graph: tf.Graph, inputs: Values, outputs: Values, captures: Captures
         list_reads.gather_instead(graph, is_nested)
     stateful = [op for op in graph.get_operations() if reader.may_have_effects(op)]
     xla = xla or tf_private.in_xla_context()
-    view = View(inputs, outputs, stateful, set(stateful), Keeping.IN_STACKS if xla else ~Keeping.NONE)
+    view = View(inputs, outputs, stateful, set(stateful), keeping & Keeping.IN_STACKS if xla else keeping)
     trace = Trace(graph, view, captures, xla)
-    if any(reader.is_keep(node) for node in trace.body.step.program.walk()):
+    if keeping and any(reader.is_keep(node) for node in trace.body.step.program.walk()):
         warn_of_not_keeping("under XLA on an unknown shape, or within a further tf.while_loop")
     return TracedStep(trace.body.step, trace.body.sources, trace, lambda: view)

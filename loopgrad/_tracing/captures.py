@@ -44,6 +44,10 @@ class Captures:
     def is_variable(self, slot: str) -> bool:
         return slot in self._value_specs
 
+    def name(self, slot: str) -> str:
+        """A variable's, for errors."""
+        return getattr(self.variables.get(slot), "name", "a variable")
+
     def waiting(self) -> contextlib.AbstractContextManager[Any]:
         """The scope for whatever does the body's work."""
         return (

@@ -103,6 +103,8 @@ class Reader:
         self._nodes: dict[tf.Operation, Node] = {}
         # The ops that only hide a constant from gradient functions. A program has the constant itself.
         self.hiders: set[tf.Operation] = set()
+        # The random ops that were given no seed, by their sites.
+        self.draws: dict[int, tf.Operation] = {}
 
     def read(
         self,
@@ -163,6 +165,8 @@ class Reader:
         seeds, site = _given_seeds(op) if kind is Kind.DRAW else None, 0
         if kind in (Kind.STORED, Kind.KEPT) or (kind is Kind.DRAW and not seeds):
             site = self._sites.setdefault(_stream(op, path), len(self._sites) + 1)
+            if kind is Kind.DRAW:
+                self.draws.setdefault(site, op)
         elif ops.has(op, ops.LOOP) and any(n.kind is Kind.DRAW for body in bodies for n in body.walk()):
             site = len(path)
         return Node(

@@ -97,7 +97,7 @@ class Trace:
             view.inputs |= {captures.slot(t): graph.get_tensor_by_name(name) for name, t in changing.items()}
             program = self._program(view)
         self._has_custom_gradient = program.has(Gradient.CUSTOM)
-        self.body = self._reading(program, view, 0)
+        self.body, self.draws = self._reading(program, view, 0), dict(self._reader.draws)
 
         # Bodies share their derivatives, unless Python code has a say in them.
         is_shared = not (self._has_custom_gradient or program.has(Gradient.TRUSTED))
@@ -191,6 +191,12 @@ class TracedStep:
         """The outputs that may have a derivative with respect to these inputs."""
         slots = frozenset(slots)
         return frozenset(slot for slot in self.step.output_specs if self.sources[slot] & slots)
+
+    def varying(self, slots: frozenset[str], carries: Iterable[str]) -> frozenset[str]:
+        """`slots`, and the `carries` that come to depend on them as the step is repeated."""
+        while not (more := self.reached(slots).intersection(carries)) <= slots:
+            slots |= more
+        return slots
 
     def without_effects(self, outputs: Iterable[str] | None = None) -> "TracedStep":
         return dataclasses.replace(self, step=self.step.without_effects(outputs))

@@ -12,7 +12,7 @@ import tensorflow as tf
 from harness import REDUCERS
 
 import loopgrad
-from fuzz.ops import untouched
+from fuzz.ops import OPS, untouched
 from loopgrad._planning.target import Target, thresholds_of
 
 
@@ -76,9 +76,46 @@ def _offload(program):
     return {} if place is None or "xla" in program.mode else {"offload": place}
 
 
+def _is_stateless(program):
+    ops = [OPS[step.op] for step in program.steps]
+    return not any({"state", "masks"}.intersection(op.reads) for op in ops)
+
+
+def is_reversed_by_inverse(program):
+    return program.loop == "scan" and program.data_seed % 5 == 3 and _is_stateless(program)
+
+
+def is_fixed_point(program):
+    """Unrolling a custom gradient that is not linear does not give the implicit one."""
+    is_plain = _is_stateless(program) and not any(OPS[step.op].custom_gradient for step in program.steps)
+    return program.loop == "recompute" and program.data_seed % 2 == 1 and is_plain
+
+
 def _scan(lib, program, xs, init, body):
     step = untouched(lambda carries, argument: body(carries, _given(program, argument)))
+    if is_reversed_by_inverse(program):
+        return _coupled(lib, program, _over(program, xs), init, step)
     carries, outputs = lib.scan(step, init, _over(program, xs), **program.options, **_offload(program))
+    return [*carries, *outputs]
+
+
+def _coupled(lib, program, over, init, step):
+    """Two sets of carries, each of which in turn is pushed by the step of the other."""
+
+    def pushed(carries, pushes, sign):
+        return [carry + sign * 0.3 * tf.sin(push) for carry, push in zip(carries, pushes)]
+
+    def forwards(pair, argument):
+        pushes, outputs = step(pair[1], argument)
+        return (pair[1], pushed(pair[0], pushes, 1)), outputs
+
+    def backwards(pair, argument):
+        return pushed(pair[1], step(pair[0], argument)[0], -1), pair[0]
+
+    start = init, [tf.cos(carry) for carry in init]
+    (_, carries), outputs = lib.scan(
+        untouched(forwards), start, over, inverse=untouched(backwards), **program.options
+    )
     return [*carries, *outputs]
 
 
@@ -133,6 +170,13 @@ def is_converted(program):
 
 def _recompute(lib, program, xs, init, body):
     given = {name: tf.constant(1) if name == "i" else tf.reduce_sum(xs, 0) / 2 for name in program.over}
+
+    def contraction(carries):
+        return [tf.cos(first) + 0.01 * tf.sin(new) for first, new in zip(init, body(carries, given)[0])]
+
+    if is_fixed_point(program):
+        carries = lib.fixed_point(untouched(contraction), [tf.cos(first) for first in init])
+        return [*carries, *body(carries, given)[1]]
     carries, outputs = lib.recompute(untouched(body))(init, given=given)
     return [*carries, *outputs]
 

@@ -43,6 +43,13 @@ class Reference:
         """Eagerly this is a Python loop. Without a bound, XLA would have no gradient for it."""
         return tf.while_loop(cond, body, loop_vars, maximum_iterations=maximum_iterations)
 
+    def fixed_point(self, body, init, **_):
+        """For a body that divides the error by ten or more."""
+        z = tf.nest.map_structure(tf.stop_gradient, init)
+        for _ in range(11):
+            z = body(z)
+        return z
+
     def recompute(self, fn, **_):
         return fn
 

@@ -7,6 +7,7 @@ import pytest
 
 from loopgrad._planning.binomial import Binomial, plain_steps
 from loopgrad._planning.online import Online
+from loopgrad._planning.reversible import Reversible
 from loopgrad._planning.segments import KeepAll, Periodic, TwoLevel, best_period
 
 
@@ -73,6 +74,13 @@ class Simulator:
         assert state == adjoint - 1
         self.runs += 1
         return state
+
+    def retreat(self, adjoint, state):
+        return adjoint, state - 1
+
+    def compare(self, adjoint, found, anchor):
+        assert found == anchor
+        return self.reverse_step(adjoint, anchor)
 
 
 def backward_runs(schedule, steps):
@@ -158,3 +166,13 @@ def test_the_period_is_the_cheapest_for_a_long_loop(slots, transfer_steps):
 
 def test_a_segment_fits_whole_where_transfers_are_cheap():
     assert best_period(16, 3) == 16
+
+
+@pytest.mark.parametrize("online", [False, True])
+@pytest.mark.parametrize("anchors", [0, 1, 2, 7])
+def test_a_reversible_loop_spreads_its_anchors(anchors, online):
+    for steps in range(1, 70):
+        schedule = Reversible.with_anchors(anchors, online)
+        assert backward_runs(schedule, steps) == schedule.body_runs(steps) == steps
+        _, (_, snapshots), _ = schedule.forward(Simulator(schedule, steps), 0, steps)
+        assert max(np.diff(sorted(snapshots.values()))) <= (1 + online) * -(-steps // (anchors + 1))

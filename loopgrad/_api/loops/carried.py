@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from loopgrad._api.loops import lists, sizing
 from loopgrad._api.loops.arrays import ArrayLeaf, is_only_written
+from loopgrad._api.loops.inverses import TracedInverse
 from loopgrad._api.loops.recognition import Recognition, Scan
 from loopgrad._base import tf_private
 from loopgrad._base.frozen import FrozenDict
@@ -47,6 +48,7 @@ class Carried:
     changed_shapes: dict[str, tuple[tf.TensorShape, tf.TensorShape]]
     # For `explain`.
     notes: tuple[str, ...] = ()
+    inverse: TracedInverse | None = None
 
     def recognised(self, first_condition: tf.Tensor) -> Recognition:
         """For a step that has the output CONDITION."""
@@ -57,7 +59,9 @@ class Carried:
             if leaf.element_shape.is_fully_defined()
             or (tf_private.infers_shape(leaf.array) and not self.changed_shapes)
         ]
-        return Recognition(scan, uniform, self.options.target, is_compiled(self.options))
+        return Recognition(
+            scan, uniform, self.options.target, is_compiled(self.options), self.inverse is not None
+        )
 
     def dense_lists(self, scan: Scan) -> dict[str, tf.TensorSpec]:
         """The lists that the loop is to take as dense tensors, which XLA can."""
@@ -118,8 +122,14 @@ class Carried:
         inputs = scan.inputs | {
             s: lists.as_tensor(scan.inputs[s], spec) for s, spec in recurrence.dense.items()
         }
-        loop = sizing.planned_recurrence(
-            recurrence, scan.traced, inputs, checkpoints, self.options, is_compiled(self.options)
-        )
+        if self.inverse and checkpoints != "all":
+            inverse = self.inverse.of(recurrence)
+            recurrence = dataclasses.replace(recurrence, inverse=inverse)
+            traced = scan.traced, dataclasses.replace(self.inverse.traced, step=inverse.step)
+            loop = sizing.planned_inversion(recurrence, traced, inputs, checkpoints, self.options)
+        else:
+            loop = sizing.planned_recurrence(
+                recurrence, scan.traced, inputs, checkpoints, self.options, is_compiled(self.options)
+            )
         outputs = call_sites.run(loop, inputs, (*self.notes, *changes))
         return outputs | {slot: lists.as_list(outputs[slot]) for slot in recurrence.dense}

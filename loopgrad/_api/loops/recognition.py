@@ -43,9 +43,12 @@ def _narrow(count: Count) -> Count:
 
 
 class Recognition:
-    """Under `xla`, nothing may rest on a run-time check."""
+    """Under `xla`, nothing may rest on a run-time check. An inverse takes counters and sums as carries."""
 
-    def __init__(self, loop: Scan, uniform: Collection[str], target: Target, xla: bool) -> None:
+    def __init__(
+        self, loop: Scan, uniform: Collection[str], target: Target, xla: bool, has_inverse: bool
+    ) -> None:
+        self.has_inverse = has_inverse
         self.loop, self.uniform, self.xla, step = loop, uniform, xla, loop.traced.step
         self.induction = induction = Induction(step, loop.carries, uniform)
         counting = Counting(loop.traced, induction, self._input, loop.length, target, xla)
@@ -59,7 +62,7 @@ class Recognition:
             )
         # A custom gradient may read a carry that the body itself only writes.
         carries = [] if step.from_custom_gradient else [s for s in loop.carries if s not in induction.strides]
-        self.sums = {slot: terms for slot in carries if (terms := induction.terms(slot))}
+        self.sums = {slot: terms for slot in carries if not has_inverse and (terms := induction.terms(slot))}
         found = {slot: induction.overwrite(slot) for slot in carries if self.is_counted}
         self.overwrites = {
             slot: write for slot, write in found.items() if write and self._has_room(slot, write[1])
@@ -134,6 +137,7 @@ class Recognition:
         # The usual counter is the step's own index, which the engines know most about.
         indices = (s for s, stride in strides.items() if stride == 1 and is_known_as(self.starts[s], 0))
         index = next((s for s in indices if self.is_counted and self._input(s).dtype == tf.int32), None)
+        index = None if self.has_inverse else index
         carries = [slot for slot in loop.carries if slot not in {*sums, *written, *overwrites, index}]
         kept = carries if self.is_counted else [*carries, CONDITION]
         reads = {f"row{i}": read.row for i, read in enumerate(self.reads)}

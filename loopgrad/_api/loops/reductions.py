@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
-from loopgrad._base.tensors import Count, Values, leaves_with_names
-from loopgrad._engines.accumulators.basic import Accumulator, Stack, Sum, at_least_single
+from loopgrad._base.tensors import Count, Values, at_least_single, leaves_with_names
+from loopgrad._engines.accumulators.basic import Accumulator, Stack, Sum
 from loopgrad._engines.accumulators.monoids import Extreme, LogSumExp
 
 NAMES = ("sum", "mean", "max", "min", "logsumexp")

@@ -6,9 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._api.functions import call_body
+from loopgrad._api.functions import call_body, require_function
 from loopgrad._api.loops import recurrences
 from loopgrad._api.loops.carries import Carry
+from loopgrad._api.loops.inverses import traced_inverse
 from loopgrad._api.loops.options import positive_or_word, shared_options
 from loopgrad._api.loops.over import parse_over
 from loopgrad._base import tf_private
@@ -26,6 +27,7 @@ def scan(
     checkpoints: int | str = "auto",
     memory_limit: int | str | None = None,
     offload: str | os.PathLike[str] | None = None,
+    inverse: Callable[[Any, Any], Any] | None = None,
     jit_compile: bool | str = "auto",
     name: str | None = None,
 ) -> tuple[Any, Any]:
@@ -43,6 +45,8 @@ def scan(
       checkpoints: The most carries to store, "all" for one a step, or "auto".
       memory_limit: A bound on working memory, in bytes or as text such as "256MB".
       offload: "host" or a directory, to which the checkpoints go. Only those of one segment stay.
+      inverse: `inverse(carry_after, x) -> carry_before`. The gradient then runs the steps backwards, and
+        checks that they retrace the forward pass. An integer `checkpoints` adds that many anchors.
       jit_compile: Whether to compile with XLA. "auto" does so where that keeps the meaning and pays.
       name: The loop's name in graphs and in `explain`.
 
@@ -53,6 +57,8 @@ def scan(
     checkpoints = positive_or_word("checkpoints", checkpoints, ("auto", "all"))
     if not isinstance(reverse, bool):
         raise LoopgradTypeError(f"reverse must be True or False, but is {reverse!r}.")
+    if inverse is not None:
+        require_function("inverse", inverse)
     parsed, carry = parse_over(over), Carry(init, "init")
     structure: list[Any] = []
 
@@ -71,6 +77,12 @@ def scan(
         return carry.accept(result[0]) | ys
 
     loop = recurrences.traced_loop(step, body, carry, parsed, options)
+    if inverse is not None:
+
+        def undo(values: Values) -> Any:
+            return call_body(inverse, "inverse(carry, x)", carry.pack(values), parsed.argument(values))
+
+        loop.inverse = traced_inverse(undo, inverse, carry, loop.scan.traced, options)
     outputs = loop.scan.inputs | loop.run(loop.scan, checkpoints, reverse)
     ys = [outputs.get(f"y{i}") for i in range(len(tf.nest.flatten(structure[0])))]
     return carry.pack(outputs), tf.nest.pack_sequence_as(structure[0], ys)

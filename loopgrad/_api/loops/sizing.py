@@ -24,6 +24,7 @@ from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.sweep.op import SweepOp
 from loopgrad._ir import sizes
 from loopgrad._planning import budget, choice
+from loopgrad._planning.reversible import Reversible
 from loopgrad._planning.schedule import MOST_STEPS, Schedule
 from loopgrad._planning.units import format_bytes
 from loopgrad._runtime.bind import watched
@@ -142,11 +143,35 @@ def _step_bytes(op: SweepOp, wanted: frozenset[str]) -> int:
 def _refuse_batch_statistics(traced: TracedStep) -> None:
     for slot in traced.step.writes:
         if is_inexact(traced.step.specs[slot].dtype):
-            name = getattr(traced.captures.variables.get(slot), "name", "a variable")
+            name = traced.captures.name(slot)
             raise UnsupportedError(
                 f'chunk_size="auto" would change the result: the body writes {name}, as batch statistics are '
                 "written, once for each chunk. Pass an integer chunk_size."
             )
+
+
+def _length(recurrence: Recurrence) -> choice.Length:
+    return choice.Length(None if recurrence.length == MOST_STEPS else recurrence.length, recurrence.stops)
+
+
+def planned_inversion(
+    recurrence: Recurrence,
+    traced: tuple[TracedStep, ...],
+    inputs: Values,
+    checkpoints: int | str,
+    options: Options,
+) -> RecurrenceOp:
+    """The loop that has an inverse. Its higher derivatives have ordinary checkpoints."""
+    anchors, length = checkpoints if isinstance(checkpoints, int) else 0, _length(recurrence)
+    schedule = Reversible.with_anchors(min(anchors, max((length.most or MOST_STEPS) - 1, 0)), length.online)
+    ordinary = choice.schedule_for("auto", length, recurrence.carry_bytes, 0, options.target)
+
+    def planned() -> RecurrenceOp:
+        return RecurrenceOp(traced, Launcher(options), recurrence, schedule, False, ordinary)
+
+    if options.memory_limit is not None and _has_limit(site := _site(planned(), inputs)):
+        _enforce(options, _decided(site, checkpoints, lambda: site.working_bytes), "with its inverse")
+    return planned()
 
 
 def planned_recurrence(
@@ -159,7 +184,7 @@ def planned_recurrence(
 ) -> RecurrenceOp:
     """The loop with its schedule. `xla` says that it is certain to be compiled."""
     target, limit, carry_bytes = options.target, _limit(options), recurrence.carry_bytes
-    length = choice.Length(None if recurrence.length == MOST_STEPS else recurrence.length, recurrence.stops)
+    length = _length(recurrence)
     everything = inputs | traced.captures.read_all() if tf_private.tape_is_active() else {}
     in_place = _may_overwrite(everything, is_counted_on=limit is not None)
 

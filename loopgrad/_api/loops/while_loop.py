@@ -1,5 +1,6 @@
 """`while_loop`."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import tensorflow as tf
 from loopgrad._api.functions import call_body, require_function
 from loopgrad._api.loops import recurrences
 from loopgrad._api.loops.carries import Carry
+from loopgrad._api.loops.inverses import traced_inverse
 from loopgrad._api.loops.options import positive_or_word, shared_options
 from loopgrad._api.loops.over import Over
 from loopgrad._base import tf_private
@@ -33,6 +35,7 @@ def while_loop(
     checkpoints: int | str = "auto",
     memory_limit: int | str | None = None,
     offload: str | os.PathLike[str] | None = None,
+    inverse: Callable[..., Any] | None = None,
     jit_compile: bool | str = "auto",
 ) -> Any:
     """`tf.while_loop`, storing only a few carries for the gradient.
@@ -41,13 +44,16 @@ def while_loop(
     >>> float(x)
     0.625
 
-    The positional arguments are `tf.while_loop`'s, and the others are those of `scan`. Neither
+    The positional arguments are `tf.while_loop`'s, and the others are those of `scan`.
+    `inverse(*loop_vars)` returns them all as they were before the step, counters too. Neither
     `shape_invariants` nor `maximum_iterations` is ever needed. Steps run one at a time and stay on their
     device, so `parallel_iterations` and `swap_memory` change nothing.
     """
     options = shared_options("while_loop", body, name, jit_compile, memory_limit, offload)
     checkpoints = positive_or_word("checkpoints", checkpoints, ("auto", "all"))
     require_function("cond", cond)
+    if inverse is not None:
+        require_function("inverse", inverse)
     positive_or_word("parallel_iterations", parallel_iterations, ())
     if not isinstance(loop_vars, list | tuple) or not loop_vars:
         raise LoopgradTypeError(
@@ -65,14 +71,19 @@ def while_loop(
             )
         return {CONDITION: tf.reshape(go, [])}
 
+    def called(function: Any, usage: str, values: Values) -> Any:
+        result = call_body(function, usage, *carry.pack(values))
+        is_bare = len(loop_vars) == 1 and not (isinstance(result, list | tuple) and len(result) == 1)
+        return [result] if is_bare else result
+
     def step(values: Values) -> Values:
-        result = call_body(body, "body(*loop_vars)", *carry.pack(values))
-        if len(loop_vars) == 1 and not (isinstance(result, list | tuple) and len(result) == 1):
-            result = [result]
-        outputs = carry.accept(result)
+        outputs = carry.accept(called(body, "body(*loop_vars)", values))
         return outputs | proceeds(carry.pack(outputs))
 
     loop = recurrences.traced_loop(step, (cond, body), carry, over, options)
+    if inverse is not None:
+        undo = functools.partial(called, inverse, "inverse(*loop_vars)")
+        loop.inverse = traced_inverse(undo, inverse, carry, loop.scan.traced, options)
     recognition = loop.recognised(
         proceeds(tf.nest.pack_sequence_as(carry.structure, carry.values))[CONDITION]
     )

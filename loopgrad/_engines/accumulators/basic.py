@@ -9,9 +9,9 @@ from loopgrad._base.tensors import (
     Count,
     Values,
     after,
+    at_least_single,
     check,
     dimension,
-    is_inexact,
     larger,
     prepend,
     shape_of,
@@ -20,6 +20,7 @@ from loopgrad._base.tensors import (
 from loopgrad._engines.accumulators import panels
 from loopgrad._ir import sizes
 from loopgrad._planning.target import Target
+from loopgrad._runtime.failures import spoilt_unless
 from loopgrad._tracing.derivatives import Given
 
 WIDER = {
@@ -28,10 +29,6 @@ WIDER = {
     tf.float32: tf.float64,
     tf.complex64: tf.complex128,
 }
-
-
-def at_least_single(dtype: tf.DType) -> tf.DType:
-    return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,8 +198,7 @@ class Audit(Sum):
         rest = {slot: value for slot, value in outputs.items() if slot != self.slot}
         if can_raise:
             return after([check(passed, self.message)], rest)
-        inexact = {slot: value for slot, value in rest.items() if is_inexact(value.dtype)}
-        return rest | {s: tf.where(passed, t, tf.constant(float("nan"), t.dtype)) for s, t in inexact.items()}
+        return spoilt_unless(passed, rest)
 
 
 @dataclasses.dataclass(frozen=True)

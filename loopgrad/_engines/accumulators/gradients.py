@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._base.tensors import Values, dimension
+from loopgrad._base.tensors import Values, at_least_single, dimension
 from loopgrad._engines.accumulators.basic import (
     WIDER,
     Accumulator,
     Extent,
     Stack,
     Sum,
-    at_least_single,
     drifts,
 )
 from loopgrad._ir import sizes

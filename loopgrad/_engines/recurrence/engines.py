@@ -1,6 +1,9 @@
 """The engines for dependent steps. One stores some carries, and the other recomputes the rest from them."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
+from typing import ClassVar
 
 import tensorflow as tf
 
@@ -32,12 +35,14 @@ class _Pass(LoopEngine):
         obstacle = "a carry's shape may change" if recurrence.changes_shape else None
         if recurrence.stops and recurrence.stacks and not recurrence.segment:
             obstacle = "XLA needs the length of what is stacked"
+        if recurrence.inverse and recurrence.length is None and recurrence.stacks and not recurrence.sliced:
+            obstacle = "XLA needs the length of what is stacked"
         if schedule.stored is None:
             obstacle = "XLA needs a bound on the checkpoints"
         if schedule.offload:
             obstacle = "it offloads, and cannot run in compiled segments"
-        # Besides the checkpoints there are the carry being advanced and its cotangent.
-        stored = ((schedule.stored or 0) + 2) * recurrence.carry_bytes
+        # Besides the checkpoints there are the carry being advanced and its cotangent, and any two trails.
+        stored = ((schedule.stored or 0) + 2 + 2 * bool(recurrence.inverse)) * recurrence.carry_bytes
         unread = sum(sizes.size(recurrence.step.specs[slot]) for slot in recurrence.unread(self.steps[0]))
         products = recurrence.product_bytes(target) if schedule.with_products else 0
         stored += schedule.segment * (products - unread * (schedule.period == schedule.segment))
@@ -51,6 +56,7 @@ class _Pass(LoopEngine):
 class ForwardPass(_Pass):
     # False where nobody can ask for a gradient.
     checkpointed: bool = True
+    executor_type: ClassVar[type[GraphExecutor]] = GraphExecutor
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -62,6 +68,13 @@ class ForwardPass(_Pass):
 
     def workload(self, target: Target) -> Workload:
         return self._workload(self.recurrence.accumulators, False, target)
+
+    def first_state(self, state: State) -> State:
+        return state
+
+    def layout_of(self, state: State) -> Values:
+        """What else the backward pass needs of the last state."""
+        return {}
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         recurrence, step = self.recurrence, self.recurrence.step
@@ -82,13 +95,13 @@ class ForwardPass(_Pass):
         accumulation = Accumulation(
             recurrence.accumulators, step.result_specs, shapes, inputs, extent, invariants
         )
-        executor = GraphExecutor(recurrence, self.schedule, length, accumulation, emitter)
+        executor = self.executor_type(recurrence, self.schedule, length, accumulation, emitter)
 
         carries = {slot: inputs[slot] for slot in recurrence.carries + (CONDITION,) * recurrence.stops}
-        state, kept = State(tf.constant(0), carries, effects, accumulation.start), {}
+        state, kept = self.first_state(State(tf.constant(0), carries, effects, accumulation.start)), {}
         if recurrence.length != 0 and self.checkpointed:
             state, saved, layout = self.schedule.forward(executor, state, length)
-            kept = {"checkpoints": executor.store.export(saved), "layout": layout}
+            kept = {"checkpoints": executor.store.export(saved), "layout": layout | self.layout_of(state)}
         elif recurrence.length != 0:
             state = executor.advance(state, length)
         outputs = recurrence.without_lists(state.carries)
@@ -111,6 +124,7 @@ class BackwardPass(_Pass):
     accumulators: tuple[Accumulator, ...]
     # The carries whose initial values get a gradient.
     initial: frozenset[str]
+    executor_type: ClassVar[type[BackwardGraphExecutor]] = BackwardGraphExecutor
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -125,6 +139,24 @@ class BackwardPass(_Pass):
 
     def workload(self, target: Target) -> Workload:
         return self._workload(self.accumulators, True, target)
+
+    def first_adjoint(self, adjoint: Adjoint, operands: Operands) -> Adjoint:
+        return adjoint
+
+    def finished(
+        self,
+        gradients: Values,
+        adjoint: Adjoint,
+        operands: Operands,
+        last: Callable[[], Values],
+        length: Count,
+    ) -> Values:
+        """The kernel's outputs. `last` gives the last checkpoint."""
+        return gradients
+
+    def checked(self, results: Results) -> Values:
+        """The gradients among the results of its kernel."""
+        return results.outputs
 
     def rows(self, inputs: Values, length: Count) -> Count:
         """Those of the stacked gradients. A loop that stops may leave some slices unread."""
@@ -146,12 +178,14 @@ class BackwardPass(_Pass):
         )
         accumulation = Accumulation(self.accumulators, {}, shapes, inputs, extent, invariants)
         with_cotangents = dataclasses.replace(recurrence, sliced=recurrence.per_step)
-        executor = BackwardGraphExecutor(
+        executor = self.executor_type(
             self.pulled, with_cotangents, self.schedule, length, accumulation, emitter
         )
 
         verdict = emitter.first_effects([], inputs, checked=self.pulled.has_own_checks).verdict
-        adjoint = Adjoint(accumulation.start, {name: inputs[name] for name in carried}, verdict)
+        adjoint = self.first_adjoint(
+            Adjoint(accumulation.start, {name: inputs[name] for name in carried}, verdict), operands
+        )
         if recurrence.segment:
             saved = executor.store.save(executor.store.reserve(operands.values), 0, operands.values)
             executor.workspace = operands.checkpoints if emitter.xla else {}
@@ -162,6 +196,8 @@ class BackwardPass(_Pass):
         gradients |= recurrence.without_lists(
             {slot: adjoint.cotangents[name] for name, slot in carried.items() if slot in self.initial}
         )
+        last = functools.partial(executor.store.load, saved, (self.schedule.snapshots or 0) - 1)
+        gradients = self.finished(gradients, adjoint, operands, last, length)
         # XLA cannot write to an argument. As results, the checkpoints can at least take the arguments' place.
         checkpoints = operands.checkpoints if recurrence.segment else {}
         if executor.workspace:

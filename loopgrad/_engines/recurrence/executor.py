@@ -11,7 +11,7 @@ from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
 from loopgrad._engines.accumulation import Accumulation, Totals
 from loopgrad._engines.recurrence.recurrence import Recurrence
-from loopgrad._engines.recurrence.stores import OffloadStore, store_for
+from loopgrad._engines.recurrence.stores import BufferStore, OffloadStore, store_for
 from loopgrad._engines.slicing import step_inputs
 from loopgrad._ir.slots import CONDITION, FIRST, INDEX, cursor_slot
 from loopgrad._ir.step import Step, cotangent_slot, gradient_slot
@@ -29,6 +29,8 @@ class State(NamedTuple):
     totals: Totals = NO_VALUES
     # In a segment, the matrix products of the step that starts here.
     products: Values = NO_VALUES
+    # In the forward pass of a loop that has an inverse, a weighted sum of the carries so far.
+    trail: Values = NO_VALUES
 
 
 class Adjoint(NamedTuple):
@@ -38,6 +40,9 @@ class Adjoint(NamedTuple):
     verdict: tuple[tf.Tensor, ...]
     # Between segments, the room that they work in.
     workspace: Values = NO_VALUES
+    # With an inverse, what is left of the trail, and the greatest errors and sizes at the anchors.
+    trail: Values = NO_VALUES
+    errors: Values = NO_VALUES
 
 
 class GraphExecutor:
@@ -60,6 +65,8 @@ class GraphExecutor:
             emitter,
         )
         self.store = store_for(recurrence.checkpoint_specs, schedule.snapshots, emitter)
+        if recurrence.inverse:  # In one form, so that a graph can stand in for either compiled pass.
+            self.store = BufferStore(self.store.specs, schedule.snapshots)
         if schedule.offload:
             count = length if schedule.in_segments else (length - 1) // schedule.period + 1
             self.store = OffloadStore(
@@ -244,6 +251,9 @@ class BackwardGraphExecutor(GraphExecutor):
         return adjoint._replace(totals=totals), *more
 
     def reverse_step(self, adjoint: Adjoint, state: State) -> Adjoint:
+        return self.reverse_step_and_outputs(adjoint, state)[0]
+
+    def reverse_step_and_outputs(self, adjoint: Adjoint, state: State) -> tuple[Adjoint, Values]:
         step, values = self.recurrence.step, self._arguments(self.pulled, state)
         effects = state.effects._replace(verdict=adjoint.verdict)
         outputs, effects = self.emitter.run(self.pulled, values | adjoint.cotangents, effects)
@@ -253,6 +263,5 @@ class BackwardGraphExecutor(GraphExecutor):
                 gradient = outputs.get(gradient_slot(step, slot))
                 like = values.get(slot, adjoint.cotangents[name])
                 earlier[name] = tf.zeros_like(like) if gradient is None else gradient
-        return Adjoint(
-            self.accumulation.add(adjoint.totals, outputs, self._index(state)), earlier, effects.verdict
-        )
+        totals = self.accumulation.add(adjoint.totals, outputs, self._index(state))
+        return adjoint._replace(totals=totals, cotangents=earlier, verdict=effects.verdict), outputs

@@ -13,10 +13,11 @@ from loopgrad._engines.accumulators.gradients import for_gradients, worth_patchi
 from loopgrad._engines.loop import Launch, Loop, Summary
 from loopgrad._engines.recurrence import offloading, segment_calls
 from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
+from loopgrad._engines.recurrence.inversion import InvertingPass, TrailingForwardPass
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._ir import linearity
 from loopgrad._ir.lists import written_into
-from loopgrad._ir.slots import CONDITION, LENGTH
+from loopgrad._ir.slots import ADMITTED, CONDITION, LENGTH
 from loopgrad._ir.step import cotangent_slot, gradient_slot, tangent_slot
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning import choice
@@ -34,15 +35,19 @@ class RecurrenceOp(Loop):
     # Whether the backward pass should work in the forward pass's checkpoints, and not in a copy. Eagerly,
     # it can then run only once.
     in_place: bool
+    # For the loop that also carries tangents, if that needs another schedule.
+    tangent_schedule: Schedule | None = None
 
     @property
     def engine(self) -> ForwardPass:
-        return ForwardPass(self.recurrence, self.schedule)
+        return (TrailingForwardPass if self.recurrence.inverse else ForwardPass)(
+            self.recurrence, self.schedule
+        )
 
     def first_plan(self, inputs: Values) -> Plan | None:
         # A graph and a compiled kernel hold checkpoints in different ways. A segment holds none.
         if not self.schedule.in_segments:
-            return None
+            return self.launcher.plan(self.engine, Operands(inputs)) if self.recurrence.inverse else None
         engine = segment_calls.forward_segment(self.recurrence, self.schedule.period)
         return self.launcher.plan(engine, segment_calls.segment_operands(engine, inputs))
 
@@ -73,7 +78,7 @@ class RecurrenceOp(Loop):
             recurrence = dataclasses.replace(recurrence, step=recurrence.step.without_keeping())
         if self.schedule.offload:
             offloading.refuse_where_impossible(self.schedule.offload)
-        engine = ForwardPass(recurrence, self.schedule, is_differentiated)
+        engine = dataclasses.replace(self.engine, recurrence=recurrence, checkpointed=is_differentiated)
         if self.schedule.in_segments:
             results = segment_calls.run_forward(self.launcher, engine, inputs)
         else:
@@ -93,17 +98,14 @@ class RecurrenceOp(Loop):
         return _Reversal(self, frozenset(cotangents), wanted)(inputs, kept, cotangents)
 
     def varying(self, slots: frozenset[str]) -> frozenset[str]:
-        """`slots`, and the carries that come to depend on them."""
-        while not (more := self.traced[0].reached(slots).intersection(self.recurrence.carries)) <= slots:
-            slots |= more
-        return slots
+        return self.traced[0].varying(slots, self.recurrence.carries)
 
 
 class _Reversal:
     """The backward pass from the `seeded` outputs. Only carries between them and `wanted` take part."""
 
     def __init__(self, op: RecurrenceOp, seeded: frozenset[str], wanted: frozenset[str]) -> None:
-        (traced,), recurrence, varying = op.traced, op.recurrence, op.varying(wanted)
+        traced, recurrence, varying = op.traced[0], op.recurrence, op.varying(wanted)
         carries, target = frozenset(recurrence.carries), op.launcher.options.target
         seeds = seeded & (varying | traced.reached(varying))
         patched = worth_patching(recurrence.step, wanted - recurrence.sliced - carries, target)
@@ -125,7 +127,9 @@ class _Reversal:
         # A carry that the step overwrites has a gradient only if there may be no step at all.
         initial = wanted & (connected if recurrence.length and not recurrence.stops else seeds & carries)
         self.op, self.pulled, self.step = op, pulled, recurrence.step
-        self.engine = BackwardPass(recurrence, op.schedule, pulled.step, seeds, gradients, initial)
+        self.engine = (InvertingPass if recurrence.inverse else BackwardPass)(
+            recurrence, op.schedule, pulled.step, seeds, gradients, initial
+        )
 
     def __call__(self, inputs: Values, kept: Results, cotangents: Values) -> Values:
         engine, step = self.engine, self.step
@@ -143,7 +147,7 @@ class _Reversal:
         if engine.recurrence.stops or engine.recurrence.length is None:
             inputs[LENGTH] = self._affordable((kept.outputs if engine.recurrence.stops else inputs)[LENGTH])
         # The checkpoints are no inputs of the op: its derivatives come from the loop's own inputs.
-        found = self._computed(Operands(inputs, kept.checkpoints, kept.layout)).outputs
+        found = engine.checked(self._computed(Operands(inputs, kept.checkpoints, kept.layout)))
         outputs = {gradient_slot(step, slot): gradient for slot, gradient in found.items()}
         bound = bind(inputs, Results(outputs), outputs, self.backward, gradient=step.gradient).outputs
         return {slot: bound[gradient_slot(step, slot)] for slot in found}
@@ -200,6 +204,8 @@ class _Reversal:
         given = {cotangent_slot(step, slot): slot for slot in seeds}
         starts = {slot: tf.zeros_like(inputs[slot]) for slot in carries if slot not in moved} | moved
         primal = {slot: tensor for slot, tensor in inputs.items() if slot not in given and slot != CONDITION}
+        if self.op.recurrence.inverse:
+            primal.pop(ADMITTED, None)  # That answer was for other kernels.
         both = tangent_op.complete(primal | {tangent_slot(step, slot): t for slot, t in starts.items()})
         wanted_primal = wanted.intersection(primal)
         results = tangent_op(both, is_differentiated=bool(wanted_primal))
@@ -238,6 +244,7 @@ class _Reversal:
             ),
             dense=FrozenDict({**recurrence.dense, **dense}),
             step=pushed.step,
+            inverse=None,
             carries=recurrence.carries + tangents(carries),
             stacked=tangents(stacked),
             summed=tangents(summed),
@@ -249,6 +256,7 @@ class _Reversal:
                 op,
                 traced=(pushed,),
                 recurrence=recurrence,
+                schedule=op.tangent_schedule or op.schedule,
                 in_place=op.in_place and not tf.executing_eagerly(),
             ),
             carries,

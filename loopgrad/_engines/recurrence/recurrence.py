@@ -18,6 +18,13 @@ from loopgrad._planning.schedule import Schedule
 from loopgrad._planning.target import Target
 
 
+class Inverse(NamedTuple):
+    """A step from the carries after a step to those before it, and what users call each of those."""
+
+    step: Step
+    names: FrozenDict[str, str]
+
+
 class SegmentPlan(NamedTuple):
     """How a segment is run again and then differentiated."""
 
@@ -52,6 +59,7 @@ class Recurrence:
     segment: int | None = None
     # The lists that come and go, and are stored, as dense tensors, which is how XLA can take them.
     dense: FrozenDict[str, tf.TensorSpec] = dataclasses.field(default_factory=FrozenDict)
+    inverse: Inverse | None = None
 
     def with_lists(self, values: Values) -> Values:
         """A kernel's inputs as the step takes them."""

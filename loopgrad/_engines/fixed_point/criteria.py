@@ -1,0 +1,37 @@
+"""When to stop."""
+
+import dataclasses
+
+import tensorflow as tf
+
+# The outputs of both engines besides the solution.
+CONVERGED, RESIDUAL, COUNT = "converged", "residual", "count"
+
+_EPSILONS = {tf.float64: 2.0**-52, tf.float32: 2.0**-23, tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
+# Well above what rounding moves an iterate by.
+_RTOLS = {tf.float64: 1e-12, tf.float32: 5e-6, tf.float16: 4e-3, tf.bfloat16: 2e-2}
+
+
+def epsilon(dtype: tf.DType) -> float:
+    return _EPSILONS[dtype.real_dtype]
+
+
+def default_rtol(dtype: tf.DType) -> float:
+    return _RTOLS[dtype.real_dtype]
+
+
+@dataclasses.dataclass(frozen=True)
+class Criteria:
+    """A tolerance that is None goes by the dtype."""
+
+    rtol: float | None
+    atol: float | None
+    maximum_iterations: int
+
+    def allowance(self, dtype: tf.DType, size: tf.Tensor, greatest: tf.Tensor) -> tf.Tensor:
+        """How far a leaf may still move. `greatest` is the largest size that it has had.
+
+        By default, one that tends to zero is done when it is lost in the rounding of what it was.
+        """
+        atol = epsilon(dtype) * tf.minimum(greatest, 1) if self.atol is None else self.atol
+        return atol + (default_rtol(dtype) if self.rtol is None else self.rtol) * size

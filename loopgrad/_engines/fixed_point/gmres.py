@@ -1,0 +1,116 @@
+"""Restarted GMRES (Saad and Schultz, 1986) for u = c + A u, in ops that XLA compiles.
+
+It needs no contraction. Where the system is singular and has solutions, it finds one of them.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from loopgrad._emitting.loops import repeated
+
+# Maps a vector, and hands on the verdict of its checks.
+Map = Callable[[tf.Tensor, Any], tuple[tf.Tensor, Any]]
+
+
+class Progress(NamedTuple):
+    solution: tf.Tensor
+    residual: tf.Tensor
+    norm: tf.Tensor
+    # How often A has been applied to a direction, and whether the last cycle gained next to nothing.
+    count: tf.Tensor  # type: ignore[assignment]
+    is_stalled: tf.Tensor
+    verdict: Any
+
+
+class _Cycle(NamedTuple):
+    size: tf.Tensor
+    is_over: tf.Tensor
+    basis: tf.Tensor
+    # The rotations that make the projected matrix triangular, and that triangle's inverse.
+    rotations: tf.Tensor
+    inverse: tf.Tensor
+    verdict: Any
+
+
+def _shapes(state: Any) -> Any:
+    return tf.nest.map_structure(lambda tensor: tensor.shape, state)
+
+
+def norm(vector: tf.Tensor) -> tf.Tensor:
+    return tf.sqrt(tf.reduce_sum(vector * vector))
+
+
+def solved(
+    linear: Map,
+    affine: Map,
+    start: Progress,
+    goal: Callable[[tf.Tensor], tf.Tensor],
+    basis_size: int,
+    most: int,
+    epsilon: float,
+) -> Progress:
+    """`linear` gives A v, and `affine` c + A u. `goal(u)` is the norm of the residual that will do."""
+
+    def proceeds(old: Progress) -> tf.Tensor:
+        return tf.reduce_all([old.norm > goal(old.solution), old.count < most, ~old.is_stalled, *old.verdict])
+
+    def restart(old: Progress) -> tuple[Progress]:
+        steps = tf.minimum(basis_size, most - old.count)
+        change, taken, verdict = _cycle(linear, old, goal(old.solution) / 2, basis_size, steps, epsilon)
+        solution = old.solution + change
+        mapped, verdict = affine(solution, verdict)
+        residual = mapped - solution
+        size = norm(residual)
+        # NaN is handed on, so that the error names it.
+        is_worse = size >= old.norm
+        is_stalled = ~(size < 0.999 * old.norm)
+        solution, residual, size = (
+            tf.where(is_worse, kept, new) for kept, new in zip(old, (solution, residual, size))
+        )
+        return (Progress(solution, residual, size, old.count + taken, is_stalled, verdict),)
+
+    return repeated(proceeds, restart, (start,), _shapes((start,)))[0]
+
+
+def _cycle(
+    linear: Map, start: Progress, goal: tf.Tensor, most: int, steps: tf.Tensor, epsilon: float
+) -> tuple[tf.Tensor, tf.Tensor, Any]:
+    """The best change to the solution within up to `steps` directions, their number, and the verdict."""
+    dtype, places = start.residual.dtype, tf.range(most + 1)
+
+    def extend(old: _Cycle) -> tuple[_Cycle]:
+        j, direction = old.size, tf.gather(old.basis, old.size)
+        here, below = (tf.cast(tf.equal(places, place), dtype) for place in (j, j + 1))
+        mapped, verdict = linear(direction, old.verdict)
+        new, column = direction - mapped, tf.zeros([most + 1], dtype)
+        # A long basis stays orthogonal only if this is done twice.
+        for _ in range(1 + (most > 16)):
+            parts = tf.linalg.matvec(old.basis, new)
+            new, column = new - tf.linalg.matvec(old.basis, parts, transpose_a=True), column + parts
+        rest, noise = norm(new), 2 * epsilon * (1 + norm(column))
+        column = tf.linalg.matvec(old.rotations, column)
+        top = tf.reduce_sum(column * here)
+        pivot = tf.sqrt(top * top + rest * rest)
+        # A direction that the system maps to nothing is left out.
+        is_free = pivot <= noise
+        cosine, sine = (
+            tf.where(is_free, tf.constant(alone, dtype), part / pivot)
+            for alone, part in ((1, top), (0, rest))
+        )
+        upper, lower = tf.gather(old.rotations, j), below
+        rotations = old.rotations + here[:, None] * ((cosine - 1) * upper + sine * lower)
+        rotations += below[:, None] * ((cosine - 1) * lower - sine * upper)
+        solving = (here - tf.linalg.matvec(old.inverse, column)) / pivot
+        inverse = old.inverse + tf.where(is_free, tf.zeros_like(solving), solving)[:, None] * here
+        basis = tf.tensor_scatter_nd_update(old.basis, [[j + 1]], tf.math.divide_no_nan(new, rest)[None])
+        left = start.norm * tf.abs(sine * upper[0])
+        return (_Cycle(j + 1, ~(left > goal) | (rest <= noise), basis, rotations, inverse, verdict),)
+
+    basis = tf.pad((start.residual / start.norm)[None], [[0, most], [0, 0]])
+    square = tf.eye(most + 1, dtype=dtype)
+    first = (_Cycle(tf.constant(0), tf.constant(False), basis, square, tf.zeros_like(square), start.verdict),)
+    (last,) = repeated(lambda old: (old.size < steps) & ~old.is_over, extend, first, _shapes(first))
+    weights = tf.linalg.matvec(last.inverse, last.rotations[:, 0]) * start.norm
+    return tf.linalg.matvec(last.basis, weights, transpose_a=True), last.size, last.verdict

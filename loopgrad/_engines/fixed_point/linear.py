@@ -1,0 +1,120 @@
+"""The engine for a step that is affine in its carries, as the step of a fixed point's gradient is."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Values, at_least_single, largest, shape_of
+from loopgrad._emitting.emitter import Emitter
+from loopgrad._engines.fixed_point import gmres
+from loopgrad._engines.fixed_point.criteria import CONVERGED, COUNT, RESIDUAL, default_rtol, epsilon
+from loopgrad._engines.fixed_point.iteration import Solver
+from loopgrad._engines.loop import Workload
+from loopgrad._ir import hoisting
+from loopgrad._planning.target import Target
+from loopgrad._runtime import failures
+from loopgrad._runtime.operands import Operands, Results
+
+
+def constant_slot(slot: str) -> str:
+    """The input that the step adds to this carry. The engine takes no first value of the carry itself."""
+    return f"{slot} constant"
+
+
+class _Vectors:
+    """Makes one real vector of tensors like these, and back. A complex entry is two real ones."""
+
+    def __init__(self, like: Values) -> None:
+        self.like = like
+        self.dtype = max((at_least_single(t.dtype).real_dtype for t in like.values()), key=lambda d: d.size)
+
+    def joined(self, values: Values) -> tf.Tensor:
+        parts = [part for slot in self.like for part in self._parts(values[slot])]
+        return tf.concat([tf.reshape(tf.cast(part, self.dtype), [-1]) for part in parts], 0)
+
+    def split(self, vector: tf.Tensor) -> Values:
+        shapes = [shape_of(t) for t in self.like.values() for _ in range(1 + t.dtype.is_complex)]
+        counts = tf.stack([tf.reduce_prod(tf.cast(shape, tf.int32)) for shape in shapes])
+        parts = iter(map(tf.reshape, tf.split(vector, counts, num=len(shapes)), shapes))
+        return {
+            slot: tf.cast(
+                tf.complex(next(parts), next(parts)) if like.dtype.is_complex else next(parts), like.dtype
+            )
+            for slot, like in self.like.items()
+        }
+
+    @staticmethod
+    def _parts(tensor: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.math.real(tensor), tf.math.imag(tensor)] if tensor.dtype.is_complex else [tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearSolve(Solver):
+    basis_size: int
+    # Whether no solve with a larger basis can follow.
+    is_last: bool
+    # Whether the step is sure to be affine. With a custom gradient it may not be.
+    is_affine: bool
+
+    @property
+    def inputs(self) -> frozenset[str]:
+        return super().inputs.difference(self.carries)
+
+    def workload(self, target: Target) -> Workload:
+        return Workload(
+            (), None, True, None, stops=True, stored_bytes=(self.basis_size + 6) * self.carry_bytes
+        )
+
+    def emit(self, operands: Operands, emitter: Emitter) -> Results:
+        inputs, constants = operands.values, [constant_slot(slot) for slot in self.carries]
+        vectors = _Vectors({slot: inputs[name] for slot, name in zip(self.carries, constants)})
+        # What does not depend on the carries, such as all the forward ops, runs once.
+        fixed, moving = hoisting.split(self.step, {*self.carries, *constants})
+        effects = emitter.first_effects(self.steps, inputs, True)
+        hoisted, after_fixed = emitter.run(fixed, inputs, effects)
+        given = vectors.joined(vectors.like)
+        # All is scaled to a cotangent of about 1, so that a tiny one loses nothing.
+        scale = tf.cast(largest(given), vectors.dtype)
+        scale = tf.where((scale > 0) & tf.math.is_finite(scale), scale, tf.ones_like(scale))
+        constant = given / scale
+        unit = tf.ones_like(scale) if self.is_affine else scale
+
+        def mapped(added: tf.Tensor, vector: tf.Tensor, verdict: Any) -> tuple[tf.Tensor, Any]:
+            values = vectors.split(vector * unit)
+            values |= {constant_slot(slot): tensor for slot, tensor in vectors.split(added * unit).items()}
+            outputs, after = emitter.run(moving, inputs | hoisted | values, effects._replace(verdict=verdict))
+            return tf.ensure_shape(vectors.joined(outputs), constant.shape) / unit, after.verdict
+
+        # The narrowest dtype that the step computes in sets the floor.
+        dtype = max((t.dtype for t in vectors.like.values()), key=epsilon)
+        size, rounding = gmres.norm(constant), epsilon(dtype)
+        tolerance = max(self.criteria.rtol or default_rtol(dtype), 2 * rounding) * size
+
+        def goal(solution: tf.Tensor) -> tf.Tensor:
+            """A large solution is limited by its rounding. A huge one comes from a singular system."""
+            return tf.maximum(
+                tolerance, tf.minimum(4 * rounding * gmres.norm(solution), 3 * math.sqrt(rounding) * size)
+            )
+
+        start = gmres.Progress(
+            tf.zeros_like(constant), constant, size, tf.constant(0), tf.constant(False), after_fixed.verdict
+        )
+        linear, affine = (functools.partial(mapped, added) for added in (tf.zeros_like(constant), constant))
+        end = gmres.solved(
+            linear, affine, start, goal, self.basis_size, self.criteria.maximum_iterations, rounding
+        )
+        # Rounding leaves a singular system a little inconsistent.
+        is_near = (
+            end.is_stalled
+            & (end.norm <= 20 * default_rtol(dtype) * size)
+            & (self.is_last and rounding < 1e-6)
+        )
+        converged = ((end.norm <= goal(end.solution)) | is_near) & tf.math.is_finite(end.norm)
+        outputs = failures.spoilt_unless(converged, vectors.split(end.solution * scale))
+        residual = tf.cast(tf.math.divide_no_nan(end.norm, size), tf.float64)
+        return Results(
+            outputs | {CONVERGED: converged, RESIDUAL: residual, COUNT: end.count}, verdict=end.verdict
+        )

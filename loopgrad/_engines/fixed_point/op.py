@@ -1,0 +1,146 @@
+"""A fixed point as a differentiable op.
+
+If z = f(z, p), the cotangent c of z gives p the gradient f_p'u, where u = c + f_z'u. So u is a fixed point
+too, of an affine step, and is an op of this same kind. That gives every order of derivative.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from loopgrad._base import tf_private
+from loopgrad._base.errors import ConvergenceError
+from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._engines.fixed_point.criteria import CONVERGED, COUNT, RESIDUAL
+from loopgrad._engines.fixed_point.iteration import Solver
+from loopgrad._engines.fixed_point.linear import LinearSolve, constant_slot
+from loopgrad._engines.loop import Launch, Launcher, Loop, Summary
+from loopgrad._ir import linearity, sizes
+from loopgrad._ir.step import cotangent_slot, gradient_slot
+from loopgrad._planning import choice
+from loopgrad._runtime import failures
+from loopgrad._runtime.apply import pulled_back
+from loopgrad._runtime.bind import bind
+from loopgrad._runtime.operands import Operands, Results
+from loopgrad._runtime.plan import Plan
+from loopgrad._tracing.derivatives import Given, pull_back
+from loopgrad._tracing.trace import View
+
+_VALUE_ADVICE = (
+    "at its largest. Raise maximum_iterations, rtol or atol, damp the body, or start nearer the solution."
+)
+_GRADIENT_ADVICE = (
+    "of the cotangent. Raise maximum_iterations or rtol, see that the loss does not depend on a direction "
+    "which the body leaves free, and that no gradient is NaN."
+)
+
+
+@dataclasses.dataclass(eq=False)
+class FixedPointOp(Loop):
+    solver: Solver
+    # What takes over if a linear solve with a small basis fails.
+    stronger: LinearSolve | None = None
+
+    @property
+    def engine(self) -> Solver:
+        return self.solver
+
+    def first_plan(self, inputs: Values) -> Plan | None:
+        return self.launcher.plan(self.solver, Operands(inputs))
+
+    def summary(self, history: Sequence[Launch]) -> Summary:
+        engines = (launch.kernel.plan.engine for launch in history)
+        size = next((engine.basis_size for engine in engines if isinstance(engine, LinearSolve)), None)
+        solve = f"; its gradient solves a linear system by GMRES with up to {size} vectors" if size else ""
+        most = self.solver.criteria.maximum_iterations
+        return Summary(
+            f"at most {most:,} iterations to a fixed point, none of them stored{solve}", None, None
+        )
+
+    def __call__(self, inputs: Values) -> Results:
+        carries, step = self.solver.carries, self.solver.step
+        with tf_private.stop_recording(), tf_private.without_op_callbacks():
+            results = self._solved(inputs)
+        solution = {slot: results.outputs[slot] for slot in carries}
+        solution = failures.required(
+            results.outputs[CONVERGED], ConvergenceError, self._message(results.outputs), solution
+        )
+        others = {slot: tensor for slot, tensor in inputs.items() if slot not in carries}
+        return bind(
+            others,
+            results._replace(outputs=solution),
+            carries,
+            self.backward,
+            kept=carries,
+            gradient=step.gradient,
+        )
+
+    def _solved(self, inputs: Values) -> Results:
+        operands, stronger = Operands(inputs), self.stronger
+        first = self.launcher.kernel(self.solver, operands)(operands)
+        if stronger is None:
+            return first
+
+        def again() -> Values:
+            # It hardly ever runs, so it does not count for `explain`.
+            launcher = Launcher(self.launcher.options, self.launcher.history[:1], self.launcher.obstacle)
+            return launcher.kernel(stronger, operands)(operands).outputs
+
+        is_settled = first.outputs[CONVERGED] | ~tf.math.is_finite(first.outputs[RESIDUAL])
+        return Results(tf.cond(is_settled, lambda: first.outputs, again))
+
+    def _message(self, outputs: Values) -> list[str | tf.Tensor]:
+        name, count, residual = self.launcher.options.name, outputs[COUNT], outputs[RESIDUAL]
+        if isinstance(self.solver, LinearSolve):
+            name, fix = f"The gradient of {name}", _GRADIENT_ADVICE
+        else:
+            fix = _VALUE_ADVICE
+        return [f"{name} has not converged: after", count, "iterations the residual is", residual, fix]
+
+    def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
+        (traced,), step = self.traced, self.solver.step
+        carries = frozenset(slot for slot in self.solver.carries if is_inexact(step.specs[slot].dtype))
+        # Only the carries between `wanted` and the cotangents take part.
+        varying = traced.varying(wanted, carries) & carries
+        seeds = varying.intersection(cotangents)
+        while more := varying & set().union(*(traced.sources[slot] for slot in seeds)) - seeds:
+            seeds |= more
+        if not seeds:
+            return {}
+        at_solution = inputs | kept.outputs | kept.logs
+        adjoint = self._adjoint(sorted(seeds))
+        names = {slot: cotangent_slot(step, slot) for slot in sorted(seeds)}
+        constants = {
+            constant_slot(name): cotangents[slot] if slot in cotangents else tf.zeros_like(at_solution[slot])
+            for slot, name in names.items()
+        }
+        solved = adjoint(adjoint.complete(at_solution | constants)).outputs
+        totals = {slot: solved[name] for slot, name in names.items()}
+        return pulled_back(traced, at_solution, totals, wanted, self.launcher.options.name)
+
+    def _adjoint(self, seeds: list[str]) -> "FixedPointOp":
+        step, target = self.solver.step, self.launcher.options.target
+        pulled, _ = pull_back(self.traced[0], [Given(slot) for slot in seeds], seeds, zeros=seeds)
+        names = tuple(cotangent_slot(step, slot) for slot in seeds)
+
+        def add_constants(view: View) -> None:
+            view.outputs = {
+                name: view.outputs[gradient_slot(step, slot)]
+                + view.add_input(constant_slot(name), step.specs[slot])
+                for slot, name in zip(seeds, names)
+            }
+
+        traced, _ = pulled.derive("add constants", add_constants, orders=0)
+        specs = [step.specs[slot] for slot in seeds]
+        is_known = all(spec.shape.is_fully_defined() for spec in specs)
+        entries = (
+            sum(sizes.entries(spec) * (1 + spec.dtype.is_complex) for spec in specs) if is_known else None
+        )
+        small, large = choice.basis_sizes(entries, sum(map(sizes.size, specs)), target)
+        is_affine = linearity.is_linear(step, pulled.step)
+        first, second = (
+            LinearSolve(traced.step, names, self.solver.criteria, size, size == large, is_affine)
+            for size in (small, large)
+        )
+        return FixedPointOp((traced,), self.launcher, first, second if large > small else None)

@@ -1,0 +1,58 @@
+"""Measures how far the carries that an inverse gives are from the real ones, with nothing stored a step.
+
+The forward pass adds every carry, times a weight that looks random, to a trail of the carry's own shape.
+The backward pass takes away what the inverse gives. An error at any step stays in the trail.
+"""
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Values, at_least_single, is_inexact, largest
+
+# Relative to a leaf's size. The gradient's own relative error is about the drift.
+_TOLERANCES = {tf.float64: 1e-8, tf.float32: 1e-3, tf.float16: 3e-2, tf.bfloat16: 1e-1}
+
+
+def tolerance(dtype: tf.DType) -> float:
+    return _TOLERANCES.get(dtype.real_dtype, 0)
+
+
+def _wide(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, at_least_single(tensor.dtype) if is_inexact(tensor.dtype) else tf.int64)
+
+
+def _finite(tensor: tf.Tensor) -> tf.Tensor:
+    """A carry may hold infinities that are meant, as masks in log space are."""
+    if not tensor.dtype.is_floating:
+        return _wide(tensor)
+    return tf.where(tf.math.is_finite(tensor), _wide(tensor), tf.zeros([], at_least_single(tensor.dtype)))
+
+
+def empty(carries: Values) -> Values:
+    return {slot: tf.zeros_like(_wide(tensor)) for slot, tensor in carries.items()}
+
+
+def extended(trail: Values, carries: Values, position: tf.Tensor, sign: int) -> Values:
+    mixed = (tf.cast(position, tf.int64) + 1) * 48271 % 2147483647
+    mixed = (mixed * mixed // 64 + mixed) % 2147483647 * 69621 % 2147483647
+    # From 1 to 2 of either sign, in 1,024ths.
+    weight = (1024 + mixed // 2 % 1024) * (mixed % 2 * 2 - 1) * sign
+
+    def term(tensor: tf.Tensor) -> tf.Tensor:
+        return tensor * (tf.cast(weight, tensor.dtype) / 1024 if is_inexact(tensor.dtype) else weight)
+
+    return {slot: total + term(_finite(carries[slot])) for slot, total in trail.items()}
+
+
+def distance(found: tf.Tensor, expected: tf.Tensor) -> tf.Tensor:
+    """The greatest difference of two entries. It is 0 where both have the same infinity, or both NaN."""
+    found, expected = _wide(found), _wide(expected)
+    is_same = tf.equal(found, expected) | (tf.not_equal(found, found) & tf.not_equal(expected, expected))
+    return largest(tf.where(is_same, tf.zeros_like(found), found - expected))
+
+
+def size(tensor: tf.Tensor) -> tf.Tensor:
+    return largest(_finite(tensor))
+
+
+def relative(error: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    return tf.where(error > 0, error / scale, error)

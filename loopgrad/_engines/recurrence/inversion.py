@@ -1,0 +1,185 @@
+"""The engines for a recurrence that has an inverse, and the check that it has kept to the real carries."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from loopgrad._base.errors import LoopgradValueError
+from loopgrad._base.tensors import Count, Values, is_inexact, largest
+from loopgrad._engines.recurrence import drift
+from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
+from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor, GraphExecutor, State
+from loopgrad._engines.recurrence.recurrence import Inverse
+from loopgrad._ir.step import Step, gradient_slot
+from loopgrad._runtime import failures
+from loopgrad._runtime.operands import Operands, Results
+
+# The backward pass's outputs besides its gradients: each leaf's drift, and what the drift does to a gradient.
+_EFFECT = "effect of the drift"
+
+
+def _drift_slot(slot: str) -> str:
+    return f"drift of {slot}"
+
+
+def _trail_slot(slot: str) -> str:
+    return f"trail of {slot}"
+
+
+class _TrailingExecutor(GraphExecutor):
+    def _step(self, state: State) -> State:
+        trail = drift.extended(state.trail, state.carries, state.position, 1)
+        return super()._step(state)._replace(trail=trail)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrailingForwardPass(ForwardPass):
+    executor_type = _TrailingExecutor
+
+    def first_state(self, state: State) -> State:
+        leaves = self.recurrence.checkpoint_specs if self.checkpointed else ()
+        return state._replace(trail=drift.empty({slot: state.carries[slot] for slot in leaves}))
+
+    def layout_of(self, state: State) -> Values:
+        return {_trail_slot(slot): trail for slot, trail in state.trail.items()}
+
+
+class _InvertingExecutor(BackwardGraphExecutor):
+    def retreat(self, adjoint: Adjoint, state: State) -> tuple[Adjoint, State]:
+        assert self.recurrence.inverse
+        inverse, earlier = self.recurrence.inverse.step, state._replace(position=state.position - 1)
+        outputs, _ = self.emitter.run(inverse, self._arguments(inverse, earlier), state.effects)
+        earlier = earlier._replace(carries={slot: outputs[slot] for slot in state.carries})
+        trail = drift.extended(adjoint.trail, earlier.carries, earlier.position, -1)
+        return adjoint._replace(trail=trail), earlier
+
+    def compare(self, adjoint: Adjoint, found: State, anchor: State) -> Adjoint:
+        """A drift that is small beside a leaf's largest values may still matter to the gradient of a step."""
+        strayed, _ = self.emitter.run(
+            self.pulled, self._arguments(self.pulled, found) | adjoint.cotangents, found.effects
+        )
+        adjoint, gradients = self.reverse_step_and_outputs(adjoint, anchor)
+        errors = {_drift_slot(s): drift.distance(found.carries[s], t) for s, t in anchor.carries.items()}
+        errors |= {f"size of {slot}": drift.size(tensor) for slot, tensor in anchor.carries.items()}
+        for slot in filter(adjoint.errors.__contains__, gradients):
+            errors |= {
+                slot: drift.distance(strayed[slot], gradients[slot]),
+                f"size of {slot}": drift.size(gradients[slot]),
+            }
+        return adjoint._replace(
+            errors={name: tf.maximum(old, errors[name]) for name, old in adjoint.errors.items()}
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class InvertingPass(BackwardPass):
+    executor_type = _InvertingExecutor
+
+    @property
+    def _inverse(self) -> Inverse:
+        assert self.recurrence.inverse
+        return self.recurrence.inverse
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.pulled, self._inverse.step
+
+    @property
+    def _probed(self) -> dict[str, str | None]:
+        """The step's gradients, each with the input that it belongs to, unless that is a carry."""
+        sources: dict[str, str | None] = {
+            gradient_slot(self.recurrence.step, s): None for s in self._inverse.names
+        }
+        sources |= {accumulator.slot: accumulator.source for accumulator in self.accumulators}
+        specs = self.pulled.output_specs
+        return {
+            slot: source
+            for slot, source in sources.items()
+            if slot in specs and is_inexact(specs[slot].dtype)
+        }
+
+    def first_adjoint(self, adjoint: Adjoint, operands: Operands) -> Adjoint:
+        leaves = list(self._inverse.names)
+        names = [
+            *map(_drift_slot, leaves),
+            *self._probed,
+            *(f"size of {s}" for s in (*leaves, *self._probed)),
+        ]
+        trail = {slot: operands.layout[_trail_slot(slot)] for slot in leaves}
+        return adjoint._replace(trail=trail, errors=dict.fromkeys(names, tf.zeros([], tf.float64)))
+
+    def finished(
+        self,
+        gradients: Values,
+        adjoint: Adjoint,
+        operands: Operands,
+        last: Callable[[], Values],
+        length: Count,
+    ) -> Values:
+        errors, found = adjoint.errors, {}
+        # A trail's terms have random signs, so it grows as the root of their number.
+        root = tf.sqrt(tf.cast(tf.maximum(length, 1), tf.float64))
+        for slot, remainder in adjoint.trail.items():
+            if not is_inexact(remainder.dtype):
+                found[_drift_slot(slot)] = tf.maximum(
+                    errors[_drift_slot(slot)], tf.minimum(largest(remainder), 1)
+                )
+                continue
+            typical = drift.size(operands.layout[_trail_slot(slot)]) / (2 * root)
+            scale = functools.reduce(
+                tf.maximum, (typical, errors[f"size of {slot}"], drift.size(last()[slot]))
+            )
+            error = tf.maximum(errors[_drift_slot(slot)], largest(remainder) / (2 * root))
+            found[_drift_slot(slot)] = drift.relative(error, scale)
+        effects = [tf.zeros([], tf.float64)]
+        carried = [errors[f"size of {slot}"] for slot, source in self._probed.items() if source is None]
+        for slot, source in self._probed.items():
+            beside = carried if source is None else [drift.size(gradients[source])]
+            effects.append(
+                drift.relative(errors[slot], functools.reduce(tf.maximum, beside, errors[f"size of {slot}"]))
+            )
+        found[_EFFECT] = functools.reduce(tf.maximum, effects)
+        holds = tf.reduce_all([found[name] <= most for name, most in self._tolerances.items()])
+        return failures.spoilt_unless(holds, gradients) | found
+
+    @property
+    def _tolerances(self) -> dict[str, float]:
+        specs = self.recurrence.checkpoint_specs
+        leaves = {_drift_slot(slot): drift.tolerance(specs[slot].dtype) for slot in self._inverse.names}
+        gradients = (drift.tolerance(self.pulled.output_specs[slot].dtype) for slot in self._probed)
+        return leaves | {_EFFECT: 10 * max([0, *leaves.values(), *gradients])}
+
+    def checked(self, results: Results) -> Values:
+        """The gradients among the results of its kernel. They raise if the drift is too large."""
+        outputs, tolerances = results.outputs, self._tolerances
+        gradients = {slot: tensor for slot, tensor in outputs.items() if slot not in tolerances}
+        fix = (
+            "If inverse is right, rounding has grown: pass an integer checkpoints for more anchors, use a "
+            "wider dtype, or leave inverse out."
+        )
+        for slot, name in self._inverse.names.items():
+            found, most = outputs[_drift_slot(slot)], tolerances[_drift_slot(slot)]
+            bearable = (
+                f"of its size, and the gradient can bear {most:g}."
+                if most
+                else "or more, and has to be exact."
+            )
+            message = [
+                f"inverse does not undo the body: run backwards, {name} has a drift of",
+                found,
+                bearable,
+                fix,
+            ]
+            gradients = failures.required(found <= most, LoopgradValueError, message, gradients)
+        names = ", ".join(self._inverse.names.values())
+        message = [
+            f"inverse does not undo the body: the drift of {names} changes a step's gradient by",
+            outputs[_EFFECT],
+            "of its size.",
+            fix,
+        ]
+        return failures.required(
+            outputs[_EFFECT] <= tolerances[_EFFECT], LoopgradValueError, message, gradients
+        )

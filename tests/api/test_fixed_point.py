@@ -1,0 +1,175 @@
+"""`fixed_point`, against many unrolled iterations and against known answers."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import MAIN_MODES, MODES, Plain, agrees, assert_close, gradient, normal, tangent
+
+import loopgrad
+
+X, W = normal(4, 3), 0.2 * normal(3, 3)
+
+
+def layer(lib, x, w, **options):
+    return lib.fixed_point(lambda z: tf.tanh(z @ w + x), tf.zeros_like(x), **options)
+
+
+def test_third_order_and_forward_mode():
+    agrees(layer, X, W, order=3, tolerance=1e-8)
+    expected = tangent(lambda w: layer(Plain, X, w), W)
+    assert_close(tangent(lambda w: layer(loopgrad, X, w), W), expected)
+    assert_close(tf.function(lambda w: tangent(lambda w: layer(loopgrad, X, w), w))(W), expected)
+
+
+@pytest.mark.parametrize("mode", MAIN_MODES)
+def test_a_nest_with_complex_and_integer_leaves(mode):
+    def program(lib, x, w):
+        def body(z):
+            turned = 0.3j * tf.math.conj(z["c"]) + tf.complex(z["r"][0], x[1])
+            return {"r": (tf.sin(0.3 * tf.math.real(z["c"]) + w[0]),), "c": turned, "k": tf.argmax(z["r"][0])}
+
+        start = {"r": (x[0],), "c": tf.zeros([3], tf.complex128), "k": tf.constant(0, tf.int64)}
+        return lib.fixed_point(body, start)
+
+    agrees(program, X, W, mode=mode)
+
+
+@pytest.mark.parametrize("mode", MAIN_MODES)
+def test_keras_layers(mode):
+    dense = keras.layers.Dense(3, "tanh", dtype="float64")
+    dense.build([4, 3])
+
+    def program(lib, x):
+        return lib.fixed_point(lambda z: 0.3 * dense(z) + x, x)
+
+    agrees(program, X, mode=mode, variables=[weight.value for weight in dense.weights])
+
+
+@pytest.mark.parametrize("mode", MAIN_MODES)
+def test_in_a_scan_and_around_one(mode):
+    def program(lib, x, w):
+        def smoothed(z):
+            return lib.scan(lambda h, row: (0.3 * tf.sin(h + row), None), z, w)[0]
+
+        return lib.scan(lambda h, row: (lib.fixed_point(lambda z: smoothed(z) * h + row, h), h), x[0], x)
+
+    agrees(program, X, W, mode=mode)
+
+
+def test_the_first_iterate_gets_no_gradient():
+    assert gradient(lambda z: loopgrad.fixed_point(tf.cos, z), X) is None
+
+
+@pytest.mark.parametrize("mode", MAIN_MODES)
+@pytest.mark.parametrize("size", [3, 40])
+def test_a_solution_that_repels(mode, size):
+    a, b = 3 * normal(size, size), normal(size, 1)
+
+    def direct(a, b):
+        return tf.linalg.solve(tf.eye(size, dtype=a.dtype) - a, b)
+
+    def implicit(a, b):
+        return loopgrad.fixed_point(lambda z: a @ z + b, direct(a, b))
+
+    assert_close(MODES[mode](implicit, (a, b), (), 1), MODES["eager"](direct, (a, b), (), 1), 1e-7)
+
+
+def transport(lib, cost):
+    def body(potentials):
+        f = -tf.reduce_logsumexp(potentials[1] - cost, 1, keepdims=True) - np.log(4)
+        return f, -tf.reduce_logsumexp(f - cost, 0, keepdims=True) - np.log(3)
+
+    f, g = lib.fixed_point(body, (0 * cost[:, :1], 0 * cost[:1]))
+    return tf.exp(f + g - cost)
+
+
+@pytest.mark.parametrize("mode", MAIN_MODES)
+def test_sinkhorn_leaves_a_direction_free(mode):
+    agrees(transport, X / 2, mode=mode, order=2, tolerance=1e-8)
+    single = MODES[mode](lambda x: transport(loopgrad, x), (tf.cast(X / 2, tf.float32),), (), 1)
+    assert_close(single, MODES["eager"](lambda x: transport(Plain, x), (X / 2,), (), 1), 1e-4)
+
+
+def test_a_loss_that_sees_the_free_direction_is_an_error():
+    def loss(w):
+        return tf.reduce_sum(loopgrad.fixed_point(lambda z: z + w - tf.stop_gradient(w), X))
+
+    with pytest.raises(loopgrad.ConvergenceError, match="The gradient of fixed_point"):
+        gradient(loss, X)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e25])
+def test_the_size_of_the_cotangent_does_not_matter(scale):
+    x, w = tf.cast(X, tf.float32), tf.cast(W, tf.float32)
+    found = gradient(lambda w: scale * tf.reduce_sum(layer(loopgrad, x, w)), w)
+    expected = gradient(lambda w: tf.reduce_sum(layer(Plain, X, w)), W)
+    np.testing.assert_allclose(found, scale * expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mode", MAIN_MODES)
+def test_each_iteration_sees_the_same_draws(mode):
+    def noisy(x):
+        return loopgrad.fixed_point(lambda z: tf.nn.dropout(z, 0.5) / 4 + x, x)
+
+    x = 1 + tf.abs(normal(50))
+    value, (found,) = MODES[mode](noisy, (x,), (), 1)
+    _, (cotangent,) = MODES["eager"](lambda y: y, (value,), (), 1)
+    assert set(np.round(value / x, 9)) == {1, 2}
+    assert_close(found, cotangent * value / x)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (lambda z: z + 1, "after 20 iterations the residual is 1 "),
+        (lambda z: tf.sqrt(z - 5), "after 1 .* nan"),
+    ],
+)
+def test_no_convergence_is_an_error(body, words):
+    def call():
+        return loopgrad.fixed_point(body, 1.0, maximum_iterations=20, name="solver")
+
+    with pytest.raises(loopgrad.ConvergenceError, match=f"solver has not converged: {words}"):
+        call()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="solver has not converged"):
+        tf.function(call)()
+    assert np.isnan(tf.function(call, jit_compile=True)())
+
+
+def test_tolerances():
+    def halved(**options):
+        return float(loopgrad.fixed_point(lambda z: z / 2 + 1, tf.constant(0.0, tf.float64), **options))
+
+    assert halved(rtol=0, atol=0.1) == 2 - 2**-4 and halved(rtol=0.01, atol=0) == 2 - 2**-6
+    assert halved() == pytest.approx(2, 1e-11)
+    assert abs(loopgrad.fixed_point(lambda z: z / 2, 1.0)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("body", "init", "options", "words"),
+    [
+        (tf.cos, X, {"rtol": -1}, "rtol"),
+        (tf.cos, X, {"atol": "small"}, "atol"),
+        (tf.cos, X, {"maximum_iterations": 0}, "maximum_iterations"),
+        (tf.cos, (), {}, "init"),
+        (lambda z: z + X, X[0], {}, "shape"),
+        (lambda z, x: z, X, {}, r"body\(z\)"),
+    ],
+)
+def test_bad_arguments(body, init, options, words):
+    with pytest.raises(loopgrad.LoopgradError, match=words):
+        loopgrad.fixed_point(body, init, **options)
+
+
+def test_a_body_that_writes_a_variable_is_refused():
+    calls = tf.Variable(0.0, name="calls")
+    with pytest.raises(loopgrad.LoopgradError, match="writes calls"):
+        loopgrad.fixed_point(lambda z: z / 2 + 0 * calls.assign_add(1), 1.0)
+    assert calls == 0
+
+
+def test_explain():
+    (loop,) = loopgrad.explain(lambda x, w: layer(loopgrad, x, w, name="layer"), X, W).loops
+    assert loop.name == "layer" and loop.predicted_bytes < 10**5
+    assert "none of them stored" in loop.notes[0] and "GMRES" in loop.notes[0]
