@@ -29,12 +29,14 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# JAX, Equinox and PyTorch take part once installed: .venv/bin/pip install -e ".[peers]"
+# JAX, Equinox, Optimistix and PyTorch take part once installed: .venv/bin/pip install -e ".[peers]"
 bench: .venv/.dev
 	$(BIN)/pytest benchmarks/suite.py -v --benchmark-columns=min,median,max
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.everyday
 	$(BIN)/python -m benchmarks.unchanged
+	$(BIN)/python -m benchmarks.no_checkpoints
+	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.offload
 
 # Runs the notebooks at full size, and saves their outputs in them.

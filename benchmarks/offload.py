@@ -31,17 +31,21 @@ def wave(side: int, steps: int, **options: Any) -> Any:
 
 
 def measure(directory: str, small: bool = False) -> Table:
-    """Each runs once, and its time includes compiling. The limit is a sixth of the default's memory."""
+    """Each runs once, so its time and its peak include compiling.
+
+    The offloaded loop is limited to an eighth of the default's memory, and the last to the peak of that one.
+    """
     side, steps = (16, 900) if small else (176, 4096)
     rows, expected, limit = [], None, None
     for name in "default", "offloaded", "in memory":
         options = {"memory_limit": limit, "offload": directory if name == "offloaded" else None}
         call = wave(side, steps, **options)
         (loop,) = loopgrad.explain(call).loops
-        limit = limit or (loop.predicted_bytes or 0) // (2 if small else 6)
         before, start = psutil.Process().io_counters().read_bytes, time.perf_counter()
         profile = loopgrad.profile(call)
         seconds, read = time.perf_counter() - start, psutil.Process().io_counters().read_bytes - before
+        limit = profile.peak_host_bytes if limit else (loop.predicted_bytes or 0) // (2 if small else 8)
+        limit = max(limit, loop.predicted_bytes or 0) if name == "offloaded" else limit
         expected = profile.result if expected is None else expected
         error = float(tf.norm(profile.result - expected) / tf.norm(expected))
         sizes = loop.predicted_bytes, profile.peak_host_bytes, loop.offloaded_bytes, read

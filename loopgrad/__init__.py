@@ -1,6 +1,7 @@
 """Differentiate TensorFlow loops in a small fraction of the memory."""
 
 from loopgrad import keras, losses
+from loopgrad._api.attention import attention
 from loopgrad._api.converting.convert import convert
 from loopgrad._api.custom.defun import defun
 from loopgrad._api.custom.numpy_op import numpy_op
@@ -27,6 +28,7 @@ __all__ = [
     "LoopgradError",
     "LoopgradWarning",
     "Profile",
+    "attention",
     "check_gradients",
     "compare",
     "convert",

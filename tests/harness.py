@@ -37,6 +37,7 @@ AS_IF_LARGE = Target(
     hoarding_seconds=0,
     smallest_basis=2,
     basis_bytes=0,
+    cpu_attention_side=3,
     segment_steps=2,
     segment_bytes=0,
     segmented_eager_steps=0,
@@ -101,6 +102,16 @@ class Plain:
         for _ in range(45):
             z = body(z)
         return z
+
+    @staticmethod
+    def attention(q, k, v, bias=None, mask=True, scale=None, is_causal=False, attn_logits_soft_cap=None):
+        k, v = (tf.gather(t, tf.range(q.shape[2]) // (q.shape[2] // t.shape[2]), axis=2) for t in (k, v))
+        logits = tf.einsum("btnh,bsnh->bnts", q, k) * (q.shape[3] ** -0.5 if scale is None else scale)
+        if attn_logits_soft_cap:
+            logits = attn_logits_soft_cap * tf.tanh(logits / attn_logits_soft_cap)
+        sees = np.tri(q.shape[1], k.shape[1], 0 if is_causal else k.shape[1], bool)
+        logits = tf.where(mask & tf.constant(sees), logits + (0 if bias is None else bias), logits.dtype.min)
+        return tf.einsum("bnts,bsnh->btnh", tf.nn.softmax(logits), v)
 
     @staticmethod
     def recompute(fn, **_):

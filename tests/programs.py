@@ -73,6 +73,11 @@ def fixed_point(lib, x, w):
     return lib.fixed_point(lambda z: tf.sin(0.2 * z @ w + x), x)
 
 
+def attention(lib, x, w):
+    query, key, value = (tensor[None, :, None] for tensor in (x, x @ w, tf.sin(x)))
+    return lib.attention(query, key, value, is_causal=True)
+
+
 def recompute(lib, x, w):
     return lib.recompute(lambda rows, scale: tf.tanh(rows @ w) * scale)(x, scale=2.0)
 
@@ -111,6 +116,7 @@ PROGRAMS = [
     keep,
     inverse,
     fixed_point,
+    attention,
     recompute,
     defun,
     override_gradients,

@@ -135,6 +135,17 @@ def independent_segment(
     return 1 << max(steps, 1).bit_length() - 1
 
 
+def attention_side(width: int, entry_bytes: int, limit: int | None, target: Target) -> tuple[int, int]:
+    """The side of a block of scores, and a bound on its memory. A key and a value have `width` entries."""
+    side = target.gpu_attention_side if target.on_gpu else target.cpu_attention_side
+    while True:
+        # As a graph, the gradient holds about eight tensors of the size of the scores or of their operands.
+        needed = 8 * entry_bytes * (side * side + 2 * side * width)
+        if limit is None or needed <= limit or side <= target.least_attention_side:
+            return side, needed
+        side //= 2
+
+
 def basis_sizes(entries: int | None, vector_bytes: int, target: Target) -> tuple[int, int]:
     """The vectors that a Krylov solve tries first, and those that it takes if that fails."""
     if entries is None:

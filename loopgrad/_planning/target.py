@@ -142,6 +142,11 @@ class Target:
     basis_bytes: int = 2**19
     largest_basis_bytes: int = 2**30
 
+    # The most queries, and keys, in a block of attention scores. The least is for a memory_limit.
+    cpu_attention_side: int = 512
+    gpu_attention_side: int = 4096
+    least_attention_side: int = 16
+
     @property
     def on_gpu(self) -> bool:
         return self.device == "GPU"

@@ -7,7 +7,7 @@ from loopgrad.keras import _leftovers
 
 _leftovers.register()
 
-__all__ = ["RNN", "Recompute", "convert"]
+__all__ = ["RNN", "LinearCrossEntropy", "MultiHeadAttention", "Recompute", "convert"]
 
 try:
     import keras as _keras  # noqa: F401
@@ -24,6 +24,8 @@ except ImportError as error:
         )
 
 else:
+    from loopgrad.keras._attention import MultiHeadAttention
     from loopgrad.keras._convert import convert
+    from loopgrad.keras._cross_entropy import LinearCrossEntropy
     from loopgrad.keras._recompute import Recompute
     from loopgrad.keras._rnn import RNN

@@ -4,7 +4,11 @@ import keras
 
 from loopgrad._base.errors import UnsupportedError
 
-_PRIVATE_NAMES = {"Layer": ("_flatten_layers",), "RNN": ("_maybe_config_dropout_masks", "inner_loop")}
+_PRIVATE_NAMES = {
+    "Layer": ("_flatten_layers", "_set_mask_metadata"),
+    "RNN": ("_maybe_config_dropout_masks", "inner_loop"),
+    "MultiHeadAttention": ("_compute_attention", "_compute_attention_mask"),
+}
 
 
 def require_tensorflow(layer_name: str) -> None:

@@ -13,6 +13,7 @@ from loopgrad._api.converting.interception import Conversion
 from loopgrad._api.functions import signature_of
 from loopgrad._base.errors import LoopgradTypeError
 from loopgrad.keras import _effects
+from loopgrad.keras._attention import spare_scores
 from loopgrad.keras._backend import require_tensorflow
 from loopgrad.keras._eager_calls import EagerCalls
 
@@ -29,6 +30,8 @@ def convert(
     strict: bool = False,
 ) -> Model:
     """Have every loop in the model's calls store little for its gradient, in `fit` and in a custom step.
+
+    Its `MultiHeadAttention` and `GroupQueryAttention` layers also stop building their scores.
 
     >>> import keras
     >>> model = loopgrad.keras.convert(keras.Sequential([keras.Input([None, 3]), keras.layers.LSTM(8)]))
@@ -63,6 +66,7 @@ class _ConvertedCall:
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        spare_scores(self.model, self.conversion.jit_compile)  # It may have built more layers.
         call = functools.partial(self.plain, *args, **kwargs)
         if tf.executing_eagerly():
             return self.eagerly(args, kwargs)

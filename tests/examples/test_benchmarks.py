@@ -11,7 +11,19 @@ import pytest
 import tensorflow as tf
 
 import loopgrad
-from benchmarks import everyday, offload, records, report, run, tables, unchanged
+from benchmarks import (
+    attention,
+    contests,
+    everyday,
+    no_checkpoints,
+    offload,
+    records,
+    report,
+    run,
+    tables,
+    training,
+    unchanged,
+)
 from benchmarks.contenders import BASELINE, CONTENDERS, DEFAULT
 from benchmarks.records import Record
 from benchmarks.runner import Case, Runner, cases, check, fails_the_run
@@ -144,3 +156,18 @@ def test_pairs_agree(name):
 def test_offloading_gives_the_same_gradient_in_less_memory(tmp_path):
     default, offloaded, _ = offload.measure(str(tmp_path), small=True).rows
     assert offloaded[-2] == default[-2] and offloaded[4] != default[4] and float(offloaded[-1]) < 1e-4
+
+
+CONTESTS = attention.CONTESTS | no_checkpoints.CONTESTS | training.CONTESTS
+
+
+@pytest.mark.parametrize("name", CONTESTS)
+def test_contenders_agree(name):
+    contest = CONTESTS[name]
+    entered = [
+        contender
+        for label, contender in contest.contenders.items()
+        if importlib.util.find_spec(contender.needs) and not contender.is_resized and "XLA" not in label
+    ]
+    baseline, *others = (contests.measure(contender.prepare, contest.small, 1) for contender in entered)
+    assert others and all(contests.error(found, baseline) < 1e-2 for found in others)

@@ -32,6 +32,8 @@ class Scatter(Accumulator):
     coordinates: str = ""
     axes: tuple[int, ...] = ()
     disjoint: bool = False
+    # Whether each entry is known to get too few terms to drift, however many steps there are.
+    is_short: bool = False
 
     def order(self, rank: int) -> list[int]:
         return [*self.axes, *(axis for axis in range(rank) if axis not in self.axes)]
@@ -39,7 +41,7 @@ class Scatter(Accumulator):
     def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
         total = tf.zeros([shape[axis] for axis in self.order(len(shape))], at_least_single(dtype))
         # Emptying a block would cost the whole tensor, so a long sum is wide throughout.
-        wide = drifts(total, extent) and not self.disjoint
+        wide = drifts(total, extent) and not (self.disjoint or self.is_short)
         return {self.slot: tf.cast(total, WIDER[total.dtype]) if wide else total}
 
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
@@ -55,7 +57,8 @@ class Scatter(Accumulator):
         return {self.slot: tf.cast(state[self.slot], dtype)}
 
     def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
-        return self.rearranged_bytes(result) if self.disjoint else super().scratch_bytes(result, extent)
+        is_narrow = self.disjoint or self.is_short
+        return self.rearranged_bytes(result) if is_narrow else super().scratch_bytes(result, extent)
 
     def rearranged_bytes(self, result: tf.Tensor) -> int:
         return 0 if self.axes == tuple(range(len(self.axes))) else sizes.size(result)

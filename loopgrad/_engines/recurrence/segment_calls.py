@@ -11,6 +11,7 @@ from loopgrad._engines.loop import Launcher
 from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.recurrence.segments import BackwardSegments, ForwardSegments
+from loopgrad._ir import sizes
 from loopgrad._ir.slots import FIRST, LENGTH
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.offload import IN_TRANSIT
@@ -113,7 +114,12 @@ def run_backward(
 
 def _held_bytes(whole: ForwardPass | BackwardPass) -> int:
     count = IN_TRANSIT if whole.schedule.offload else whole.schedule.snapshots or 0
-    return (count + 2) * whole.recurrence.carry_bytes
+    recurrence = whole.recurrence
+    if not isinstance(whole, BackwardPass):
+        return (count + 2) * recurrence.carry_bytes
+    # A segment returns its cotangents and gradients beside those so far.
+    closures = {accumulator.source for accumulator in whole.accumulators} - recurrence.sliced
+    return (count + 3) * recurrence.carry_bytes + sum(sizes.size(recurrence.step.specs[s]) for s in closures)
 
 
 def _called(

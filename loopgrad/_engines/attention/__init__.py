@@ -1,0 +1,1 @@
+"""Attention as a loop over blocks of its scores."""

@@ -1,0 +1,144 @@
+"""`loopgrad.keras.MultiHeadAttention`, and the same saving for Keras's own attention layers.
+
+Both replace two methods: the one that joins the masks, and the one that makes the scores.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from loopgrad._api.attention import Attention, attention
+from loopgrad._api.loops.options import shared_options
+from loopgrad._base import tf_private
+from loopgrad._base.tensors import shape_of
+from loopgrad._engines.attention.blocks import Band
+from loopgrad.keras._backend import require_tensorflow
+
+_STOCK = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
+# A subclass that has its own version of any of these may need the scores.
+_METHODS = (
+    "call",
+    "_compute_attention",
+    "_compute_attention_mask",
+    "_compute_causal_mask",
+    "_compute_sliding_window_mask",
+    "_masked_softmax",
+)
+
+
+class _Masks(NamedTuple):
+    """The arguments from which Keras would build one mask."""
+
+    query_mask: Any = None
+    value_mask: Any = None
+    key_mask: Any = None
+    attention_mask: Any = None
+    use_causal_mask: bool = False
+
+    def apart(self) -> dict[str, tf.Tensor]:
+        """Each broadcasts to `[batch, heads, queries, keys]`."""
+        found = {}
+        for name, mask in self._asdict().items():
+            if name != "use_causal_mask" and mask is not None:
+                mask = tf.cast(mask, tf.bool)
+                if name != "attention_mask":
+                    mask = tf.expand_dims(mask, -1 if name == "query_mask" else -2)
+                found[name] = mask[:, None] if mask.shape.rank == 3 else mask
+        return found
+
+
+def _held_apart(query: Any, value: Any, **masks: Any) -> _Masks:
+    return _Masks(**masks)
+
+
+def _stock(layer: Any) -> Any:
+    return next(stock for stock in _STOCK if isinstance(layer, stock))
+
+
+@tf_private.own_code
+def _attended(
+    layer: Any,
+    jit_compile: bool | str,
+    query: tf.Tensor,
+    key: tf.Tensor,
+    value: tf.Tensor,
+    attention_mask: _Masks | None = None,
+    training: Any = None,
+    return_attention_scores: bool = False,
+    use_causal_mask: bool = False,
+) -> tuple[tf.Tensor, tf.Tensor | None]:
+    given, stock = attention_mask or _Masks(use_causal_mask=use_causal_mask), _stock(layer)
+    window = getattr(layer, "_sliding_window", None) or getattr(layer, "sliding_window", None)
+    reach = None if window is None else window - 1
+    band, masks = Band(reach, 0 if given.use_causal_mask else reach), given.apart()
+    axes, rank = getattr(layer, "_attention_axes", (1,)), query.shape.rank
+    is_sequence = rank == 4 and tuple(axes) == (1,)
+    is_unmasked_grid = (
+        not masks and band == Band(None, None) and axes and 0 < min(axes) <= max(axes) < rank - 2
+    )
+    wants_scores = return_attention_scores or getattr(layer, "_return_attention_scores", False)
+    if wants_scores or not (is_sequence or is_unmasked_grid):
+        mask = stock._compute_attention_mask(layer, query, value, **given._asdict())
+        return stock._compute_attention(
+            layer, query, key, value, mask, training, *[True] * return_attention_scores
+        )
+
+    rate, seed = layer._dropout_layer.rate if training else 0, None
+    if rate:
+        halves = keras.random.randint([2], 0, tf.int32.max, seed=layer._dropout_layer.seed_generator)
+        seed = tf.bitcast(halves, tf.int64)
+    options = shared_options("attention", attention, layer.name, jit_compile, None)
+    # In a layer that has dropout, Keras gives zeros to a query that sees no key.
+    call = Attention(options, band, dropout=float(rate), averages_unseeing=not layer.dropout)
+    if is_sequence:
+        return call(query, key, value, masks, seed=seed), None
+    order = [*(axis for axis in range(rank - 2) if axis not in axes), *sorted(axes), rank - 2, rank - 1]
+    moved = [tf.transpose(tensor, order) for tensor in (query, key, value)]
+    output = call(*(_as_sequence(tensor, len(axes)) for tensor in moved), {}, seed=seed)
+    output = tf.reshape(output, [*shape_of(moved[0])[:-1], value.shape[-1]])
+    return tf.transpose(output, [order.index(axis) for axis in range(rank)]), None
+
+
+def _as_sequence(tensor: tf.Tensor, attended_axes: int) -> tf.Tensor:
+    """Those axes stand just before the heads."""
+    *leading, heads, size = shape_of(tensor)
+    parts = leading[:-attended_axes], leading[-attended_axes:]
+    return tf.reshape(tensor, [*(functools.reduce(lambda a, b: a * b, part) for part in parts), heads, size])
+
+
+def spare_scores(model: Any, jit_compile: bool | str) -> None:
+    """Change the stock attention layers that the model has by now."""
+    for layer in model._flatten_layers():
+        if isinstance(layer, _STOCK) and all(
+            getattr(type(layer), name, None) is getattr(_stock(layer), name, None) for name in _METHODS
+        ):
+            present = vars(layer).get("_compute_attention")
+            if getattr(present, "args", ()) != (layer, jit_compile):
+                # Past Keras's tracking of attributes.
+                vars(layer)["_compute_attention"] = functools.partial(_attended, layer, jit_compile)
+                vars(layer)["_compute_attention_mask"] = _held_apart
+
+
+@keras.saving.register_keras_serializable(package="loopgrad")
+class MultiHeadAttention(keras.layers.MultiHeadAttention):
+    """`keras.layers.MultiHeadAttention` in memory that is linear in the length.
+
+    >>> x = tf.ones([2, 1000, 32])
+    >>> loopgrad.keras.MultiHeadAttention(num_heads=4, key_dim=8)(x, x, use_causal_mask=True).shape
+    TensorShape([2, 1000, 32])
+
+    Its arguments, masks, weights and weights files are the stock layer's. It builds the scores only if they
+    are asked for, or if it is given a mask on an input that has more than three axes.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require_tensorflow("MultiHeadAttention")
+        super().__init__(*args, **kwargs)
+
+    def _compute_attention_mask(self, query: Any, value: Any, **masks: Any) -> _Masks:
+        return _held_apart(query, value, **masks)
+
+    def _compute_attention(self, *args: Any, **kwargs: Any) -> Any:
+        return _attended(self, "auto", *args, **kwargs)

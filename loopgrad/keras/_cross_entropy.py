@@ -1,0 +1,134 @@
+"""`loopgrad.keras.LinearCrossEntropy`."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from loopgrad._api.cross_entropy import CrossEntropy
+from loopgrad._api.loops.options import positive_or_word
+from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
+from loopgrad.keras._backend import require_tensorflow
+
+_WEIGHT_OPTIONS = {
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+
+
+@keras.saving.register_keras_serializable(package="loopgrad")
+class LinearCrossEntropy(keras.Layer):
+    """A `Dense` layer and its sparse cross-entropy, which holds the logits of a few tokens at a time.
+
+    `layer(hidden, labels, sample_weight=None)` adds the loss to the model's, tracks `accuracy`, and returns
+    the loss. `layer(hidden)` returns the logits.
+
+    >>> head = loopgrad.keras.LinearCrossEntropy(10, kernel_initializer="zeros")
+    >>> round(float(tf.exp(head(tf.ones([3, 2]), tf.constant([4, 0, 9])))), 3), head(tf.ones([3, 2])).shape
+    (10.0, TensorShape([3, 10]))
+
+    Args:
+      classes: The number of classes.
+      use_bias: Whether the logits have a bias.
+      embedding: A `keras.layers.Embedding` whose table is used as the kernel.
+      ignore_class: As for `loopgrad.losses.linear_cross_entropy`, as are the next four.
+      label_smoothing: The share of each target that is spread evenly over the classes.
+      reduction: How the tokens' losses become one.
+      chunk_size: The number of tokens whose logits exist at once, or "auto".
+      memory_limit: A bound on working memory, in bytes or as text such as "256MB".
+      **kwargs: `Dense`'s initializers, regularizers and constraints for the kernel and the bias, and the
+        arguments of `keras.Layer`.
+    """
+
+    def __init__(
+        self,
+        classes: int,
+        *,
+        use_bias: bool = True,
+        embedding: Any = None,
+        ignore_class: int | None = None,
+        label_smoothing: float = 0.0,
+        reduction: str | None = "sum_over_batch_size",
+        chunk_size: int | str = "auto",
+        memory_limit: int | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_tensorflow("LinearCrossEntropy")
+        kwargs = {"kernel_initializer": "glorot_uniform", "bias_initializer": "zeros"} | kwargs
+        weight_options = {
+            weight: {
+                name: kind.get(kwargs.pop(f"{weight}_{name}", None)) for name, kind in _WEIGHT_OPTIONS.items()
+            }
+            for weight in ("kernel", "bias")
+        }
+        super().__init__(**kwargs)
+        self.classes, self.use_bias = positive_or_word("classes", classes, ()), use_bias
+        if not isinstance(embedding, keras.layers.Embedding | None):
+            raise LoopgradTypeError(f"embedding must be a keras.layers.Embedding, but is {embedding!r}.")
+        if embedding is not None and embedding.input_dim != classes:
+            raise LoopgradValueError(f"classes is {classes}, but embedding has {embedding.input_dim} rows.")
+        self.embedding, self._weight_options = embedding, weight_options
+        self._loss = CrossEntropy(
+            ignore_class, label_smoothing, embedding is not None, reduction, chunk_size, memory_limit
+        )
+        self.accuracy = keras.metrics.Mean(name="accuracy")
+        self.supports_masking = True
+        # Half precision would round labels that come as floats, and the sample weights.
+        self.autocast = False
+
+    def build(self, hidden_shape: Any) -> None:
+        width = hidden_shape[-1]
+        if self.embedding is None:
+            self.kernel = self.add_weight(
+                (width, self.classes), name="kernel", **self._weight_options["kernel"]
+            )
+        elif self.embedding.output_dim != width:
+            raise LoopgradValueError(f"hidden has width {width}, and embedding {self.embedding.output_dim}.")
+        elif not self.embedding.built:
+            self.embedding.build(None)
+        self.bias = None
+        if self.use_bias:
+            self.bias = self.add_weight((self.classes,), name="bias", **self._weight_options["bias"])
+
+    def call(
+        self, hidden: Any, labels: Any = None, sample_weight: Any = None, hidden_mask: Any = None
+    ) -> Any:
+        is_tied, dtype = self.embedding is not None, self.compute_dtype
+        hidden = tf.cast(hidden, dtype)
+        kernel = keras.ops.cast(self.embedding.embeddings if is_tied else self.kernel, dtype)
+        bias = None if self.bias is None else keras.ops.cast(self.bias, dtype)
+        if labels is None:
+            logits = tf.einsum("...w,cw->...c" if is_tied else "...w,wc->...c", hidden, kernel)
+            return logits if bias is None else logits + bias
+        loss, (hits, tokens) = self._loss(hidden, kernel, labels, bias, sample_weight, hidden_mask, True)
+        self.add_loss(loss)
+        hits, tokens = (tf.cast(count, self.accuracy.dtype) for count in (hits, tokens))
+        self.accuracy.update_state(tf.math.divide_no_nan(hits, tokens), sample_weight=tokens)
+        return loss
+
+    def compute_output_spec(self, hidden: Any, labels: Any = None, *_: Any, **__: Any) -> Any:
+        if labels is None:
+            return keras.KerasTensor((*hidden.shape[:-1], self.classes), self.compute_dtype)
+        dtype = keras.backend.result_type(self.compute_dtype, "float32")
+        return keras.KerasTensor(() if self._loss.reduces else hidden.shape[:-1], dtype)
+
+    def _set_mask_metadata(self, inputs: Any, outputs: Any, previous_mask: Any) -> None:
+        """Only the logits have the tokens' mask. `compute_mask` is not told which the output is."""
+        if len(outputs.shape) == len(inputs.shape):
+            super()._set_mask_metadata(inputs, outputs, previous_mask)
+
+    def get_config(self) -> dict[str, Any]:
+        options = "ignore_class", "label_smoothing", "reduction", "chunk_size", "memory_limit"
+        config = {"classes": self.classes, "use_bias": self.use_bias}
+        config |= {name: getattr(self._loss, name) for name in options}
+        objects = {
+            f"{w}_{name}": each for w, found in self._weight_options.items() for name, each in found.items()
+        }
+        for name, each in (objects | {"embedding": self.embedding}).items():
+            config[name] = keras.saving.serialize_keras_object(each)
+        return super().get_config() | config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "LinearCrossEntropy":
+        return cls(**config | {"embedding": keras.saving.deserialize_keras_object(config["embedding"])})

@@ -1,0 +1,142 @@
+"""The attention layers against Keras's own."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import assert_close, normal, reachable_ops, taped
+
+import loopgrad
+from loopgrad._planning.target import Target, thresholds_of
+
+X, Y = (normal(2, n, 4, dtype=np.float32) for n in (7, 5))
+PRESENT = tf.constant([[0, 1, 1, 1, 1], [1, 1, 1, 0, 0]]) > 0
+
+
+@pytest.fixture(autouse=True)
+def small_blocks():
+    with thresholds_of(Target(cpu_attention_side=3)):
+        yield
+
+
+def pair(kind, x=X, y=Y, **options):
+    """A stock layer, and one with the same weights that builds no scores."""
+    if kind == "grouped":
+        stock, ours = (keras.layers.GroupQueryAttention(3, 4, 2, **options) for _ in range(2))
+    else:
+        stock = keras.layers.MultiHeadAttention(2, 3, **options)
+        ours = (loopgrad.keras if kind == "own" else keras.layers).MultiHeadAttention(2, 3, **options)
+    for layer in stock, ours:
+        layer.build(x.shape, y.shape)
+    ours.set_weights(stock.get_weights())
+    return stock, ours if kind == "own" else loopgrad.keras.convert(ours)
+
+
+def results(layer, x=X, y=Y, **arguments):
+    def call(x, y):
+        x, y = tf.identity(x), tf.identity(y)
+        if arguments.get("is_padded"):
+            x._keras_mask, y._keras_mask = tf.sequence_mask([7, 4]), PRESENT
+        return layer(x, y, **{name: value for name, value in arguments.items() if name != "is_padded"})
+
+    return taped(call, [weight.value for weight in layer.trainable_weights])(x, y)
+
+
+@pytest.mark.parametrize("kind", ["own", "converted", "grouped"])
+@pytest.mark.parametrize(
+    ("options", "arguments"),
+    [
+        ({}, {"use_causal_mask": True}),
+        ({"use_gate": True}, {"is_padded": True, "use_causal_mask": True}),
+        ({"dropout": 0.3}, {"is_padded": True, "attention_mask": normal(2, 7, 5) > 0}),
+        ({"sliding_window": 2}, {}),
+        ({}, {"return_attention_scores": True, "is_padded": True, "use_causal_mask": True}),
+    ],
+    ids=["causal", "padded", "dropout", "window", "scores"],
+)
+def test_it_equals_the_stock_layer(kind, options, arguments):
+    stock, ours = pair(kind, **options)
+    assert_close(results(ours, **arguments), results(stock, **arguments), 1e-4)
+
+
+@pytest.mark.parametrize("axes", [None, (1,), (2,)])
+def test_images(axes):
+    x = normal(2, 3, 4, 2, dtype=np.float32)
+    stock, ours = pair("own", x, x, attention_axes=axes)
+    assert_close(results(ours, x, x), results(stock, x, x), 1e-4)
+
+
+def language_model(attention):
+    keras.utils.set_random_seed(0)
+    tokens = keras.Input([None], dtype="int32")
+    hidden = keras.layers.Embedding(9, 4, mask_zero=True)(tokens)
+    hidden = attention(2, 3)(hidden, hidden, use_causal_mask=True)
+    return keras.Model(tokens, keras.layers.Dense(9)(hidden))
+
+
+TEXT = np.random.default_rng(0).integers(9, size=(5, 11))
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_fit_reaches_the_same_weights(jit_compile):
+    stock, ours = (language_model(keras.layers.MultiHeadAttention) for _ in range(2))
+    for model in stock, loopgrad.keras.convert(ours):
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True), jit_compile=jit_compile)
+        model.fit(TEXT[:, :-1], TEXT[:, 1:], batch_size=3, shuffle=False, verbose=0)
+    assert_close(ours.get_weights(), stock.get_weights(), 1e-5)
+
+
+def test_no_tensor_has_the_length_twice():
+    for model in (
+        language_model(loopgrad.keras.MultiHeadAttention),
+        loopgrad.keras.convert(language_model(keras.layers.MultiHeadAttention)),
+    ):
+        function = tf.function(model).get_concrete_function(TEXT)
+        shapes = [t.shape for op in function.graph.get_operations() for t in op.outputs if t.shape.rank]
+        assert max(shape.as_list().count(11) for shape in shapes) == 1 and "Softmax" not in reachable_ops(
+            function
+        )
+
+
+def test_files(tmp_path):
+    stock, ours = (
+        language_model(keras.layers.MultiHeadAttention),
+        language_model(loopgrad.keras.MultiHeadAttention),
+    )
+    stock.set_weights([weight + 0.1 for weight in stock.get_weights()])
+    stock.save_weights(tmp_path / "stock.weights.h5")
+    ours.load_weights(tmp_path / "stock.weights.h5")
+    expected = stock(TEXT)
+    for model, kind in (ours, loopgrad.keras), (loopgrad.keras.convert(stock), keras.layers):
+        model(TEXT)
+        model.save(tmp_path / "model.keras")
+        loaded = keras.saving.load_model(tmp_path / "model.keras")
+        assert any(type(layer) is kind.MultiHeadAttention for layer in loaded.layers)
+        assert_close(loaded(TEXT), expected, 1e-5)
+
+
+def test_dropout_follows_the_seed_and_training():
+    first, second = (loopgrad.keras.MultiHeadAttention(2, 3, dropout=0.5, seed=1) for _ in range(2))
+    quiet = first(X, Y)
+    second(X, Y)
+    second.set_weights(first.get_weights())
+    dropped = first(X, Y, training=True)
+    assert np.any(dropped != quiet) and np.any(dropped != first(X, Y, training=True))
+    assert_close(second(X, Y, training=True), dropped)
+
+
+def test_in_recompute():
+    stock, ours = pair("own")
+    assert_close(
+        results(loopgrad.keras.Recompute(ours), is_padded=True), results(stock, is_padded=True), 1e-4
+    )
+
+
+def test_a_subclass_with_its_own_softmax_is_left():
+    class Sharp(keras.layers.MultiHeadAttention):
+        def _masked_softmax(self, scores, attention_mask=None):
+            return super()._masked_softmax(5 * scores, attention_mask)
+
+    layer = Sharp(2, 3, dropout=0.1)
+    expected = layer(X, Y)
+    assert_close(loopgrad.keras.convert(layer)(X, Y), expected)
