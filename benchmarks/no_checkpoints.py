@@ -58,12 +58,12 @@ def equilibrium(lib: Any, batch: int, width: int) -> tuple[np.ndarray, Callable[
     return kernel, loss
 
 
-def sinkhorn(lib: Any, points: int) -> tuple[np.ndarray, Callable[..., Any]]:
-    """The entropic transport cost between two clouds of points in the plane."""
+def sinkhorn(lib: Any, points: int, sharpness: int) -> tuple[np.ndarray, Callable[..., Any]]:
+    """The entropic transport cost between two clouds of points. A sharper plan takes more iterations."""
     sources, targets = np.random.default_rng(0).uniform(size=(2, points, 2)).astype(np.float32)
 
     def loss(solve: Callable[..., Any], sources: Any) -> Any:
-        cost = lib.total((sources[:, None] - targets) ** 2, -1) / 0.01
+        cost = lib.total((sources[:, None] - targets) ** 2, -1) * sharpness
 
         def across(g: Any) -> Any:
             return -lib.logsumexp(g - cost, 1)[:, None] - float(np.log(points))
@@ -106,7 +106,7 @@ def in_tensorflow(problem: Callable[..., Any], is_unrolled: bool, **sizes: int) 
 
 
 def in_optimistix(problem: Callable[..., Any], **sizes: int) -> Prepared:
-    """Its default linear solver would build the Jacobian, so it gets GMRES."""
+    """Its default linear solver would build the Jacobian, so it gets GMRES, as tight as converges."""
     import jax
     import jax.numpy as jnp
     import lineax
@@ -118,7 +118,7 @@ def in_optimistix(problem: Callable[..., Any], **sizes: int) -> Prepared:
     parameter, loss = problem(lib, **sizes)
 
     def solve(body: Callable[..., Any], init: np.ndarray) -> Any:
-        adjoint = optimistix.ImplicitAdjoint(lineax.GMRES(rtol=1e-4, atol=1e-6))
+        adjoint = optimistix.ImplicitAdjoint(lineax.GMRES(rtol=1e-3, atol=1e-3))
         solver = optimistix.FixedPointIteration(rtol=RTOL, atol=RTOL)
         options = {"max_steps": MOST_ITERATIONS, "adjoint": adjoint, "throw": False}
         return optimistix.fixed_point(lambda z, _: body(z), solver, jnp.asarray(init), **options).value
@@ -150,7 +150,12 @@ CONTESTS = {
         {"length": 24, "side": 8},
     ),
     "equilibrium": _fixed_point(equilibrium, {"batch": 512, "width": 128}, {"batch": 3, "width": 4}),
-    "sinkhorn": _fixed_point(sinkhorn, {"points": 512}, {"points": 40}),
+    **{
+        name: _fixed_point(
+            sinkhorn, {"points": 512, "sharpness": sharpness}, {"points": 40, "sharpness": sharpness // 10}
+        )
+        for name, sharpness in (("sinkhorn", 100), ("sharp_sinkhorn", 300))
+    },
 }
 
 if __name__ == "__main__":

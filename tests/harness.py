@@ -22,6 +22,7 @@ AS_IF_LARGE = Target(
     fewest_column_blocks=2,
     narrowest_column_block=2,
     small_product=0,
+    turned_product_side=3,
     converted_bytes=0,
     repeated_ops=0,
     longest_chain=6,

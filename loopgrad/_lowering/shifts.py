@@ -7,6 +7,9 @@ import collections
 
 from loopgrad._ir.program import Node, Program
 
+# The name of such a maximum in a step of loopgrad's own.
+SHIFT_NAME = "loopgrad_shift"
+
 # What `tf.reduce_logsumexp` does to the maximum, in order. The selection replaces NaN by zero in any case.
 _CHAIN = (("Select", "SelectV2"), ("StopGradient",), ("Sub",), ("Exp",), ("Sum",))
 _HANDS_ON = ("Select", "SelectV2", "StopGradient", "Reshape", "Squeeze")
@@ -26,6 +29,8 @@ def in_logsumexp(program: Program) -> set[Node]:
         )
 
     def is_shift(node: Node) -> bool:
+        if SHIFT_NAME in node.name:
+            return True
         name = node.outputs[0]
         kinds = {user.type for user in users[name]} - {"Shape", "ZerosLike", *_CHAIN[0]}
         if kinds != {"IsFinite"} or not only_shifts(name):

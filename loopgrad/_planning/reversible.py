@@ -19,6 +19,12 @@ from loopgrad._planning.schedule import (
 
 
 class InvertingExecutor(BackwardExecutor, Protocol):
+    def first(self, layout: Layout) -> State:
+        """The loop's input, which is there anyway."""
+
+    def last(self, layout: Layout, steps: Int) -> State:
+        """The loop's output, likewise."""
+
     def retreat(self, adjoint: Adjoint, state: State) -> tuple[Adjoint, State]:
         """Undo the step before `state`."""
 
@@ -28,7 +34,7 @@ class InvertingExecutor(BackwardExecutor, Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Reversible(Schedule):
-    """The first state, the anchors and the last state are its snapshots.
+    """Its snapshots are the first state and the anchors. With no anchors it has none.
 
     If the length is known only at the end, the anchors' spacing doubles each time that they run out.
     """
@@ -38,17 +44,18 @@ class Reversible(Schedule):
 
     @classmethod
     def with_anchors(cls, anchors: int, online: bool) -> "Reversible":
-        return cls(anchors + 2, online)
+        return cls(anchors and anchors + 1, online)
 
     def __str__(self) -> str:
-        anchors = self.snapshots - 2
+        anchors = max(self.snapshots - 1, 0)
         return f"run backwards by its inverse, with {anchors or 'no'} anchor{'s' * (anchors != 1)}"
 
     def body_runs(self, steps: int) -> int:
         return steps
 
     def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
-        size = self.snapshots - 1
+        if not (size := self.snapshots):
+            return executor.advance(state, steps), executor.reserve(state), {}
 
         def prices(positions: Int, spacing: Int) -> Int:
             """0 for an empty slot, 1 for one whose anchor is off the grid, and 2 for any other."""
@@ -63,36 +70,37 @@ class Reversible(Schedule):
             state = executor.advance(state, spacing - position % spacing)
             return state, saved, put(executor, positions, size, index, position), spacing
 
-        spacing = 1 if self.online and size > 1 else (steps - 1) // size + 1
+        spacing = 1 if self.online else (steps - 1) // size + 1
         state, saved, positions, _ = executor.loop(
             lambda state, *_: executor.unfinished(state),
             segment,
             (state, executor.reserve(state), executor.range(size) * 0 - 1, spacing),
         )
-        return state, executor.save(saved, size, state), {"positions": positions}
+        return state, saved, {"positions": positions}
 
     def backward(
         self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
     ) -> tuple[Adjoint, Checkpoints]:
-        inverting, positions = cast(InvertingExecutor, executor), layout["positions"]
+        inverting = cast(InvertingExecutor, executor)
 
         def undo(_: Int, adjoint: Adjoint, state: State) -> LoopVars:
-            adjoint, state = inverting.retreat(adjoint, state)
-            return executor.reverse_step(adjoint, state), state
+            # In this order neither needs the other's result, and XLA holds far less between them.
+            return inverting.retreat(executor.reverse_step(adjoint, state), state)
 
-        def segment(adjoint: Adjoint, last: Int, end: Int) -> LoopVars:
-            index = executor.argmin(
-                executor.where((positions >= 0) & (positions < end), end - positions, MOST_STEPS + 1)
-            )
-            start = executor.take(positions, index)
-            adjoint, state = executor.count_down(
-                end - start - 1, undo, adjoint, executor.load(saved, last, end)
-            )
-            return (
-                inverting.compare(*inverting.retreat(adjoint, state), executor.load(saved, index, start)),
-                index,
-                start,
-            )
+        def anchor_before(end: Int) -> State:
+            if not self.snapshots:
+                return inverting.first(layout)
+            positions = layout["positions"]
+            is_earlier = (positions >= 0) & (positions < end)
+            index = executor.argmin(executor.where(is_earlier, end - positions, MOST_STEPS + 1))
+            return executor.load(saved, index, executor.take(positions, index))
 
-        adjoint, *_ = executor.loop(lambda _, __, end: end > 0, segment, (adjoint, self.snapshots - 1, steps))
-        return adjoint, saved
+        def segment(adjoint: Adjoint, state: State) -> LoopVars:
+            end = executor.position(state)
+            anchor = anchor_before(end)
+            count = end - executor.position(anchor) - 1
+            adjoint, state = executor.count_down(count, undo, *inverting.retreat(adjoint, state))
+            return inverting.compare(adjoint, state, anchor), anchor
+
+        start = adjoint, inverting.last(layout, steps)
+        return executor.loop(lambda _, state: executor.position(state) > 0, segment, start)[0], saved

@@ -57,6 +57,9 @@ class Target:
     longest_chain: int = 24
     # Up to this many multiplications, a call to the matrix library costs more than the product.
     small_product: int = 2**12
+    # A'B is turned round if B has up to this many columns, and A at least this many rows and columns.
+    narrow_factor: int = 64
+    turned_product_side: int = 256
 
     # Accumulators. Below this many entries, adding a whole gradient is cheaper than scattering into it.
     patched_entries: int = 4096

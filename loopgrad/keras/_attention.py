@@ -108,17 +108,15 @@ def _as_sequence(tensor: tf.Tensor, attended_axes: int) -> tf.Tensor:
     return tf.reshape(tensor, [*(functools.reduce(lambda a, b: a * b, part) for part in parts), heads, size])
 
 
-def spare_scores(model: Any, jit_compile: bool | str) -> None:
-    """Change the stock attention layers that the model has by now."""
-    for layer in model._flatten_layers():
-        if isinstance(layer, _STOCK) and all(
-            getattr(type(layer), name, None) is getattr(_stock(layer), name, None) for name in _METHODS
-        ):
-            present = vars(layer).get("_compute_attention")
-            if getattr(present, "args", ()) != (layer, jit_compile):
-                # Past Keras's tracking of attributes.
-                vars(layer)["_compute_attention"] = functools.partial(_attended, layer, jit_compile)
-                vars(layer)["_compute_attention_mask"] = _held_apart
+def spare_scores(layer: Any, jit_compile: bool | str) -> bool:
+    """Change one of Keras's attention layers. Returns whether that could be done."""
+    if any(getattr(type(layer), name, None) is not getattr(_stock(layer), name, None) for name in _METHODS):
+        return False
+    if getattr(vars(layer).get("_compute_attention"), "args", ()) != (layer, jit_compile):
+        # Past Keras's tracking of attributes.
+        vars(layer)["_compute_attention"] = functools.partial(_attended, layer, jit_compile)
+        vars(layer)["_compute_attention_mask"] = _held_apart
+    return True
 
 
 @keras.saving.register_keras_serializable(package="loopgrad")

@@ -13,9 +13,9 @@ from loopgrad._api.converting.interception import Conversion
 from loopgrad._api.functions import signature_of
 from loopgrad._base.errors import LoopgradTypeError
 from loopgrad.keras import _effects
-from loopgrad.keras._attention import spare_scores
 from loopgrad.keras._backend import require_tensorflow
 from loopgrad.keras._eager_calls import EagerCalls
+from loopgrad.keras._transformers import slim
 
 Model = TypeVar("Model")
 
@@ -31,7 +31,8 @@ def convert(
 ) -> Model:
     """Have every loop in the model's calls store little for its gradient, in `fit` and in a custom step.
 
-    Its `MultiHeadAttention` and `GroupQueryAttention` layers also stop building their scores.
+    Its `MultiHeadAttention` and `GroupQueryAttention` layers also stop building their scores. If it has
+    such layers, they and its norms are also recomputed.
 
     >>> import keras
     >>> model = loopgrad.keras.convert(keras.Sequential([keras.Input([None, 3]), keras.layers.LSTM(8)]))
@@ -66,7 +67,7 @@ class _ConvertedCall:
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        spare_scores(self.model, self.conversion.jit_compile)  # It may have built more layers.
+        slim(self.model, self.conversion.jit_compile)  # It may have built more layers.
         call = functools.partial(self.plain, *args, **kwargs)
         if tf.executing_eagerly():
             return self.eagerly(args, kwargs)

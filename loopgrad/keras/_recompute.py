@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,6 +12,30 @@ from loopgrad._api.custom.recompute import recompute
 from loopgrad._base.errors import LoopgradTypeError
 from loopgrad.keras import _effects
 from loopgrad.keras._backend import require_tensorflow
+
+
+def recomputed(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any, owner: Any) -> Any:
+    """`call`, which runs `layer`, under `recompute`. `owner` gets its losses."""
+
+    @tf.autograph.experimental.do_not_convert
+    def body(args: Any, kwargs: Any, masks: Any) -> Any:
+        _effects.attach_masks((args, kwargs), masks)
+        with _effects.withheld(layer) as effects:
+            outputs = call(*args, **kwargs)
+        remaining[:] = [mask is not None for mask in _effects.masks_of((args, kwargs))]
+        return outputs, _effects.masks_of(outputs), effects.losses, effects.updates
+
+    remaining: list[bool] = []
+    given = _effects.masks_of((args, kwargs))
+    outputs, masks, losses, updates = recompute(body)(args, kwargs, given)
+    for leaf, mask, remains in zip(tf.nest.flatten((args, kwargs)), given, remaining):
+        # Keras's attention takes the masks off its arguments.
+        if owner is layer and mask is not None and not remains:
+            leaf._keras_mask = None
+    _effects.attach_masks(outputs, masks)
+    _effects.apply_updates(updates)
+    owner.add_loss(losses)
+    return outputs
 
 
 @keras.saving.register_keras_serializable(package="loopgrad")
@@ -52,19 +77,7 @@ class Recompute(keras.layers.Wrapper):
         return super().__call__(*args, **kwargs)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        @tf.autograph.experimental.do_not_convert
-        def body(args: Any, kwargs: Any, masks: Any) -> Any:
-            _effects.attach_masks((args, kwargs), masks)
-            with _effects.withheld(self.layer) as effects:
-                outputs = self.layer(*args, **kwargs)
-            return outputs, _effects.masks_of(outputs), effects.losses, effects.updates
-
-        masks = _effects.masks_of((args, kwargs))
-        outputs, masks, losses, updates = recompute(body)(args, kwargs, masks)
-        _effects.attach_masks(outputs, masks)
-        _effects.apply_updates(updates)
-        self.add_loss(losses)
-        return outputs
+        return recomputed(self.layer, self.layer, args, kwargs, self)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         return self.layer(*args, **kwargs)

@@ -162,3 +162,10 @@ def test_unknown_shapes_are_checked_when_it_runs():
         MODES["unknown shapes"](loopgrad.attention, (Q, K, V[:, :5]), (), 1)
     with pytest.raises(tf.errors.InvalidArgumentError, match="bias must broadcast"):
         MODES["unknown shapes"](loopgrad.attention, (Q, K, V, normal(7, 5)), (), 1)
+
+
+@pytest.mark.parametrize("mode", MAIN_MODES)
+def test_a_nan_reaches_the_queries_that_see_it(mode):
+    key = tf.tensor_scatter_nd_update(K, [[0, 4, 0, 0]], [np.nan])
+    (output,) = MODES[mode](lambda k: loopgrad.attention(Q, k, V, is_causal=True), (key,), (), 0)
+    assert np.argwhere(np.isnan(output[..., 0])).tolist() == [[0, t, n] for t in (4, 5, 6) for n in (0, 1)]

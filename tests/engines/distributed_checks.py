@@ -165,6 +165,22 @@ def converted(strategy):
     assert [loop.body_runs for loop in loopgrad.explain(loopgrad.convert(run)).loops] == [5998] * 2
 
 
+def transformer(strategy):
+    """Two replicas, each with half the batch, reach the weights and the figures of one."""
+    text, found = np.random.default_rng(0).integers(5, size=(4, 7)), []
+    for scope in strategy.scope(), tf.distribute.get_strategy().scope():
+        with scope:
+            tf.keras.utils.set_random_seed(0)
+            tokens, labels = (tf.keras.Input([6], dtype="int32") for _ in range(2))
+            hidden = tf.keras.layers.Embedding(5, 4)(tokens)
+            hidden = loopgrad.keras.MultiHeadAttention(2, 2)(hidden, hidden, use_causal_mask=True)
+            model = tf.keras.Model([tokens, labels], loopgrad.keras.LinearCrossEntropy(5)(hidden, labels))
+            model.compile(tf.keras.optimizers.SGD(1.0))
+        history = model.fit([text[:, :-1], text[:, 1:]], batch_size=4, shuffle=False, verbose=0).history
+        found.append([history, model.get_weights()])
+    assert_close(*found, 1e-5)
+
+
 def on_the_second_device():
     """The gradient is taken outside the scope, and has to be computed inside it."""
 
@@ -198,7 +214,15 @@ if __name__ == "__main__":
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
         mirrored = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-        for check in (shared_range, inside_run, inside_fit, ready_made_parts, noisy_layers, converted):
+        for check in (
+            shared_range,
+            inside_run,
+            inside_fit,
+            ready_made_parts,
+            noisy_layers,
+            converted,
+            transformer,
+        ):
             check(mirrored)
         on_the_second_device()
     else:

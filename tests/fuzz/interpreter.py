@@ -76,7 +76,7 @@ class Call:
             # Unrolling needs the length.
             args = [tf.ensure_shape(arg, like.shape) for arg, like in zip(args, self.args)]
         scope = closed | dict(zip(program.watched, args)) | self.variables
-        scope |= {name: getattr(program, name) for name in ("number", "index", "keyword")}
+        scope |= {name: getattr(program, name) for name in ("number", "index", "keyword", "data_seed")}
         scope |= dict(zip(("rows", "columns"), program.shape), offsets=self._arrays["offsets"])
         scope |= {"lib": self._lib, "is_plain": is_plain, "kept": self._kept}
 

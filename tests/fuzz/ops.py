@@ -159,6 +159,15 @@ def _dropout(s, a):
     return a * mask
 
 
+def _gram(s, a, b):
+    """For some seeds the weights are a softmax. That keeps the meaning of the others."""
+    if s.data_seed % 2:
+        return tf.tanh(tf.matmul(a, b, transpose_b=True)) @ b / 3
+    a, b = a + 0 * b, b + 0 * a
+    query, key = (tf.reshape(t, [-1, s.rows, 1, s.columns]) for t in (a, b))
+    return tf.reshape(s.lib.attention(query, key, tf.sin(key), is_causal=s.data_seed % 4 == 0), tf.shape(a))
+
+
 def _asserted(s, a):
     tf.debugging.Assert(tf.reduce_all(tf.abs(a) < 1e30), ["unbounded"])
     return tf.sin(a)
@@ -198,7 +207,7 @@ OPS = {
     "logsumexp": Op(lambda s, a: a - tf.reduce_logsumexp(a, -1, keepdims=True), 0.5),
     "cumsum": Op(lambda s, a: tf.cumsum(a, -1) / 2, 0.5),
     "matmul": Op(lambda s, a: tf.tanh(a @ s.square), 3, reads=("square",)),
-    "gram": Op(lambda s, a, b: tf.tanh(tf.matmul(a, b, transpose_b=True)) @ b / 3),
+    "gram": Op(_gram),
     "einsum": Op(lambda s, a: tf.sin(tf.einsum("...ij,kj->...ik", a, s.square)), reads=("square",)),
     "convolve": Op(_convolved, reads=("w",)),
     "pairwise": Op(_pairwise, 1.5),

@@ -5,7 +5,7 @@ whether TensorFlow itself fails in a mode.
 """
 
 import tensorflow as tf
-from harness import REDUCERS, stacked
+from harness import REDUCERS, Plain, stacked
 
 
 def _slices(over):
@@ -17,6 +17,8 @@ def _slices(over):
 
 class Reference:
     """`empty()` gives the stacked outputs of a loop of no steps."""
+
+    attention = staticmethod(Plain.attention)
 
     def __init__(self, empty):
         self._empty = empty

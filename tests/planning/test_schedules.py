@@ -75,6 +75,12 @@ class Simulator:
         self.runs += 1
         return state
 
+    def first(self, layout):
+        return 0
+
+    def last(self, layout, steps):
+        return steps
+
     def retreat(self, adjoint, state):
         return adjoint, state - 1
 
@@ -175,4 +181,6 @@ def test_a_reversible_loop_spreads_its_anchors(anchors, online):
         schedule = Reversible.with_anchors(anchors, online)
         assert backward_runs(schedule, steps) == schedule.body_runs(steps) == steps
         _, (_, snapshots), _ = schedule.forward(Simulator(schedule, steps), 0, steps)
-        assert max(np.diff(sorted(snapshots.values()))) <= (1 + online) * -(-steps // (anchors + 1))
+        assert max(np.diff(sorted({0, *snapshots.values(), steps}))) <= (1 + online) * -(
+            -steps // (anchors + 1)
+        )

@@ -15,7 +15,7 @@ PRESENT = tf.constant([[0, 1, 1, 1, 1], [1, 1, 1, 0, 0]]) > 0
 
 @pytest.fixture(autouse=True)
 def small_blocks():
-    with thresholds_of(Target(cpu_attention_side=3)):
+    with thresholds_of(Target(cpu_attention_side=3, converted_bytes=0)):
         yield
 
 
@@ -70,7 +70,8 @@ def language_model(attention):
     keras.utils.set_random_seed(0)
     tokens = keras.Input([None], dtype="int32")
     hidden = keras.layers.Embedding(9, 4, mask_zero=True)(tokens)
-    hidden = attention(2, 3)(hidden, hidden, use_causal_mask=True)
+    hidden = keras.layers.RMSNormalization()(keras.layers.LayerNormalization()(hidden))
+    hidden = attention(2, 3)(hidden, hidden, use_causal_mask=True) + hidden
     return keras.Model(tokens, keras.layers.Dense(9)(hidden))
 
 
@@ -140,3 +141,8 @@ def test_a_subclass_with_its_own_softmax_is_left():
     layer = Sharp(2, 3, dropout=0.1)
     expected = layer(X, Y)
     assert_close(loopgrad.keras.convert(layer)(X, Y), expected)
+
+
+def test_norms_and_projections_are_recomputed():
+    model = loopgrad.keras.convert(language_model(keras.layers.MultiHeadAttention))
+    assert any("recompute" in note and "3 calls" in note for note in loopgrad.explain(model, TEXT).notes)

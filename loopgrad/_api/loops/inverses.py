@@ -27,9 +27,7 @@ class TracedInverse(NamedTuple):
 
     def of(self, recurrence: Recurrence) -> Inverse:
         """For the carries that this loop would otherwise store."""
-        names = FrozenDict(
-            {slot: self.names[slot] for slot in recurrence.checkpoint_specs if slot in self.names}
-        )
+        names = FrozenDict({slot: self.names[slot] for slot in recurrence.checkpoint_specs})
         step = self.traced.step.without_effects(names)
         arrays = [slot for slot in names if slot in recurrence.dense or slot in recurrence.growing]
         for slot in (*arrays, *(s for s in names if recurrence.checkpoint_specs[s].dtype not in ops.PLAIN)):

@@ -4,6 +4,8 @@ The forward pass adds every carry, times a weight that looks random, to a trail 
 The backward pass takes away what the inverse gives. An error at any step stays in the trail.
 """
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from loopgrad._base.tensors import Values, at_least_single, is_inexact, largest
@@ -43,15 +45,41 @@ def extended(trail: Values, carries: Values, position: tf.Tensor, sign: int) -> 
     return {slot: total + term(_finite(carries[slot])) for slot, total in trail.items()}
 
 
+def _measured(entries: Callable[..., tf.Tensor], *tensors: tf.Tensor) -> tf.Tensor:
+    """The largest of the `entries` of these tensors.
+
+    XLA would hold those of all the measures at once. So each is in a loop, of which it cannot tell that it
+    takes one step.
+    """
+    first = tf.reduce_sum(tf.cast(tf.abs(_wide(tf.reshape(tensors[0], [-1])[:1])), tf.float32)) - 1
+    count = 1 + tf.cast((first < 0) & (first > 0), tf.int32)
+
+    def step(one: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        wide = map(_wide, tensors)
+        return one + 1, largest(
+            entries(*(t if t.dtype.is_complex else t * tf.cast(one, t.dtype) for t in wide))
+        )
+
+    return tf.while_loop(lambda one, _: one <= count, step, (1, tf.zeros([], tf.float64)))[1]
+
+
 def distance(found: tf.Tensor, expected: tf.Tensor) -> tf.Tensor:
     """The greatest difference of two entries. It is 0 where both have the same infinity, or both NaN."""
-    found, expected = _wide(found), _wide(expected)
-    is_same = tf.equal(found, expected) | (tf.not_equal(found, found) & tf.not_equal(expected, expected))
-    return largest(tf.where(is_same, tf.zeros_like(found), found - expected))
+
+    def differences(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        is_same = tf.equal(a, b) | (tf.not_equal(a, a) & tf.not_equal(b, b))
+        return tf.where(is_same, tf.zeros_like(a), a - b)
+
+    return _measured(differences, found, expected)
 
 
 def size(tensor: tf.Tensor) -> tf.Tensor:
-    return largest(_finite(tensor))
+    return _measured(_finite, tensor)
+
+
+def greatest(tensor: tf.Tensor) -> tf.Tensor:
+    """Unlike `size`, it counts what is not finite."""
+    return _measured(tf.identity, tensor)
 
 
 def relative(error: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:

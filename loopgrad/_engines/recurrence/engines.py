@@ -1,8 +1,6 @@
 """The engines for dependent steps. One stores some carries, and the other recomputes the rest from them."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import ClassVar
 
 import tensorflow as tf
@@ -143,15 +141,12 @@ class BackwardPass(_Pass):
     def first_adjoint(self, adjoint: Adjoint, operands: Operands) -> Adjoint:
         return adjoint
 
-    def finished(
-        self,
-        gradients: Values,
-        adjoint: Adjoint,
-        operands: Operands,
-        last: Callable[[], Values],
-        length: Count,
-    ) -> Values:
-        """The kernel's outputs. `last` gives the last checkpoint."""
+    def operands(self, inputs: Values, forward: Results) -> Operands:
+        """The checkpoints are no inputs of the op: its derivatives come from the loop's own inputs."""
+        return Operands(inputs, forward.checkpoints, forward.layout)
+
+    def finished(self, gradients: Values, adjoint: Adjoint, operands: Operands, length: Count) -> Values:
+        """The kernel's outputs."""
         return gradients
 
     def checked(self, results: Results) -> Values:
@@ -196,8 +191,7 @@ class BackwardPass(_Pass):
         gradients |= recurrence.without_lists(
             {slot: adjoint.cotangents[name] for name, slot in carried.items() if slot in self.initial}
         )
-        last = functools.partial(executor.store.load, saved, (self.schedule.snapshots or 0) - 1)
-        gradients = self.finished(gradients, adjoint, operands, last, length)
+        gradients = self.finished(gradients, adjoint, operands, length)
         # XLA cannot write to an argument. As results, the checkpoints can at least take the arguments' place.
         checkpoints = operands.checkpoints if recurrence.segment else {}
         if executor.workspace:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import NO_VALUES, Count, Values
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
@@ -66,7 +67,9 @@ class GraphExecutor:
         )
         self.store = store_for(recurrence.checkpoint_specs, schedule.snapshots, emitter)
         if recurrence.inverse:  # In one form, so that a graph can stand in for either compiled pass.
-            self.store = BufferStore(self.store.specs, schedule.snapshots)
+            self.store = BufferStore(
+                self.store.specs if schedule.snapshots else FrozenDict(), schedule.snapshots
+            )
         if schedule.offload:
             count = length if schedule.in_segments else (length - 1) // schedule.period + 1
             self.store = OffloadStore(

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradValueError
-from loopgrad._base.tensors import Count, Values, is_inexact, largest
+from loopgrad._base.tensors import Count, Values, is_inexact
 from loopgrad._engines.recurrence import drift
 from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
 from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor, GraphExecutor, State
 from loopgrad._engines.recurrence.recurrence import Inverse
 from loopgrad._ir.step import Step, gradient_slot
+from loopgrad._lowering.pins import computed_once
 from loopgrad._runtime import failures
 from loopgrad._runtime.operands import Operands, Results
 
@@ -26,6 +26,14 @@ def _drift_slot(slot: str) -> str:
 
 def _trail_slot(slot: str) -> str:
     return f"trail of {slot}"
+
+
+def _first_slot(slot: str) -> str:
+    return f"first {slot}"
+
+
+def _last_slot(slot: str) -> str:
+    return f"last {slot}"
 
 
 class _TrailingExecutor(GraphExecutor):
@@ -47,6 +55,14 @@ class TrailingForwardPass(ForwardPass):
 
 
 class _InvertingExecutor(BackwardGraphExecutor):
+    def first(self, layout: Values) -> State:
+        return self._state({slot: layout[_first_slot(slot)] for slot in self.recurrence.checkpoint_specs}, 0)
+
+    def last(self, layout: Values, steps: Count) -> State:
+        return self._state(
+            {slot: layout[_last_slot(slot)] for slot in self.recurrence.checkpoint_specs}, steps
+        )
+
     def retreat(self, adjoint: Adjoint, state: State) -> tuple[Adjoint, State]:
         assert self.recurrence.inverse
         inverse, earlier = self.recurrence.inverse.step, state._replace(position=state.position - 1)
@@ -57,8 +73,13 @@ class _InvertingExecutor(BackwardGraphExecutor):
 
     def compare(self, adjoint: Adjoint, found: State, anchor: State) -> Adjoint:
         """A drift that is small beside a leaf's largest values may still matter to the gradient of a step."""
+        # What the two runs had in common, XLA would hold for both.
+        cotangents = {
+            slot: computed_once(tensor) if self.emitter.xla and tensor.dtype.is_floating else tensor
+            for slot, tensor in adjoint.cotangents.items()
+        }
         strayed, _ = self.emitter.run(
-            self.pulled, self._arguments(self.pulled, found) | adjoint.cotangents, found.effects
+            self.pulled, self._arguments(self.pulled, found) | cotangents, found.effects
         )
         adjoint, gradients = self.reverse_step_and_outputs(adjoint, anchor)
         errors = {_drift_slot(s): drift.distance(found.carries[s], t) for s, t in anchor.carries.items()}
@@ -100,6 +121,11 @@ class InvertingPass(BackwardPass):
             if slot in specs and is_inexact(specs[slot].dtype)
         }
 
+    def operands(self, inputs: Values, forward: Results) -> Operands:
+        ends = {_first_slot(slot): inputs[slot] for slot in self._inverse.names}
+        ends |= {_last_slot(slot): forward.outputs[slot] for slot in self._inverse.names}
+        return Operands(inputs, forward.checkpoints, forward.layout | ends)
+
     def first_adjoint(self, adjoint: Adjoint, operands: Operands) -> Adjoint:
         leaves = list(self._inverse.names)
         names = [
@@ -110,28 +136,22 @@ class InvertingPass(BackwardPass):
         trail = {slot: operands.layout[_trail_slot(slot)] for slot in leaves}
         return adjoint._replace(trail=trail, errors=dict.fromkeys(names, tf.zeros([], tf.float64)))
 
-    def finished(
-        self,
-        gradients: Values,
-        adjoint: Adjoint,
-        operands: Operands,
-        last: Callable[[], Values],
-        length: Count,
-    ) -> Values:
+    def finished(self, gradients: Values, adjoint: Adjoint, operands: Operands, length: Count) -> Values:
         errors, found = adjoint.errors, {}
         # A trail's terms have random signs, so it grows as the root of their number.
         root = tf.sqrt(tf.cast(tf.maximum(length, 1), tf.float64))
         for slot, remainder in adjoint.trail.items():
             if not is_inexact(remainder.dtype):
                 found[_drift_slot(slot)] = tf.maximum(
-                    errors[_drift_slot(slot)], tf.minimum(largest(remainder), 1)
+                    errors[_drift_slot(slot)], tf.minimum(drift.greatest(remainder), 1)
                 )
                 continue
             typical = drift.size(operands.layout[_trail_slot(slot)]) / (2 * root)
             scale = functools.reduce(
-                tf.maximum, (typical, errors[f"size of {slot}"], drift.size(last()[slot]))
+                tf.maximum,
+                (typical, errors[f"size of {slot}"], drift.size(operands.layout[_last_slot(slot)])),
             )
-            error = tf.maximum(errors[_drift_slot(slot)], largest(remainder) / (2 * root))
+            error = tf.maximum(errors[_drift_slot(slot)], drift.greatest(remainder) / (2 * root))
             found[_drift_slot(slot)] = drift.relative(error, scale)
         effects = [tf.zeros([], tf.float64)]
         carried = [errors[f"size of {slot}"] for slot, source in self._probed.items() if source is None]

@@ -146,8 +146,7 @@ class _Reversal:
         )
         if engine.recurrence.stops or engine.recurrence.length is None:
             inputs[LENGTH] = self._affordable((kept.outputs if engine.recurrence.stops else inputs)[LENGTH])
-        # The checkpoints are no inputs of the op: its derivatives come from the loop's own inputs.
-        found = engine.checked(self._computed(Operands(inputs, kept.checkpoints, kept.layout)))
+        found = engine.checked(self._computed(engine.operands(inputs, kept)))
         outputs = {gradient_slot(step, slot): gradient for slot, gradient in found.items()}
         bound = bind(inputs, Results(outputs), outputs, self.backward, gradient=step.gradient).outputs
         return {slot: bound[gradient_slot(step, slot)] for slot in found}
