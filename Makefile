@@ -4,7 +4,7 @@ BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-oldest fuzz lint bench notebooks
+.PHONY: demo test test-oldest fuzz lint docs bench bench-quick notebooks
 
 demo: .venv/.base
 	$(BIN)/python -m loopgrad
@@ -28,6 +28,15 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Builds the manual into site/.
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
+# loopgrad against the plain loop on the headline workloads, in about five minutes. It saves nothing.
+bench-quick: .venv/.dev
+	$(BIN)/python -m benchmarks.run --workloads energy,xent,lstm,wave --contenders while,loopgrad
+	$(BIN)/python -m benchmarks.unchanged
 
 # JAX, Equinox, Optimistix and PyTorch take part once installed: .venv/bin/pip install -e ".[peers]"
 bench: .venv/.dev

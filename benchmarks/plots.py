@@ -20,7 +20,15 @@ _COLOURS = {
     "equinox": "#009E73",
     "torch": "#CC79A7",
 }
-_MARKERS = "osD^vP"
+# Those that a plot shows, each with its label. The tables have all the others.
+_SHOWN = {
+    "while": "tf.while_loop",
+    "while-xla": "with XLA",
+    "jax-checkpoint": "jax.checkpoint",
+    "equinox-64": "Equinox",
+    "torch": "PyTorch checkpoint",
+    DEFAULT: "loopgrad",
+}
 
 
 def _library(contender: Contender) -> str:
@@ -28,19 +36,16 @@ def _library(contender: Contender) -> str:
 
 
 def _panel(axes: Axes, workload: str, records: dict[str, Record]) -> None:
-    for name, record in records.items():
-        contender = CONTENDERS[name]
-        kin = [other for other in CONTENDERS.values() if _library(other) == _library(contender)]
-        style = {"marker": _MARKERS[kin.index(contender)], "s": 50, "zorder": 2}
-        if name == DEFAULT:
-            style = {"marker": "*", "s": 280, "zorder": 3}
-        megabytes = max(record.working_bytes, RESOLUTION_BYTES) / 1e6
-        colour = _COLOURS[_library(contender)]
-        axes.scatter(
-            record.seconds, megabytes, c=colour, edgecolors="white", lw=0.6, label=contender.label, **style
+    for name in _SHOWN.keys() & records.keys():
+        point = records[name].seconds, max(records[name].working_bytes, RESOLUTION_BYTES) / 1e6
+        colour, is_ours = _COLOURS[_library(CONTENDERS[name])], name == DEFAULT
+        axes.scatter(*point, c=colour, marker="*" if is_ours else "o", s=260 if is_ours else 45, zorder=2)
+        height = 8 if name.startswith("while") else -16
+        axes.annotate(
+            _SHOWN[name], point, (0, height), textcoords="offset points", ha="center", c=colour, size=9
         )
     axes.set(title=workload, xscale="log", yscale="log", xlabel="Seconds a call", ylabel="Working memory, MB")
-    axes.margins(0.1)
+    axes.margins(0.2)
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
     for axis in (axes.xaxis, axes.yaxis):
@@ -52,14 +57,9 @@ def _panel(axes: Axes, workload: str, records: dict[str, Record]) -> None:
 
 def plot(results: Results, workloads: Sequence[str], path: Path) -> None:
     rows = math.ceil(len(workloads) / 2)
-    figure = Figure(figsize=(10.5, 1.2 + 2.9 * rows), layout="constrained")
+    figure = Figure(figsize=(9, 0.6 + 2.9 * rows), layout="constrained")
     figure.suptitle("Memory against time: lower left is better")
-    handles = {}
     for number, workload in enumerate(workloads, 1):
-        axes = figure.add_subplot(rows, 2, number)
-        _panel(axes, workload, results.of(workload))
-        handles |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels())}
-    labels = [contender.label for contender in CONTENDERS.values() if contender.label in handles]
-    figure.legend([handles[label] for label in labels], labels, loc="outside right center", frameon=False)
+        _panel(figure.add_subplot(rows, 2, number), workload, results.of(workload))
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

@@ -1,4 +1,4 @@
-"""Write a saved run's tables into docs/benchmarks.md, and its plots into docs/images."""
+"""Write a saved run's tables into docs/benchmarks.md and its appendix, and its plots into docs/images."""
 
 import argparse
 import re
@@ -33,10 +33,9 @@ def write_report(saved: Path, docs: Path) -> None:
     blocks = {name: table(results) for name, table in TABLES.items()} | {
         "machine": _machine(machine, records)
     }
-    page = docs / "benchmarks.md"
-    page.write_text(
-        _BLOCK.sub(lambda match: f"{match[1]}\n\n{blocks[match[2]]}\n\n{match[3]}", page.read_text())
-    )
+    for page in docs.glob("benchmark*.md"):
+        text = _BLOCK.sub(lambda match: f"{match[1]}\n\n{blocks[match[2]]}\n\n{match[3]}", page.read_text())
+        page.write_text(text)
 
     plain = [name for name in results.workloads if not WORKLOADS[name].variant_of]
     headline = [name for name in plain if name in HEADLINE]

@@ -1,11 +1,14 @@
-"""`python -m loopgrad`: the forces in a cloud of points, by `tf.while_loop` and by `reduce_loop`."""
+"""With no command, a demo: the forces in a cloud of points, by `tf.while_loop` and by `reduce_loop`."""
 
 import argparse
+import sys
 from collections.abc import Callable
 
 import tensorflow as tf
 
 import loopgrad
+from loopgrad._tools.selfcheck import cases
+from loopgrad._tools.selfcheck.run import check
 
 _CHUNK = 128
 
@@ -40,9 +43,25 @@ def _gradient(energy: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor],
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m loopgrad", description=__doc__)
     parser.add_argument("--points", type=int, default=8192, help="the plain loop takes 20 bytes a pair")
-    count = parser.parse_args().points
-    if count < 1:
+    parser.add_argument(
+        "command",
+        nargs="?",
+        choices=["check"],
+        help="compare each function with plain TensorFlow, on each device",
+    )
+    arguments = parser.parse_args()
+    if arguments.points < 1:
         parser.error("--points must be positive")
+    if arguments.command is None:
+        _demonstrate(arguments.points)
+        return
+    from loopgrad.keras import _selfcheck  # The demo needs no Keras.
+
+    if not check(cases.CASES | _selfcheck.CASES, loopgrad.__version__):
+        sys.exit(1)
+
+
+def _demonstrate(count: int) -> None:
     points = tf.random.stateless_normal([count, 3], seed=[0, 0])
     functions = {"tf.while_loop": _gradient(_plain), "loopgrad.reduce_loop": _gradient(_recomputed)}
     print(f"The gradient of a pairwise energy of {count:,} points\n")

@@ -18,7 +18,7 @@ from loopgrad._ir.slots import ADMITTED, LENGTH
 from loopgrad._ir.step import Step
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.schedule import MOST_STEPS
-from loopgrad._runtime import admission
+from loopgrad._runtime import admission, placement
 from loopgrad._runtime.bind import watched
 from loopgrad._runtime.operands import commit
 from loopgrad._tracing import reader
@@ -124,7 +124,7 @@ def run(loop: Loop, inputs: Values, notes: Sequence[str] = ()) -> Values:
     if not tf.executing_eagerly():
         inputs |= _admission(loop, inputs)
         tf.no_op().loopgrad_site = CallSite(loop, inputs, notes)
-    with loop.traced[0].captures.waiting():
+    with loop.traced[0].captures.waiting(), placement.scope_for(loop.traced[0].step):
         return commit(loop.traced, inputs, loop(inputs))
 
 

@@ -1,4 +1,4 @@
-"""Makes XLA's CPU code compute once a tensor that is compared with its own maximum or minimum.
+"""Makes XLA compute once a tensor that is compared with its own maximum or minimum.
 
 The gradient of `reduce_max(x)` goes to where `x` equals the result. XLA may compute `x` again for that
 comparison and round it differently. Then no entry wins, and the gradient is NaN.

@@ -42,7 +42,7 @@ PASSES = (
     Pass(assertions.deferred, Mode.CHECKED),
     Pass(pieces.grouped, Mode.IN_PIECES),
     Pass(views.copied, Mode.GRAPH, unless=Mode.XLA),
-    Pass(extremes.pinned, Mode.XLA, cpu_only=True),
+    Pass(extremes.pinned, Mode.XLA),
     Pass(portable_draws.expanded, Mode.COMPILED),
     Pass(isolated_draws.isolated, Mode.XLA),
     Pass(repairs.repaired, Mode.COMPILED),

@@ -12,6 +12,7 @@ from loopgrad._ir.program import Program
 from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.target import Target
+from loopgrad._runtime import placement
 from loopgrad._runtime.bind import bind
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import kernel_for
@@ -69,7 +70,7 @@ def compute(traced: TracedStep, inputs: Values, name: str) -> Results:
     """The step's results, with no gradient."""
     engine, operands = Application(traced.step), Operands(inputs)
     request = Request(leader=Mode.XLA if traced.trace.xla else None)
-    with traced.captures.waiting():
+    with traced.captures.waiting(), placement.scope_for(traced.step):
         return kernel_for(Plan.of(engine, operands, Target.current(), request, name, engine.repeats))(
             operands
         )
@@ -82,9 +83,9 @@ def apply(traced: TracedStep, inputs: Values, name: str) -> Values:
         return pulled_back(traced, inputs | kept.logs | kept.outputs, cotangents, wanted, name)
 
     step, inputs = traced.step, traced.complete(inputs)
-    results = bind(
-        inputs, compute(traced, inputs, name), step.outputs, backward, kept=step.kept, gradient=step.gradient
-    )
+    with placement.scope_for(step):
+        results = compute(traced, inputs, name)
+        results = bind(inputs, results, step.outputs, backward, kept=step.kept, gradient=step.gradient)
     return commit([traced], inputs, results)
 
 

@@ -96,7 +96,8 @@ def _attended(
         return call(query, key, value, masks, seed=seed), None
     order = [*(axis for axis in range(rank - 2) if axis not in axes), *sorted(axes), rank - 2, rank - 1]
     moved = [tf.transpose(tensor, order) for tensor in (query, key, value)]
-    output = call(*(_as_sequence(tensor, len(axes)) for tensor in moved), {}, seed=seed)
+    query, key, value = (_as_sequence(tensor, len(axes)) for tensor in moved)
+    output = call(query, key, value, {}, seed=seed)
     output = tf.reshape(output, [*shape_of(moved[0])[:-1], value.shape[-1]])
     return tf.transpose(output, [order.index(axis) for axis in range(rank)]), None
 

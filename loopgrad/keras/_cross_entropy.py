@@ -96,7 +96,7 @@ class LinearCrossEntropy(keras.Layer):
     ) -> Any:
         is_tied, dtype = self.embedding is not None, self.compute_dtype
         hidden = tf.cast(hidden, dtype)
-        kernel = keras.ops.cast(self.embedding.embeddings if is_tied else self.kernel, dtype)
+        kernel = keras.ops.cast(self.kernel if self.embedding is None else self.embedding.embeddings, dtype)
         bias = None if self.bias is None else keras.ops.cast(self.bias, dtype)
         if labels is None:
             logits = tf.einsum("...w,cw->...c" if is_tied else "...w,wc->...c", hidden, kernel)

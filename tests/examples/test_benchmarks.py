@@ -124,11 +124,11 @@ def invented(case):
 
 
 def test_the_report_is_whole(tmp_path):
-    page = Path(shutil.copy(report.DOCS / "benchmarks.md", tmp_path))
+    pages = [Path(shutil.copy(page, tmp_path)) for page in report.DOCS.glob("benchmark*.md")]
     records.save([invented(case) for case in cases("full") + cases("x10")], tmp_path / "run.json")
     report.main([str(tmp_path / "run.json"), "--docs", str(tmp_path)])
 
-    text = page.read_text()
+    text = "".join(page.read_text() for page in pages)
     blocks = dict(re.findall(r"<!-- begin (\w+) -->(.*?)<!-- end", text, re.DOTALL))
     assert blocks.keys() == {"machine", *tables.TABLES}
     assert all("| --- |" in blocks[name] for name in tables.TABLES)

@@ -70,3 +70,13 @@ def test_a_kernel_method_on_the_digits_reaches_the_dense_result():
     dense, looped = (digits.fit(mean, examples=100, updates=15) for mean in digits.MEANS.values())
     assert looped["loss"] == pytest.approx(dense["loss"], rel=1e-7)
     assert looped["held-out accuracy"] == dense["held-out accuracy"] > 0.7
+
+
+def test_the_reference_has_every_public_name():
+    modules = {"keras": loopgrad.keras, "losses": loopgrad.losses}
+    names = {
+        *loopgrad.__all__,
+        *(f"{name}.{each}" for name, module in modules.items() for each in module.__all__),
+    }
+    listed = re.findall(r"^::: loopgrad\.(.*)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    assert set(listed) == names - modules.keys()

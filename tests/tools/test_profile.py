@@ -218,3 +218,10 @@ def test_gpu_peak_is_above_the_start_and_forgets_earlier_calls():
 def test_every_gpu_is_reported():
     names = {f"GPU:{i}" for i in range(len(tf.config.list_logical_devices("GPU")))}
     assert names <= set(profile(int).peak_device_bytes)
+
+
+def test_a_preloaded_allocator_gets_a_caveat(monkeypatch):
+    found = profile(lambda: None)
+    assert "preloaded" not in str(found)
+    monkeypatch.setenv("LD_PRELOAD", "libtcmalloc.so.4")
+    assert "preloaded" in str(found)

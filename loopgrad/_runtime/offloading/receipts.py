@@ -24,9 +24,9 @@ from loopgrad._ir.ops import RECEIPT
 from loopgrad._planning.offload import Offload
 from loopgrad._runtime.offloading import files
 from loopgrad._runtime.offloading.files import File
+from loopgrad._runtime.placement import HOST
 from loopgrad._tracing.reader import KERNEL_PREFIX
 
-HOST = "/device:CPU:0"
 _logger = logging.getLogger("loopgrad")
 _numbers = itertools.count(1)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import os
 import reprlib
 import threading
 import time
@@ -66,6 +67,8 @@ class Profile(Report):
         rows = [("time", format_seconds(self.seconds), "wall clock")]
         rows += [(f"{place} peak", format_bytes(peak), self.methods[place]) for place, peak in peaks.items()]
         notes = [] if self.peak_device_bytes else ["No device reports its memory."]
+        if "malloc" in os.environ.get("LD_PRELOAD", ""):
+            notes.append("The preloaded allocator keeps pages from earlier calls, which are not counted.")
         return [Table(("measure", "value", "method"), rows, align="<>", notes=notes)]
 
 
