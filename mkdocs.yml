@@ -8,6 +8,8 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
+      # As GitHub makes them, so that one link serves both.
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
 plugins:
   - search
   - mkdocstrings:

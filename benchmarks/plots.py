@@ -26,7 +26,7 @@ _SHOWN = {
     "while-xla": "with XLA",
     "jax-checkpoint": "jax.checkpoint",
     "equinox-64": "Equinox",
-    "torch": "PyTorch checkpoint",
+    "torch": "PyTorch",
     DEFAULT: "loopgrad",
 }
 
@@ -40,7 +40,7 @@ def _panel(axes: Axes, workload: str, records: dict[str, Record]) -> None:
         point = records[name].seconds, max(records[name].working_bytes, RESOLUTION_BYTES) / 1e6
         colour, is_ours = _COLOURS[_library(CONTENDERS[name])], name == DEFAULT
         axes.scatter(*point, c=colour, marker="*" if is_ours else "o", s=260 if is_ours else 45, zorder=2)
-        height = 8 if name.startswith("while") else -16
+        height = 10 if name in ("while", DEFAULT) else -16
         axes.annotate(
             _SHOWN[name], point, (0, height), textcoords="offset points", ha="center", c=colour, size=9
         )

@@ -27,9 +27,10 @@ def linear_cross_entropy(
 ) -> tf.Tensor:
     """The sparse cross-entropy of `hidden @ kernel + bias`, holding the logits of a few tokens at a time.
 
-    >>> loss = loopgrad.losses.linear_cross_entropy(tf.ones([3, 2]), tf.zeros([2, 10]), [4, 0, 9])
-    >>> round(float(tf.exp(loss)), 3)
-    10.0
+    Examples:
+      >>> loss = loopgrad.losses.linear_cross_entropy(tf.ones([3, 2]), tf.zeros([2, 10]), [4, 0, 9])
+      >>> round(float(tf.exp(loss)), 3)
+      10.0
 
     Args:
       hidden: Floats of shape `[..., width]`. Tokens that its Keras mask hides are ignored.

@@ -42,9 +42,10 @@ def attention(
 ) -> tf.Tensor:
     """`keras.ops.dot_product_attention`, holding one block of the scores at a time.
 
-    >>> x = tf.ones([2, 1000, 4, 16])
-    >>> loopgrad.attention(x, x, x, is_causal=True).shape
-    TensorShape([2, 1000, 4, 16])
+    Examples:
+      >>> x = tf.ones([2, 1000, 4, 16])
+      >>> loopgrad.attention(x, x, x, is_causal=True).shape
+      TensorShape([2, 1000, 4, 16])
 
     Args:
       query: `[batch, queries, heads, size]`.

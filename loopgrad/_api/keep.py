@@ -14,11 +14,12 @@ Nest = TypeVar("Nest")
 def keep(tensors: Nest) -> Nest:
     """Have a loop's body, or a function under `recompute`, store these tensors and not compute them again.
 
-    >>> def step(x, a):
-    ...     return tf.tanh(loopgrad.keep(tf.linalg.solve(a, x))), None
-    >>> report = loopgrad.explain(lambda a: loopgrad.scan(step, tf.ones([4, 1]), a), tf.ones([100, 4, 4]))
-    >>> report.loops[0].kept_bytes
-    1600
+    Examples:
+      >>> def step(x, a):
+      ...     return tf.tanh(loopgrad.keep(tf.linalg.solve(a, x))), None
+      >>> report = loopgrad.explain(lambda a: loopgrad.scan(step, tf.ones([4, 1]), a), tf.ones([100, 4, 4]))
+      >>> report.loops[0].kept_bytes
+      1600
 
     Use what it returns, which is the same nest. Gradients flow through it. Elsewhere it does nothing.
     """

@@ -81,9 +81,10 @@ class Explanation(Report):
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     """Trace `fn(*args)` and describe every loop in it, TensorFlow's own too. The graph does not run.
 
-    >>> report = loopgrad.explain(lambda x: loopgrad.reduce_loop(tf.sin, x, chunk_size=10), tf.ones([100]))
-    >>> report.loops[0].steps
-    10
+    Examples:
+      >>> report = loopgrad.explain(lambda x: loopgrad.reduce_loop(tf.sin, x, chunk_size=10), tf.ones([100]))
+      >>> report.loops[0].steps
+      10
 
     `fn` need not take the gradient. If it does not, every floating-point input of a loop is taken to need
     one. An argument may be a `tf.TensorSpec`.

@@ -124,9 +124,10 @@ def spare_scores(layer: Any, jit_compile: bool | str) -> bool:
 class MultiHeadAttention(keras.layers.MultiHeadAttention):
     """`keras.layers.MultiHeadAttention` in memory that is linear in the length.
 
-    >>> x = tf.ones([2, 1000, 32])
-    >>> loopgrad.keras.MultiHeadAttention(num_heads=4, key_dim=8)(x, x, use_causal_mask=True).shape
-    TensorShape([2, 1000, 32])
+    Examples:
+      >>> x = tf.ones([2, 1000, 32])
+      >>> loopgrad.keras.MultiHeadAttention(num_heads=4, key_dim=8)(x, x, use_causal_mask=True).shape
+      TensorShape([2, 1000, 32])
 
     Its arguments, masks, weights and weights files are the stock layer's. It builds the scores only if they
     are asked for, or if it is given a mask on an input that has more than three axes.

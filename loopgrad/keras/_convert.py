@@ -34,10 +34,11 @@ def convert(
     Its `MultiHeadAttention` and `GroupQueryAttention` layers also stop building their scores. If it has
     such layers, they and its norms are also recomputed.
 
-    >>> import keras
-    >>> model = loopgrad.keras.convert(keras.Sequential([keras.Input([None, 3]), keras.layers.LSTM(8)]))
-    >>> model(tf.ones([2, 100, 3])).shape
-    TensorShape([2, 8])
+    Examples:
+      >>> import keras
+      >>> model = loopgrad.keras.convert(keras.Sequential([keras.Input([None, 3]), keras.layers.LSTM(8)]))
+      >>> model(tf.ones([2, 100, 3])).shape
+      TensorShape([2, 8])
 
     It returns the model or layer that it was given. Weights, config and saved files stay Keras's own, so a
     model that has been loaded or cloned is not converted. The options are those of `loopgrad.convert`.

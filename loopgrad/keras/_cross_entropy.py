@@ -24,9 +24,10 @@ class LinearCrossEntropy(keras.Layer):
     `layer(hidden, labels, sample_weight=None)` adds the loss to the model's, tracks `accuracy`, and returns
     the loss. `layer(hidden)` returns the logits.
 
-    >>> head = loopgrad.keras.LinearCrossEntropy(10, kernel_initializer="zeros")
-    >>> round(float(tf.exp(head(tf.ones([3, 2]), tf.constant([4, 0, 9])))), 3), head(tf.ones([3, 2])).shape
-    (10.0, TensorShape([3, 10]))
+    Examples:
+      >>> head = loopgrad.keras.LinearCrossEntropy(10, kernel_initializer="zeros")
+      >>> round(float(tf.exp(head(tf.ones([3, 2]), tf.constant([4, 0, 9])))), 3), head(tf.ones([3, 2])).shape
+      (10.0, TensorShape([3, 10]))
 
     Args:
       classes: The number of classes.

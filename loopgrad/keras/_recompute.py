@@ -45,10 +45,11 @@ class Recompute(keras.layers.Wrapper):
     It is called as `layer` is. Dropout draws the same masks in both passes, and batch statistics and
     the layer's losses count once.
 
-    >>> import keras
-    >>> block = keras.Sequential([keras.layers.Dense(64, activation="gelu"), keras.layers.Dense(3)])
-    >>> loopgrad.keras.Recompute(block)(tf.ones([2, 3])).shape
-    TensorShape([2, 3])
+    Examples:
+      >>> import keras
+      >>> block = keras.Sequential([keras.layers.Dense(64, activation="gelu"), keras.layers.Dense(3)])
+      >>> loopgrad.keras.Recompute(block)(tf.ones([2, 3])).shape
+      TensorShape([2, 3])
 
     Args:
       layer: Any layer or model, built or not.

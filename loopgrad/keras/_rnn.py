@@ -16,10 +16,11 @@ from loopgrad.keras._steps import Steps
 class RNN(keras.layers.RNN):
     """`keras.layers.RNN`, storing only a few states for the gradient.
 
-    >>> import keras
-    >>> layer = loopgrad.keras.RNN(keras.layers.LSTMCell(8), checkpoints=4)
-    >>> layer(tf.ones([2, 100, 3])).shape
-    TensorShape([2, 8])
+    Examples:
+      >>> import keras
+      >>> layer = loopgrad.keras.RNN(keras.layers.LSTMCell(8), checkpoints=4)
+      >>> layer(tf.ones([2, 100, 3])).shape
+      TensorShape([2, 8])
 
     The other arguments, the weights and the results are those of `keras.layers.RNN`. `unroll` is accepted
     so that configurations carry over, but the loop is never unrolled.

@@ -38,13 +38,14 @@ def convert(
 ) -> Any:
     """`fn` as a `tf.function` in which every loop, in anyone's code, stores little for its gradient.
 
-    >>> @loopgrad.convert
-    ... def decayed(x):
-    ...     for _ in tf.range(1000):
-    ...         x = tf.sin(x)
-    ...     return x
-    >>> loopgrad.explain(decayed, tf.ones([1000])).loops[0].body_runs
-    2000
+    Examples:
+      >>> @loopgrad.convert
+      ... def decayed(x):
+      ...     for _ in tf.range(1000):
+      ...         x = tf.sin(x)
+      ...     return x
+      >>> loopgrad.explain(decayed, tf.ones([1000])).loops[0].body_runs
+      2000
 
     The tape may stand inside `fn` or outside it. It is also a decorator that takes the options.
 

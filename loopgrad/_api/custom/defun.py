@@ -24,12 +24,13 @@ def defun(
 ) -> Callable[..., Any]:
     """Bind a function and its hand-written gradient into one op, which keeps only its arguments and result.
 
-    >>> product = loopgrad.defun(lambda a, b: a * b, lambda inputs, y, dy: (dy * inputs[1], dy * inputs[0]))
-    >>> x = tf.Variable(3.0)
-    >>> with tf.GradientTape() as tape:
-    ...     y = product(x, x)
-    >>> float(tape.gradient(y, x))
-    6.0
+    Examples:
+      >>> product = loopgrad.defun(lambda a, b: a * b, lambda inputs, y, dy: (dy * inputs[1], dy * inputs[0]))
+      >>> x = tf.Variable(3.0)
+      >>> with tf.GradientTape() as tape:
+      ...     y = product(x, x)
+      >>> float(tape.gradient(y, x))
+      6.0
 
     Args:
       forward: Any TensorFlow function. Whatever needs a gradient must be an argument.

@@ -22,12 +22,13 @@ def numpy_op(
 ) -> Callable[..., Any]:
     """Make a differentiable op of two pure NumPy functions.
 
-    >>> sine = loopgrad.numpy_op(lambda x: np.sin(x), lambda inputs, y, dy: dy * np.cos(inputs[0]))
-    >>> x = tf.Variable(0.0)
-    >>> with tf.GradientTape() as tape:
-    ...     y = sine(x)
-    >>> float(tape.gradient(y, x))
-    1.0
+    Examples:
+      >>> sine = loopgrad.numpy_op(lambda x: np.sin(x), lambda inputs, y, dy: dy * np.cos(inputs[0]))
+      >>> x = tf.Variable(0.0)
+      >>> with tf.GradientTape() as tape:
+      ...     y = sine(x)
+      >>> float(tape.gradient(y, x))
+      1.0
 
     Args:
       forward: Gets an array for each tensor among its arguments, and returns a nest of arrays.

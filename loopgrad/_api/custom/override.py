@@ -23,12 +23,13 @@ _PLUMBING = {"Const", "Placeholder", "NoOp", "ReadVariableOp"}
 def override_gradients(fn: Callable[..., Any], rules: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
     """Replace the gradients of some op types inside `fn`, and nowhere else.
 
-    >>> rounded = loopgrad.override_gradients(lambda x: 3 * tf.round(x), {"Round": lambda op, grad: grad})
-    >>> x = tf.Variable(1.2)
-    >>> with tf.GradientTape() as tape:
-    ...     y = rounded(x)
-    >>> float(tape.gradient(y, x))
-    3.0
+    Examples:
+      >>> rounded = loopgrad.override_gradients(lambda x: 3 * tf.round(x), {"Round": lambda op, grad: grad})
+      >>> x = tf.Variable(1.2)
+      >>> with tf.GradientTape() as tape:
+      ...     y = rounded(x)
+      >>> float(tape.gradient(y, x))
+      3.0
 
     Args:
       fn: Any TensorFlow function.

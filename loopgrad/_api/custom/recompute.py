@@ -13,13 +13,14 @@ def recompute(fn: Callable[..., Any], *, input_signature: Any = None) -> Callabl
 
     The second run sees the same random draws and variable values, and has no effects.
 
-    >>> block = loopgrad.recompute(lambda x: tf.nn.dropout(x, 0.5))
-    >>> x = tf.ones([8])
-    >>> with tf.GradientTape() as tape:
-    ...     tape.watch(x)
-    ...     y = block(x)
-    >>> bool(tf.reduce_all(tape.gradient(y, x) == y))
-    True
+    Examples:
+      >>> block = loopgrad.recompute(lambda x: tf.nn.dropout(x, 0.5))
+      >>> x = tf.ones([8])
+      >>> with tf.GradientTape() as tape:
+      ...     tape.watch(x)
+      ...     y = block(x)
+      >>> bool(tf.reduce_all(tape.gradient(y, x) == y))
+      True
 
     Args:
       fn: Any function or layer. Its arguments and result may be nests of tensors and Python values.

@@ -36,11 +36,12 @@ def fixed_point(
 ) -> Any:
     """Iterate `z = body(z)` until it stops moving. The gradient is the implicit one, and stores no iterate.
 
-    >>> a = tf.Variable(2.0)
-    >>> with tf.GradientTape() as tape:
-    ...     root = loopgrad.fixed_point(lambda z: (z + a / z) / 2, 1.0)
-    >>> round(float(root), 4), round(float(tape.gradient(root, a)), 4)
-    (1.4142, 0.3536)
+    Examples:
+      >>> a = tf.Variable(2.0)
+      >>> with tf.GradientTape() as tape:
+      ...     root = loopgrad.fixed_point(lambda z: (z + a / z) / 2, 1.0)
+      >>> round(float(root), 4), round(float(tape.gradient(root, a)), 4)
+      (1.4142, 0.3536)
 
     Args:
       body: Takes a nest like `init`, and returns one. What it closes over gets gradients.

@@ -48,12 +48,13 @@ def reduce_loop(
 ) -> Any:
     """Reduce `body`'s results over many slices, in memory that does not grow with their number.
 
-    >>> x = tf.constant([1.0, 2.0, 3.0])
-    >>> with tf.GradientTape() as tape:
-    ...     tape.watch(x)
-    ...     total = loopgrad.reduce_loop(lambda chunk: chunk**2, x, chunk_size=2)
-    >>> float(total), tape.gradient(total, x).numpy().tolist()
-    (14.0, [2.0, 4.0, 6.0])
+    Examples:
+      >>> x = tf.constant([1.0, 2.0, 3.0])
+      >>> with tf.GradientTape() as tape:
+      ...     tape.watch(x)
+      ...     total = loopgrad.reduce_loop(lambda chunk: chunk**2, x, chunk_size=2)
+      >>> float(total), tape.gradient(total, x).numpy().tolist()
+      (14.0, [2.0, 4.0, 6.0])
 
     Args:
       body: Takes an index or a slice, and returns any nest of tensors. What it closes over gets gradients.
@@ -92,8 +93,9 @@ def map_loop(
 ) -> Any:
     """Stack `body`'s results, keeping none of its intermediate tensors for the gradient.
 
-    >>> loopgrad.map_loop(lambda i: i * i, 4).numpy().tolist()
-    [0, 1, 4, 9]
+    Examples:
+      >>> loopgrad.map_loop(lambda i: i * i, 4).numpy().tolist()
+      [0, 1, 4, 9]
 
     The arguments are those of `reduce_loop`.
     """

@@ -33,9 +33,10 @@ def scan(
 ) -> tuple[Any, Any]:
     """Carry a state through `over`, as `jax.lax.scan` does, storing only a few carries for the gradient.
 
-    >>> total, partial_sums = loopgrad.scan(lambda s, x: (s + x, s + x), 0.0, tf.constant([1.0, 2.0, 3.0]))
-    >>> float(total), partial_sums.numpy().tolist()
-    (6.0, [1.0, 3.0, 6.0])
+    Examples:
+      >>> total, partial_sums = loopgrad.scan(lambda s, x: (s + x, s + x), 0.0, tf.constant([1.0, 2.0, 3.0]))
+      >>> float(total), partial_sums.numpy().tolist()
+      (6.0, [1.0, 3.0, 6.0])
 
     Args:
       body: `body(carry, x) -> (carry, y)`. `y` is any nest, or None. What it closes over gets gradients.

@@ -40,9 +40,10 @@ def while_loop(
 ) -> Any:
     """`tf.while_loop`, storing only a few carries for the gradient.
 
-    >>> (x,) = loopgrad.while_loop(lambda x: x >= 1, lambda x: [x / 2], [10.0])
-    >>> float(x)
-    0.625
+    Examples:
+      >>> (x,) = loopgrad.while_loop(lambda x: x >= 1, lambda x: [x / 2], [10.0])
+      >>> float(x)
+      0.625
 
     The positional arguments are `tf.while_loop`'s, and the others are those of `scan`.
     `inverse(*loop_vars)` returns them all as they were before the step, counters too. Neither

@@ -84,8 +84,9 @@ def check_gradients(
     Raises:
       GradientCheckError: A gradient is wrong, or is `None` where the result does depend on the input.
 
-    >>> loopgrad.check_gradients(tf.sin, np.array([0.5, 1.0])).checks[0].verdict
-    'ok'
+    Examples:
+      >>> loopgrad.check_gradients(tf.sin, np.array([0.5, 1.0])).checks[0].verdict
+      'ok'
     """
     _validate(fn, order, rtol, atol)
     leaves, inputs, notes = select_inputs(fn, args, wrt)

@@ -79,8 +79,9 @@ def profile(fn: Callable[..., Any], *args: Any) -> Profile:
     Memory is that of the whole process, so other threads' allocations count. The high-water marks
     of TensorFlow's allocators, and on Linux that of the process, are reset.
 
-    >>> loopgrad.profile(lambda: tf.reduce_sum(tf.ones([25_000_000]))).peak_host_bytes > 90e6
-    True
+    Examples:
+      >>> loopgrad.profile(lambda: tf.reduce_sum(tf.ones([25_000_000]))).peak_host_bytes > 90e6
+      True
     """
     if not callable(fn):
         raise LoopgradTypeError(
