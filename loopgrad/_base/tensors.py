@@ -148,3 +148,8 @@ def largest(tensor: tf.Tensor) -> tf.Tensor:
     sizes = tf.abs(tf.cast(tensor, at_least_single(tensor.dtype) if is_inexact(tensor.dtype) else tf.float64))
     sizes = tf.where(tf.math.is_nan(sizes), tf.constant(float("inf"), sizes.dtype), sizes)
     return tf.cast(tf.maximum(tf.reduce_max(sizes), 0), tf.float64)
+
+
+def epsilon(dtype: tf.DType) -> float:
+    """The gap between 1 and the next number."""
+    return 2.0 ** -{tf.float64: 52, tf.float32: 23, tf.float16: 10, tf.bfloat16: 7}[dtype.real_dtype]

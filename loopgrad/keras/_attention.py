@@ -20,6 +20,7 @@ _STOCK = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
 # A subclass that has its own version of any of these may need the scores.
 _METHODS = (
     "call",
+    "_build_attention",
     "_compute_attention",
     "_compute_attention_mask",
     "_compute_causal_mask",
@@ -53,6 +54,10 @@ def _held_apart(query: Any, value: Any, **masks: Any) -> _Masks:
     return _Masks(**masks)
 
 
+def _is_unchanged(layer: Any, parent: Any) -> bool:
+    return all(getattr(type(layer), name, None) is getattr(parent, name, None) for name in _METHODS)
+
+
 def _stock(layer: Any) -> Any:
     return next(stock for stock in _STOCK if isinstance(layer, stock))
 
@@ -73,33 +78,52 @@ def _attended(
     window = getattr(layer, "_sliding_window", None) or getattr(layer, "sliding_window", None)
     reach = None if window is None else window - 1
     band, masks = Band(reach, 0 if given.use_causal_mask else reach), given.apart()
+    is_sole_mask = list(masks) == ["attention_mask"] and band == Band(None, None)
+    if stock is keras.layers.GroupQueryAttention and layer.dropout and is_sole_mask:
+        # It reaches Keras's softmax uncast, which has this rule.
+        masks = _Masks(attention_mask=tf.cast(given.attention_mask, tf.float32) > 0.5).apart()
     axes, rank = getattr(layer, "_attention_axes", (1,)), query.shape.rank
     is_sequence = rank == 4 and tuple(axes) == (1,)
     is_unmasked_grid = (
         not masks and band == Band(None, None) and axes and 0 < min(axes) <= max(axes) < rank - 2
     )
     wants_scores = return_attention_scores or getattr(layer, "_return_attention_scores", False)
-    if wants_scores or not (is_sequence or is_unmasked_grid):
+    has_stock_parts = type(layer._softmax) is keras.layers.Softmax
+    has_stock_parts &= type(layer._dropout_layer) is keras.layers.Dropout
+    if wants_scores or not has_stock_parts or not (is_sequence or is_unmasked_grid):
         mask = stock._compute_attention_mask(layer, query, value, **given._asdict())
         return stock._compute_attention(
             layer, query, key, value, mask, training, *[True] * return_attention_scores
         )
 
-    rate, seed = layer._dropout_layer.rate if training else 0, None
+    rate, seed = layer._dropout_layer.rate if training and layer.dropout else 0, None
     if rate:
         halves = keras.random.randint([2], 0, tf.int32.max, seed=layer._dropout_layer.seed_generator)
         seed = tf.bitcast(halves, tf.int64)
     options = shared_options("attention", attention, layer.name, jit_compile, None)
     # In a layer that has dropout, Keras gives zeros to a query that sees no key.
     call = Attention(options, band, dropout=float(rate), averages_unseeing=not layer.dropout)
+    scale = layer._inverse_sqrt_key_dim if stock is _STOCK[0] else layer._inverse_sqrt_head_dim
+    query, key, value = _with_one_batch_size(query, key, value)
     if is_sequence:
-        return call(query, key, value, masks, seed=seed), None
+        return call(query, key, value, masks, scale=scale, seed=seed), None
     order = [*(axis for axis in range(rank - 2) if axis not in axes), *sorted(axes), rank - 2, rank - 1]
     moved = [tf.transpose(tensor, order) for tensor in (query, key, value)]
     query, key, value = (_as_sequence(tensor, len(axes)) for tensor in moved)
-    output = call(query, key, value, {}, seed=seed)
+    output = call(query, key, value, {}, scale=scale, seed=seed)
     output = tf.reshape(output, [*shape_of(moved[0])[:-1], value.shape[-1]])
     return tf.transpose(output, [order.index(axis) for axis in range(rank)]), None
+
+
+def _with_one_batch_size(*tensors: tf.Tensor) -> list[tf.Tensor]:
+    """Keras lets one example serve a whole batch."""
+    batch = next((shape_of(tensor)[0] for tensor in tensors if tensor.shape[0] != 1), None)
+    return [
+        tf.broadcast_to(tensor, [batch, *shape_of(tensor)[1:]])
+        if tensor.shape[0] == 1 and batch is not None
+        else tensor
+        for tensor in tensors
+    ]
 
 
 def _as_sequence(tensor: tf.Tensor, attended_axes: int) -> tf.Tensor:
@@ -111,7 +135,7 @@ def _as_sequence(tensor: tf.Tensor, attended_axes: int) -> tf.Tensor:
 
 def spare_scores(layer: Any, jit_compile: bool | str) -> bool:
     """Change one of Keras's attention layers. Returns whether that could be done."""
-    if any(getattr(type(layer), name, None) is not getattr(_stock(layer), name, None) for name in _METHODS):
+    if not _is_unchanged(layer, _stock(layer)):
         return False
     if getattr(vars(layer).get("_compute_attention"), "args", ()) != (layer, jit_compile):
         # Past Keras's tracking of attributes.
@@ -137,8 +161,12 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):
         require_tensorflow("MultiHeadAttention")
         super().__init__(*args, **kwargs)
 
-    def _compute_attention_mask(self, query: Any, value: Any, **masks: Any) -> _Masks:
-        return _held_apart(query, value, **masks)
+    def _compute_attention_mask(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_unchanged(self, MultiHeadAttention):
+            return _held_apart(*args, **kwargs)
+        return super()._compute_attention_mask(*args, **kwargs)
 
     def _compute_attention(self, *args: Any, **kwargs: Any) -> Any:
-        return _attended(self, "auto", *args, **kwargs)
+        if _is_unchanged(self, MultiHeadAttention):
+            return _attended(self, "auto", *args, **kwargs)
+        return super()._compute_attention(*args, **kwargs)

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from loopgrad._api.cross_entropy import CrossEntropy
 from loopgrad._api.loops.options import positive_or_word
-from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
+from loopgrad.keras._accuracy import Accuracy
 from loopgrad.keras._backend import require_tensorflow
 
 _WEIGHT_OPTIONS = {
@@ -38,6 +39,7 @@ class LinearCrossEntropy(keras.Layer):
       reduction: How the tokens' losses become one.
       chunk_size: The number of tokens whose logits exist at once, or "auto".
       memory_limit: A bound on working memory, in bytes or as text such as "256MB".
+      metric_name: That of the accuracy. Each of several heads in a model needs its own.
       **kwargs: `Dense`'s initializers, regularizers and constraints for the kernel and the bias, and the
         arguments of `keras.Layer`.
     """
@@ -53,6 +55,7 @@ class LinearCrossEntropy(keras.Layer):
         reduction: str | None = "sum_over_batch_size",
         chunk_size: int | str = "auto",
         memory_limit: int | str | None = None,
+        metric_name: str = "accuracy",
         **kwargs: Any,
     ) -> None:
         require_tensorflow("LinearCrossEntropy")
@@ -73,7 +76,10 @@ class LinearCrossEntropy(keras.Layer):
         self._loss = CrossEntropy(
             ignore_class, label_smoothing, embedding is not None, reduction, chunk_size, memory_limit
         )
-        self.accuracy = keras.metrics.Mean(name="accuracy")
+        self.accuracy = Accuracy(name=metric_name)
+        # Which of the embeddings before it in a functional model is its own, and whether it has a copy.
+        self._embedding_position: int | None = None
+        self._has_copy = False
         self.supports_masking = True
         # Half precision would round labels that come as floats, and the sample weights.
         self.autocast = False
@@ -96,6 +102,11 @@ class LinearCrossEntropy(keras.Layer):
         self, hidden: Any, labels: Any = None, sample_weight: Any = None, hidden_mask: Any = None
     ) -> Any:
         is_tied, dtype = self.embedding is not None, self.compute_dtype
+        if getattr(self.embedding, "quantization_mode", None):
+            raise UnsupportedError(
+                "embedding is quantized, so its table is no kernel. Leave it out of quantize."
+            )
+        self.accuracy.note_call(labels is not None)
         hidden = tf.cast(hidden, dtype)
         kernel = keras.ops.cast(self.kernel if self.embedding is None else self.embedding.embeddings, dtype)
         bias = None if self.bias is None else keras.ops.cast(self.bias, dtype)
@@ -108,7 +119,23 @@ class LinearCrossEntropy(keras.Layer):
         self.accuracy.update_state(tf.math.divide_no_nan(hits, tokens), sample_weight=tokens)
         return loss
 
+    def _keep_tie(self, hidden: Any) -> None:
+        """Keras gives it a copy of the embedding when it clones a model, or loads one that nests the two."""
+        earlier, position = _embeddings_before(hidden), self._embedding_position
+        if self._has_copy and position is not None and position < len(earlier):
+            found, copy = earlier[position], self.embedding
+            if (found.input_dim, found.output_dim) == (self.classes, hidden.shape[-1]):
+                # Keras lets no built layer take another, hence past its tracking of attributes.
+                self._layers[:] = [found if layer is copy else layer for layer in self._layers]
+                vars(self)["embedding"] = found
+        self._has_copy = False
+        self._embedding_position = next(
+            (i for i, each in enumerate(earlier) if each is self.embedding), position
+        )
+
     def compute_output_spec(self, hidden: Any, labels: Any = None, *_: Any, **__: Any) -> Any:
+        if self.embedding is not None:
+            self._keep_tie(hidden)
         if labels is None:
             return keras.KerasTensor((*hidden.shape[:-1], self.classes), self.compute_dtype)
         dtype = keras.backend.result_type(self.compute_dtype, "float32")
@@ -121,7 +148,8 @@ class LinearCrossEntropy(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         options = "ignore_class", "label_smoothing", "reduction", "chunk_size", "memory_limit"
-        config = {"classes": self.classes, "use_bias": self.use_bias}
+        config = {"classes": self.classes, "use_bias": self.use_bias, "metric_name": self.accuracy.name}
+        config["embedding_position"] = self._embedding_position
         config |= {name: getattr(self._loss, name) for name in options}
         objects = {
             f"{w}_{name}": each for w, found in self._weight_options.items() for name, each in found.items()
@@ -132,4 +160,20 @@ class LinearCrossEntropy(keras.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "LinearCrossEntropy":
-        return cls(**config | {"embedding": keras.saving.deserialize_keras_object(config["embedding"])})
+        config = config | {"embedding": keras.saving.deserialize_keras_object(config["embedding"])}
+        position = config.pop("embedding_position")
+        layer = cls(**config)
+        layer._embedding_position, layer._has_copy = position, True
+        return layer
+
+
+def _embeddings_before(tensor: Any) -> list[Any]:
+    """Those in the layers that a functional model runs to make it, the nearest first."""
+    pending, layers = [tensor], {}
+    for each in pending:
+        if (history := getattr(each, "_keras_history", None)) is not None:
+            if isinstance(history.operation, keras.Layer):
+                layers |= {id(layer): layer for layer in history.operation._flatten_layers()}
+            inputs = history.operation._inbound_nodes[history.node_index].input_tensors
+            pending += [new for new in inputs if not any(new is known for known in pending)]
+    return [layer for layer in layers.values() if isinstance(layer, keras.layers.Embedding)]

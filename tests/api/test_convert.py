@@ -386,7 +386,7 @@ def test_what_explain_advises():
 
 def test_an_error_in_a_scan_leaves_the_variable_scope_as_it_was():
     def fn(xs):
-        return tf.scan(lambda h, x: h * tf.py_function(lambda x: x, [x], x.dtype)[0], xs)
+        return tf.scan(lambda h, x: h * tf.ensure_shape(tf.py_function(lambda x: x, [x], x.dtype), [2]), xs)
 
     with pytest.raises(loopgrad.LoopgradError):
         loopgrad.convert(fn, strict=True)(XS)

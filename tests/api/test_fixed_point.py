@@ -1,10 +1,12 @@
 """`fixed_point`, against many unrolled iterations and against known answers."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import MAIN_MODES, MODES, Plain, agrees, assert_close, gradient, normal, tangent
+from harness import MAIN_MODES, MODES, Plain, agrees, assert_close, gradient, graph_gradient, normal, tangent
 
 import loopgrad
 
@@ -173,3 +175,68 @@ def test_explain():
     (loop,) = loopgrad.explain(lambda x, w: layer(loopgrad, x, w, name="layer"), X, W).loops
     assert loop.name == "layer" and loop.predicted_bytes < 10**5
     assert "none of them stored" in loop.notes[0] and "GMRES" in loop.notes[0]
+
+
+@pytest.mark.parametrize("mode", MAIN_MODES)
+def test_entries_of_very_different_scales(mode):
+    def leaves(p):
+        a, b = loopgrad.fixed_point(lambda z: (0.9 * z[0] + 1e3 * p[0], 0.5 * z[1] + 1e-3 * p[1]), (0.0, 0.0))
+        return tf.stack([a / 1e3, b * 1e3])
+
+    found = MODES[mode](leaves, (tf.ones([2]),), (), 1)
+    assert_close(found, MODES["eager"](lambda p: p * [10, 2], (tf.ones([2]),), (), 1), 1e-3)
+
+
+def clouds(dtype):
+    sources, targets = (np.random.default_rng(seed).uniform(size=(n, 2)) for seed, n in enumerate([12, 10]))
+    return tf.constant(np.sum((sources[:, None] - targets) ** 2, -1), dtype)
+
+
+def unrolled(body, z):
+    return tf.while_loop(lambda i, _: i < 3000, lambda i, z: (i + 1, body(z)), (0, z))[1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "blur", "tolerance"), [(tf.float32, 0.01, 2e-3), (tf.float64, 0.005, 1e-7)]
+)
+def test_sinkhorn_in_its_scaling_form(dtype, blur, tolerance):
+    def loss(solve, cost):
+        kernel = tf.exp(-cost / blur)
+
+        def scaled(z):
+            u = 1 / 12 / tf.reduce_sum(kernel * z[1], 1, keepdims=True)
+            return u, 1 / 10 / tf.reduce_sum(kernel * u, 0, keepdims=True)
+
+        u, v = solve(scaled, (tf.ones_like(cost[:, :1]), tf.ones_like(cost[:1])))
+        return tf.reduce_sum(u * kernel * v * cost)
+
+    solve = functools.partial(loopgrad.fixed_point, maximum_iterations=5000)
+    expected = graph_gradient(functools.partial(loss, unrolled), clouds(tf.float64))
+    found = gradient(functools.partial(loss, solve), clouds(dtype))
+    assert np.abs(found.numpy() - expected).max() < tolerance * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float64])
+def test_a_loss_that_is_stationary_in_the_solution(dtype):
+    def dual(solve, cost):
+        def across(g):
+            return -tf.reduce_logsumexp(g - 5 * cost, 1, keepdims=True) + np.log(10)
+
+        g = solve(lambda g: -tf.reduce_logsumexp(across(g) - 5 * cost, 0) + np.log(12), 0 * cost[0])
+        return tf.reduce_mean(across(g)) + tf.reduce_mean(g)
+
+    expected = graph_gradient(functools.partial(dual, unrolled), clouds(tf.float64))
+    assert_close(gradient(functools.partial(dual, loopgrad.fixed_point), clouds(dtype)), expected, 1e-5)
+
+
+@pytest.mark.parametrize("body", [lambda z: z * z + 1, lambda z: 2 * z, lambda z: 2 * z - 9, tf.exp])
+def test_an_overflow_is_no_solution(body):
+    with pytest.raises(loopgrad.ConvergenceError):
+        loopgrad.fixed_point(body, 2.0)
+
+
+def test_masks_in_log_space_and_no_entries():
+    assert_close(
+        loopgrad.fixed_point(lambda z: z / 2 + [1, -np.inf], tf.zeros([2])), tf.constant([2, -np.inf]), 1e-4
+    )
+    assert gradient(lambda x: loopgrad.fixed_point(lambda z: z / 2 + x, x), X[:0]).shape == [0, 3]

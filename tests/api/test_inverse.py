@@ -230,3 +230,27 @@ def test_memory_is_level_in_the_length():
     assert "with 5 anchors" in explained(100, checkpoints=5).notes[0]
     with pytest.raises(loopgrad.LoopgradError, match="with its inverse"):
         explained(100, memory_limit=1000)
+
+
+def test_a_drift_counts_against_how_far_a_leaf_moves():
+    xs = tf.constant([0] * 5 + [0.2] + [0] * 40 + [-0.2] + [0] * 5)
+
+    def loss(k, inverse):
+        return tf.reduce_sum(
+            loopgrad.scan(lambda c, x: (c + x, k * (c - 300) ** 2), 300.0, xs, inverse=inverse)[1]
+        )
+
+    assert_close(gradient(lambda k: loss(k, lambda c, x: c - x), tf.ones([])), 1.64, 1e-3)
+    with pytest.raises(loopgrad.LoopgradError, match="drift"):
+        gradient(lambda k: loss(k, lambda c, x: c), tf.ones([]))
+
+
+def test_a_start_on_a_kink_and_a_finite_mask_are_no_drift():
+    def program(lib, x, w):
+        body, inverse = coupling(lambda q, row: row + w[0] * tf.nn.relu(q))
+        kinked = lib.scan(body, (tf.zeros_like(x[0]), tf.zeros_like(x[0])), x, inverse=inverse)[1]
+        start = tf.constant([0, 0, tf.float64.min], tf.float64)
+        masked = lib.scan(lambda c, row: (c + row, tf.exp(c)), start, x, inverse=lambda c, row: c - row)[1]
+        return kinked, masked
+
+    agrees(program, X, W)

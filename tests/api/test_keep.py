@@ -181,3 +181,20 @@ def test_explain_and_a_limit_count_it():
         report(loopgrad.keep, memory_limit="1MB")
     with pytest.raises(loopgrad.LoopgradError, match="cannot count"):
         report(loopgrad.keep, tf.Variable(9), memory_limit="1MB")
+
+
+@pytest.mark.parametrize("options", [{}, {"checkpoints": 3}, {"jit_compile": True}], ids=str)
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_the_jacobian_of_a_carry_that_is_not_computed_from_the_last(is_kept, options):
+    def jacobian(lib):
+        def body(h, row):
+            return lib.keep(tf.tanh(h * w + row)) if is_kept else tf.tanh(row * w), h * h
+
+        w = normal(3)
+        with tf.GradientTape() as tape:
+            tape.watch(w)
+            ys = lib.scan(body, normal(3, seed=1), normal(7, 3), **options)[1]
+        return tape.jacobian(ys, w)
+
+    with thresholds_of(AS_IF_LARGE):
+        assert_close(jacobian(loopgrad), jacobian(Plain))

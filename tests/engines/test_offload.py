@@ -350,3 +350,10 @@ def test_keras_layers_train_to_the_stock_weights(tmp_path, caplog):
 def test_host_checkpoints_leave_the_loops_device():
     with started("engines/offload_devices.py", "") as process:
         assert process.communicate(timeout=600)[0].endswith("Passed.\n")
+
+
+def test_a_call_with_no_gradient_needs_no_room(tmp_path):
+    def huge(u):
+        return loopgrad.scan(lambda h, _: (tf.sin(h), None), u, 10**9, offload=tmp_path)[0]
+
+    assert tf.function(huge).get_concrete_function(tf.TensorSpec([2000, 2000])).output_shapes == [2000, 2000]

@@ -133,14 +133,29 @@ def test_in_recompute():
     )
 
 
-def test_a_subclass_with_its_own_softmax_is_left():
-    class Sharp(keras.layers.MultiHeadAttention):
-        def _masked_softmax(self, scores, attention_mask=None):
-            return super()._masked_softmax(5 * scores, attention_mask)
+@pytest.mark.parametrize("parent", [keras.layers.MultiHeadAttention, loopgrad.keras.MultiHeadAttention])
+@pytest.mark.parametrize("change", ["softmax", "scale"])
+def test_a_subclass_keeps_its_meaning(parent, change):
+    def changed(parent):
+        class Sharp(parent):
+            def _masked_softmax(self, scores, attention_mask=None):
+                return super()._masked_softmax(5 * scores, attention_mask)
 
-    layer = Sharp(2, 3, dropout=0.1)
-    expected = layer(X, Y)
-    assert_close(loopgrad.keras.convert(layer)(X, Y), expected)
+        keras.utils.set_random_seed(0)
+        layer = (Sharp if change == "softmax" else parent)(2, 3, dropout=0.1)
+        layer._inverse_sqrt_key_dim = 2.0
+        return layer
+
+    expected = changed(keras.layers.MultiHeadAttention)(X, Y)
+    assert_close(loopgrad.keras.convert(changed(parent))(X, Y), expected, 1e-5)
+
+
+def test_one_memory_for_the_batch_and_a_mask_of_signs():
+    stock, ours = pair("converted", dropout=0.1)
+    assert_close(results(ours, X, Y[:1]), results(stock, X, Y[:1]), 1e-4)
+    stock, ours = pair("grouped", dropout=0.1)
+    signs = tf.sign(normal(2, 7, 5, dtype=np.float32))
+    assert_close(results(ours, attention_mask=signs), results(stock, attention_mask=signs), 1e-4)
 
 
 def test_norms_and_projections_are_recomputed():

@@ -96,3 +96,33 @@ def test_a_file_keeps_the_options_and_the_tie(is_tied, tmp_path):
 def test_bad_arguments(options, words):
     with pytest.raises(loopgrad.LoopgradError, match=words):
         loopgrad.keras.LinearCrossEntropy(**{"classes": 5} | options)(tf.ones([2, 3]))
+
+
+def test_the_model_of_the_logits_reports_its_own_accuracy():
+    training, predicting = models()
+    training.compile("sgd")
+    training.fit([TOKENS, LABELS], verbose=0)
+    predicting.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True), metrics=["accuracy"])
+    best = predicting.predict(TOKENS, verbose=0).argmax(-1)
+    assert predicting.evaluate(TOKENS, best, verbose=0, return_dict=True)["accuracy"] == pytest.approx(1)
+    assert training.evaluate([TOKENS, best], verbose=0, return_dict=True)["accuracy"] == 1
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_tie_survives_cloning_and_nesting(is_nested, tmp_path):
+    tokens, embedding = keras.Input([None], dtype="int32"), keras.layers.Embedding(5, 4)
+    backbone = keras.Sequential([embedding, keras.layers.Dense(4)]) if is_nested else embedding
+    model = keras.Model(tokens, loopgrad.keras.LinearCrossEntropy(5, embedding=embedding)(backbone(tokens)))
+    model.save(tmp_path / "model.keras")
+    clone = keras.models.clone_model(model)
+    clone.set_weights(model.get_weights())
+    for other in clone, keras.saving.load_model(tmp_path / "model.keras"):
+        assert len(other.weights) == len(model.weights)
+        assert_close(other(TOKENS), model(TOKENS))
+
+
+def test_a_quantized_embedding_is_refused():
+    _, model = models(is_tied=True)
+    model.get_layer("head").embedding.quantize("int8")
+    with pytest.raises(NotImplementedError, match="quantized"):
+        model(TOKENS)

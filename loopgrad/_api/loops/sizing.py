@@ -200,7 +200,8 @@ def planned_recurrence(
         return segmenting.offloaded(scheduled(schedule), inputs, schedule)
 
     def finished(schedule: Schedule) -> RecurrenceOp:
-        usable(schedule.offload, scheduled(schedule).offloaded_bytes or 0)
+        # With no tape in sight it may never write. If it does, the first checkpoint finds out.
+        usable(schedule.offload, (scheduled(schedule).offloaded_bytes or 0) if watched(everything) else 0)
         return scheduled(schedule)
 
     if options.offload:

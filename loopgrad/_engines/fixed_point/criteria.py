@@ -4,16 +4,13 @@ import dataclasses
 
 import tensorflow as tf
 
+from loopgrad._base.tensors import epsilon
+
 # The outputs of both engines besides the solution.
 CONVERGED, RESIDUAL, COUNT = "converged", "residual", "count"
 
-_EPSILONS = {tf.float64: 2.0**-52, tf.float32: 2.0**-23, tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
 # Well above what rounding moves an iterate by.
 _RTOLS = {tf.float64: 1e-12, tf.float32: 5e-6, tf.float16: 4e-3, tf.bfloat16: 2e-2}
-
-
-def epsilon(dtype: tf.DType) -> float:
-    return _EPSILONS[dtype.real_dtype]
 
 
 def default_rtol(dtype: tf.DType) -> float:

@@ -34,7 +34,7 @@ class _Cycle(NamedTuple):
     verdict: Any
 
 
-def _shapes(state: Any) -> Any:
+def shapes(state: Any) -> Any:
     return tf.nest.map_structure(lambda tensor: tensor.shape, state)
 
 
@@ -71,7 +71,7 @@ def solved(
         )
         return (Progress(solution, residual, size, old.count + taken, is_stalled, verdict),)
 
-    return repeated(proceeds, restart, (start,), _shapes((start,)))[0]
+    return repeated(proceeds, restart, (start,), shapes((start,)))[0]
 
 
 def _cycle(
@@ -111,6 +111,6 @@ def _cycle(
     basis = tf.pad((start.residual / start.norm)[None], [[0, most], [0, 0]])
     square = tf.eye(most + 1, dtype=dtype)
     first = (_Cycle(tf.constant(0), tf.constant(False), basis, square, tf.zeros_like(square), start.verdict),)
-    (last,) = repeated(lambda old: (old.size < steps) & ~old.is_over, extend, first, _shapes(first))
+    (last,) = repeated(lambda old: (old.size < steps) & ~old.is_over, extend, first, shapes(first))
     weights = tf.linalg.matvec(last.inverse, last.rotations[:, 0]) * start.norm
     return tf.linalg.matvec(last.basis, weights, transpose_a=True), last.size, last.verdict

@@ -66,10 +66,21 @@ class Iteration(Solver):
             settled.append(is_close & tf.math.is_finite(residuals[-1]))
         return functools.reduce(tf.logical_and, settled), functools.reduce(tf.maximum, residuals), now
 
-    def _has_nan(self, carries: Values, residual: tf.Tensor) -> tf.Tensor:
+    def _has_blown_up(self, old: Values, new: Values, residual: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        """Whether it has met NaN or has overflowed.
+
+        An infinity is meant if it comes before the first values have passed through all the leaves, or if a
+        moderate logarithm turns to -inf.
+        """
+
+        def is_bad(before: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
+            size = tf.abs(before)
+            is_new = tf.math.is_inf(tf.abs(after)) & tf.math.is_finite(size) & (count >= len(old))
+            is_masking = (tf.math.real(after) < 0) & (size < 1e4)
+            return tf.reduce_any(tf.not_equal(after, after) | (is_new & ~is_masking))
+
         def look() -> tf.Tensor:
-            inexact = (tensor for tensor in carries.values() if is_inexact(tensor.dtype))
-            return tf.reduce_any([False, *(tf.reduce_any(tf.not_equal(t, t)) for t in inexact)])
+            return tf.reduce_any([False, *(is_bad(old[s], t) for s, t in new.items() if is_inexact(t.dtype))])
 
         return tf.cond(tf.math.is_finite(residual), lambda: tf.constant(False), look)
 
@@ -88,7 +99,8 @@ class Iteration(Solver):
         def turn(count: tf.Tensor, _: Any, __: Any, verdict: Any, carries: Values, greatest: Values) -> Any:
             new, effects = run(carries, verdict)
             settled, residual, greatest = self._moved(carries, new, greatest)
-            residual = tf.where(self._has_nan(new, residual), tf.constant(float("nan"), tf.float64), residual)
+            has_blown_up = self._has_blown_up(carries, new, residual, count)
+            residual = tf.where(has_blown_up, tf.constant(float("nan"), tf.float64), residual)
             return count + 1, settled, residual, effects.verdict, new, greatest
 
         zero, verdict = tf.zeros([], tf.float64), emitter.first_effects([], inputs, True).verdict

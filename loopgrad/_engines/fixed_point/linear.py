@@ -1,17 +1,15 @@
 """The engine for a step that is affine in its carries, as the step of a fixed point's gradient is."""
 
 import dataclasses
-import functools
-import math
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import Values, at_least_single, largest, shape_of
+from loopgrad._base.tensors import Values, at_least_single, epsilon, largest, shape_of
 from loopgrad._emitting.emitter import Emitter
-from loopgrad._engines.fixed_point import gmres
-from loopgrad._engines.fixed_point.criteria import CONVERGED, COUNT, RESIDUAL, default_rtol, epsilon
+from loopgrad._engines.fixed_point.criteria import CONVERGED, COUNT, RESIDUAL
 from loopgrad._engines.fixed_point.iteration import Solver
+from loopgrad._engines.fixed_point.system import System
 from loopgrad._engines.loop import Workload
 from loopgrad._ir import hoisting
 from loopgrad._planning.target import Target
@@ -46,6 +44,14 @@ class _Vectors:
             for slot, like in self.like.items()
         }
 
+    def magnitudes(self, values: Values) -> tf.Tensor:
+        """For each entry, that of the number which it is a part of, or 0 if that is not finite."""
+        sizes = {slot: tf.abs(tensor) for slot, tensor in values.items()}
+        joined = self.joined(
+            {s: tf.complex(t, t) if values[s].dtype.is_complex else t for s, t in sizes.items()}
+        )
+        return tf.where(tf.math.is_finite(joined), joined, tf.zeros_like(joined))
+
     @staticmethod
     def _parts(tensor: tf.Tensor) -> list[tf.Tensor]:
         return [tf.math.real(tensor), tf.math.imag(tensor)] if tensor.dtype.is_complex else [tensor]
@@ -53,6 +59,8 @@ class _Vectors:
 
 @dataclasses.dataclass(frozen=True)
 class LinearSolve(Solver):
+    # For each carry, the input with the solution whose cotangent it is.
+    solutions: tuple[str, ...]
     basis_size: int
     # Whether no solve with a larger basis can follow.
     is_last: bool
@@ -61,7 +69,7 @@ class LinearSolve(Solver):
 
     @property
     def inputs(self) -> frozenset[str]:
-        return super().inputs.difference(self.carries)
+        return super().inputs.difference(self.carries).union(self.solutions)
 
     def workload(self, target: Target) -> Workload:
         return Workload(
@@ -76,6 +84,9 @@ class LinearSolve(Solver):
         effects = emitter.first_effects(self.steps, inputs, True)
         hoisted, after_fixed = emitter.run(fixed, inputs, effects)
         given = vectors.joined(vectors.like)
+        if given.shape == [0]:
+            figures = {CONVERGED: True, RESIDUAL: tf.zeros([], tf.float64), COUNT: 0}
+            return Results(vectors.like | tf.nest.map_structure(tf.convert_to_tensor, figures))
         # All is scaled to a cotangent of about 1, so that a tiny one loses nothing.
         scale = tf.cast(largest(given), vectors.dtype)
         scale = tf.where((scale > 0) & tf.math.is_finite(scale), scale, tf.ones_like(scale))
@@ -90,31 +101,12 @@ class LinearSolve(Solver):
 
         # The narrowest dtype that the step computes in sets the floor.
         dtype = max((t.dtype for t in vectors.like.values()), key=epsilon)
-        size, rounding = gmres.norm(constant), epsilon(dtype)
-        tolerance = max(self.criteria.rtol or default_rtol(dtype), 2 * rounding) * size
-
-        def goal(solution: tf.Tensor) -> tf.Tensor:
-            """A large solution is limited by its rounding. A huge one comes from a singular system."""
-            return tf.maximum(
-                tolerance, tf.minimum(4 * rounding * gmres.norm(solution), 3 * math.sqrt(rounding) * size)
-            )
-
-        start = gmres.Progress(
-            tf.zeros_like(constant), constant, size, tf.constant(0), tf.constant(False), after_fixed.verdict
-        )
-        linear, affine = (functools.partial(mapped, added) for added in (tf.zeros_like(constant), constant))
-        end = gmres.solved(
-            linear, affine, start, goal, self.basis_size, self.criteria.maximum_iterations, rounding
-        )
-        # Rounding leaves a singular system a little inconsistent.
-        is_near = (
-            end.is_stalled
-            & (end.norm <= 20 * default_rtol(dtype) * size)
-            & (self.is_last and rounding < 1e-6)
-        )
-        converged = ((end.norm <= goal(end.solution)) | is_near) & tf.math.is_finite(end.norm)
+        system = System(mapped, constant, dtype, self.criteria, self.basis_size)
+        sizes = vectors.magnitudes({slot: inputs[name] for slot, name in zip(self.carries, self.solutions)})
+        end = system.solved(sizes, after_fixed.verdict)
+        converged = end.is_accurate | (system.is_within_rounding(end, scale) & self.is_last)
         outputs = failures.spoilt_unless(converged, vectors.split(end.solution * scale))
-        residual = tf.cast(tf.math.divide_no_nan(end.norm, size), tf.float64)
+        residual = tf.cast(end.error, tf.float64)
         return Results(
             outputs | {CONVERGED: converged, RESIDUAL: residual, COUNT: end.count}, verdict=end.verdict
         )

@@ -32,7 +32,8 @@ _VALUE_ADVICE = (
 )
 _GRADIENT_ADVICE = (
     "of the cotangent. Raise maximum_iterations or rtol, see that the loss does not depend on a direction "
-    "which the body leaves free, and that no gradient is NaN."
+    "which the body leaves free, and that no gradient is NaN. If the loss is stationary in the solution, "
+    "as a dual objective is, put tf.stop_gradient on that."
 )
 
 
@@ -140,7 +141,9 @@ class FixedPointOp(Loop):
         small, large = choice.basis_sizes(entries, sum(map(sizes.size, specs)), target)
         is_affine = linearity.is_linear(step, pulled.step)
         first, second = (
-            LinearSolve(traced.step, names, self.solver.criteria, size, size == large, is_affine)
+            LinearSolve(
+                traced.step, names, self.solver.criteria, tuple(seeds), size, size == large, is_affine
+            )
             for size in (small, large)
         )
         return FixedPointOp((traced,), self.launcher, first, second if large > small else None)

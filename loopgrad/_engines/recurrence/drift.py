@@ -8,10 +8,14 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import Values, at_least_single, is_inexact, largest
+from loopgrad._base.tensors import Values, at_least_single, epsilon, is_inexact, largest
 
 # Relative to a leaf's size. The gradient's own relative error is about the drift.
 _TOLERANCES = {tf.float64: 1e-8, tf.float32: 1e-3, tf.float16: 3e-2, tf.bfloat16: 1e-1}
+
+
+# A trail's entry for a carry that is always 1. It is the sum of the weights.
+UNIT = "unit"
 
 
 def tolerance(dtype: tf.DType) -> float:
@@ -23,14 +27,16 @@ def _wide(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _finite(tensor: tf.Tensor) -> tf.Tensor:
-    """A carry may hold infinities that are meant, as masks in log space are."""
+    """A carry may hold masks in log space, which are infinite or nearly so."""
     if not tensor.dtype.is_floating:
         return _wide(tensor)
-    return tf.where(tf.math.is_finite(tensor), _wide(tensor), tf.zeros([], at_least_single(tensor.dtype)))
+    wide = _wide(tensor)
+    return tf.where(tf.abs(wide) < float(wide.dtype.max) / 2**20, wide, tf.zeros([], wide.dtype))
 
 
 def empty(carries: Values) -> Values:
-    return {slot: tf.zeros_like(_wide(tensor)) for slot, tensor in carries.items()}
+    trail = {slot: tf.zeros_like(_wide(tensor)) for slot, tensor in carries.items()}
+    return trail and trail | {UNIT: tf.zeros([], tf.float64)}
 
 
 def extended(trail: Values, carries: Values, position: tf.Tensor, sign: int) -> Values:
@@ -42,6 +48,7 @@ def extended(trail: Values, carries: Values, position: tf.Tensor, sign: int) -> 
     def term(tensor: tf.Tensor) -> tf.Tensor:
         return tensor * (tf.cast(weight, tensor.dtype) / 1024 if is_inexact(tensor.dtype) else weight)
 
+    carries = carries | {UNIT: tf.ones([], tf.float64)}
     return {slot: total + term(_finite(carries[slot])) for slot, total in trail.items()}
 
 
@@ -80,6 +87,21 @@ def size(tensor: tf.Tensor) -> tf.Tensor:
 def greatest(tensor: tf.Tensor) -> tf.Tensor:
     """Unlike `size`, it counts what is not finite."""
     return _measured(tf.identity, tensor)
+
+
+def scale(
+    trail: Values, slot: str, first: tf.Tensor, last: tf.Tensor, met: tf.Tensor, root: tf.Tensor
+) -> tf.Tensor:
+    """What a leaf's drift is measured against: its size, or how far it moves if that is less.
+
+    `met` is a size that it has had. `root` is that of the number of steps: a trail's terms have random
+    signs, so it grows by that.
+    """
+    whole = tf.maximum(tf.maximum(size(trail[slot]) / (2 * root), size(last)), met)
+    weight = tf.cast(trail[UNIT], trail[slot].dtype)
+    moves = _measured(lambda total, start: total - weight * _finite(start), trail[slot], first) / (2 * root)
+    rounding = 8 * epsilon(first.dtype) * root * whole
+    return tf.minimum(whole, tf.maximum(moves, distance(first, last)) + rounding / tolerance(first.dtype))
 
 
 def relative(error: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:

@@ -210,7 +210,12 @@ class BackwardGraphExecutor(GraphExecutor):
 
     def _run(self, step: Step, state: State) -> tuple[State, Values]:
         following, outputs = super()._run(step, state)
-        return following._replace(carries=following.carries | super()._lengths(following)), outputs
+        # `tape.jacobian` crashes on a loop variable that it vectorizes, and whose next value it need not.
+        tied = {
+            slot: tf.where(state.position >= 0, following.carries[slot], state.carries[slot])
+            for slot in self.recurrence.memoryless.intersection(state.carries)
+        }
+        return following._replace(carries=following.carries | tied | super()._lengths(following)), outputs
 
     def _step(self, state: State) -> State:
         return self._run(self.recurrence.plain, state)[0]

@@ -78,8 +78,12 @@ class _InvertingExecutor(BackwardGraphExecutor):
             slot: computed_once(tensor) if self.emitter.xla and tensor.dtype.is_floating else tensor
             for slot, tensor in adjoint.cotangents.items()
         }
+        # A start at exactly zero is often a start on a kink, which the slightest drift would leave.
+        probe = {
+            s: tf.where(tf.equal(t, tf.zeros_like(t)), t, found.carries[s]) for s, t in anchor.carries.items()
+        }
         strayed, _ = self.emitter.run(
-            self.pulled, self._arguments(self.pulled, found) | cotangents, found.effects
+            self.pulled, self._arguments(self.pulled, found) | probe | cotangents, found.effects
         )
         adjoint, gradients = self.reverse_step_and_outputs(adjoint, anchor)
         errors = {_drift_slot(s): drift.distance(found.carries[s], t) for s, t in anchor.carries.items()}
@@ -137,20 +141,18 @@ class InvertingPass(BackwardPass):
         return adjoint._replace(trail=trail, errors=dict.fromkeys(names, tf.zeros([], tf.float64)))
 
     def finished(self, gradients: Values, adjoint: Adjoint, operands: Operands, length: Count) -> Values:
-        errors, found = adjoint.errors, {}
-        # A trail's terms have random signs, so it grows as the root of their number.
+        errors, layout, found = adjoint.errors, operands.layout, {}
         root = tf.sqrt(tf.cast(tf.maximum(length, 1), tf.float64))
-        for slot, remainder in adjoint.trail.items():
+        for slot in self._inverse.names:
+            remainder = adjoint.trail[slot]
             if not is_inexact(remainder.dtype):
                 found[_drift_slot(slot)] = tf.maximum(
                     errors[_drift_slot(slot)], tf.minimum(drift.greatest(remainder), 1)
                 )
                 continue
-            typical = drift.size(operands.layout[_trail_slot(slot)]) / (2 * root)
-            scale = functools.reduce(
-                tf.maximum,
-                (typical, errors[f"size of {slot}"], drift.size(operands.layout[_last_slot(slot)])),
-            )
+            trail = {name: layout[_trail_slot(name)] for name in (slot, drift.UNIT)}
+            first, last = layout[_first_slot(slot)], layout[_last_slot(slot)]
+            scale = drift.scale(trail, slot, first, last, errors[f"size of {slot}"], root)
             error = tf.maximum(errors[_drift_slot(slot)], drift.greatest(remainder) / (2 * root))
             found[_drift_slot(slot)] = drift.relative(error, scale)
         effects = [tf.zeros([], tf.float64)]
@@ -182,7 +184,7 @@ class InvertingPass(BackwardPass):
         for slot, name in self._inverse.names.items():
             found, most = outputs[_drift_slot(slot)], tolerances[_drift_slot(slot)]
             bearable = (
-                f"of its size, and the gradient can bear {most:g}."
+                f"of its range, and the gradient can bear {most:g}."
                 if most
                 else "or more, and has to be exact."
             )

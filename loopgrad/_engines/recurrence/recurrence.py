@@ -9,7 +9,7 @@ import tensorflow as tf
 from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import Values
 from loopgrad._engines.accumulators.basic import Accumulator, RunningSum, Stack
-from loopgrad._ir import sizes
+from loopgrad._ir import ops, sizes
 from loopgrad._ir.slots import CONDITION, cursor_slot
 from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._planning import costs
@@ -127,6 +127,24 @@ class Recurrence:
     def plain(self) -> Step:
         """The step for recomputing carries."""
         return self.step.without_effects(self.checkpoint_specs)
+
+    @functools.cached_property
+    def memoryless(self) -> frozenset[str]:
+        """The plain tensors among the carries whose next values depend on no carry."""
+        program, specs = self.plain.program, self.step.specs
+        carried = {name for name, slot in zip(program.inputs, program.labels) if slot in self.carries}
+        for node in program.nodes:
+            if not carried.isdisjoint(node.inputs):
+                carried.update(node.outputs)
+        return frozenset(
+            slot
+            for slot, name in zip(self.plain.outputs, program.outputs)
+            if name
+            and name not in carried
+            and slot in self.carries
+            and not self.changes_shape
+            and specs[slot].dtype in ops.PLAIN
+        )
 
     @property
     def carry_bytes(self) -> int:

@@ -157,7 +157,8 @@ def _called(kernel: PythonKernel, inputs: list[tf.Tensor], dtypes: list[tf.DType
         with tf.device(HOST):
             return kernel.op(inputs, dtypes)
 
-    offload.__name__ = KERNEL_PREFIX + "offload"
+    # XLA's error gives the name, if it is handed a function that was traced before.
+    offload.__name__ = KERNEL_PREFIX + "offload_which_cannot_run_under_jit_compile"
     function = tf.function(offload, autograph=False, experimental_attributes={"_noinline": True})
     concrete = function.get_concrete_function(*(tf.TensorSpec(t.shape, t.dtype) for t in inputs))
     with tf.device(HOST):
