@@ -38,12 +38,13 @@ bench-quick: .venv/.dev
 	$(BIN)/python -m benchmarks.run --workloads energy,xent,lstm,wave --contenders while,loopgrad
 	$(BIN)/python -m benchmarks.unchanged
 
-# JAX, Equinox, Optimistix and PyTorch take part once installed: .venv/bin/pip install -e ".[peers]"
+# JAX, Equinox, Optimistix, Deepwave and PyTorch take part once installed: .venv/bin/pip install -e ".[peers]"
 bench: .venv/.dev
 	$(BIN)/pytest benchmarks/suite.py -v --benchmark-columns=min,median,max
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.everyday
 	$(BIN)/python -m benchmarks.unchanged
+	$(BIN)/python -m benchmarks.seismic
 	$(BIN)/python -m benchmarks.no_checkpoints
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.offload

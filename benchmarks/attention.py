@@ -88,7 +88,7 @@ def _attention(is_causal: bool) -> Contest:
         "loopgrad": Contender(ours),
     }
     if is_causal:
-        contenders["Eight times as long"] = Contender(partial(ours, times_as_long=8), is_resized=True)
+        contenders["Eight times as long"] = Contender(partial(ours, times_as_long=8), is_compared=False)
     return Contest(contenders, {"tokens": 4096, "heads": 4, "size": 64}, {"tokens": 9, "heads": 2, "size": 3})
 
 

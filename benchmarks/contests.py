@@ -33,8 +33,8 @@ class Contender:
     prepare: Callable[..., Prepared]
     # The package without which it is skipped.
     needs: str = "tensorflow"
-    # Whether it solves the problem at another size, so that its result is not compared.
-    is_resized: bool = False
+    # False if it solves a somewhat different problem, or one of another size.
+    is_compared: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,7 @@ def report(contest: Contest, small: bool, repeats: int) -> Table:
         baseline = baseline or found
         saving = max(baseline.working_bytes, 1e6) / max(found.working_bytes, 1e6)
         row = label, f"{found.seconds:.3f}", f"{found.working_bytes / 1e6:,.1f}", f"{found.first_seconds:.1f}"
-        if contender.is_resized:
+        if not contender.is_compared:
             rows.append((*row, "", "", ""))
         else:
             ratios = f"{found.seconds / baseline.seconds:.2f}x", f"{saving:.1f}x"

@@ -144,7 +144,7 @@ CONTESTS = {
             "tf.while_loop": Contender(partial(wave, "plain")),
             "loopgrad.scan": Contender(partial(wave, "scan")),
             "With its inverse": Contender(partial(wave, "inverse")),
-            "Ten times as long": Contender(partial(wave, "inverse", times_as_long=10), is_resized=True),
+            "Ten times as long": Contender(partial(wave, "inverse", times_as_long=10), is_compared=False),
         },
         {"length": 2048, "side": 256},
         {"length": 24, "side": 8},

@@ -41,8 +41,11 @@ def keras_lstm(lib: Any, small: bool) -> Call:
 
 
 def seismic(lib: Any, small: bool) -> Call:
+    return seismic_of(lib, *((12, 16) if small else (1500, 192)))
+
+
+def seismic_of(lib: Any, steps: int, side: int) -> Call:
     """Five-point leapfrog with a damping border, a source, a line of receivers and an assertion."""
-    steps, side = (12, 16) if small else (1500, 192)
     edge = np.minimum(np.arange(side), np.arange(side)[::-1]) / (side / 10)
     damping = tf.constant(1 - 0.05 * np.maximum(1 - np.minimum.outer(edge, edge), 0) ** 2, tf.float32)
     receivers = tf.constant([[side // 8, column] for column in range(4, side - 4, 2)])

@@ -127,7 +127,7 @@ class LinearCrossEntropy(keras.Layer):
             if (found.input_dim, found.output_dim) == (self.classes, hidden.shape[-1]):
                 # Keras lets no built layer take another, hence past its tracking of attributes.
                 self._layers[:] = [found if layer is copy else layer for layer in self._layers]
-                vars(self)["embedding"] = found
+                object.__setattr__(self, "embedding", found)
         self._has_copy = False
         self._embedding_position = next(
             (i for i, each in enumerate(earlier) if each is self.embedding), position
@@ -169,7 +169,8 @@ class LinearCrossEntropy(keras.Layer):
 
 def _embeddings_before(tensor: Any) -> list[Any]:
     """Those in the layers that a functional model runs to make it, the nearest first."""
-    pending, layers = [tensor], {}
+    layers: dict[int, Any] = {}
+    pending = [tensor]
     for each in pending:
         if (history := getattr(each, "_keras_history", None)) is not None:
             if isinstance(history.operation, keras.Layer):

@@ -38,7 +38,7 @@ def _dense() -> Any:
     return keras.layers.Dense(256, "gelu")
 
 
-CASES = {
+CASES: dict[str, Callable[[bool], Any]] = {
     "keras.RNN": functools.partial(_applied, _lstm, lambda: RNN(keras.layers.LSTMCell(64)), 1),
     "keras.convert": functools.partial(_applied, _lstm, lambda: convert(_lstm()), 1),
     "keras.Recompute": functools.partial(_applied, _dense, lambda: Recompute(_dense()), 1),

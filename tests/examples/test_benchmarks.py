@@ -20,6 +20,7 @@ from benchmarks import (
     records,
     report,
     run,
+    seismic,
     tables,
     training,
     unchanged,
@@ -158,7 +159,7 @@ def test_offloading_gives_the_same_gradient_in_less_memory(tmp_path):
     assert offloaded[-2] == default[-2] and offloaded[4] != default[4] and float(offloaded[-1]) < 1e-4
 
 
-CONTESTS = attention.CONTESTS | no_checkpoints.CONTESTS | training.CONTESTS
+CONTESTS = attention.CONTESTS | no_checkpoints.CONTESTS | seismic.CONTESTS | training.CONTESTS
 
 
 @pytest.mark.parametrize("name", CONTESTS)
@@ -167,7 +168,7 @@ def test_contenders_agree(name):
     entered = [
         contender
         for label, contender in contest.contenders.items()
-        if importlib.util.find_spec(contender.needs) and not contender.is_resized and "XLA" not in label
+        if importlib.util.find_spec(contender.needs) and contender.is_compared and "XLA" not in label
     ]
     baseline, *others = (contests.measure(contender.prepare, contest.small, 1) for contender in entered)
     assert others and all(contests.error(found, baseline) < 1e-2 for found in others)
