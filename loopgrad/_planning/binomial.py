@@ -38,11 +38,13 @@ def stride(executor: Executor, steps: Int, snapshots: Int) -> Int:
     min(beta(s, r - 1), n - beta(s - 1, r - 1)), and beta(s - 1, r - 1) = beta(s, r - 1) - beta(s, r - 2).
     """
     n, s = executor.wide(steps), executor.wide(snapshots)
+    # Beside large tensors, TensorFlow makes a variable of a sum of three terms, which fails in nested loops.
+    more = s + 1
     _, before, last, _ = executor.loop(
         # With one snapshot the search would take n turns, and the answer is known.
         lambda r, before, last, reach: (reach < n) & (s > 1),
-        lambda r, before, last, reach: (r + 1, last, reach, reach * (s + r + 1) // (r + 1)),
-        (executor.wide(1), executor.wide(0), executor.wide(1), s + 1),
+        lambda r, before, last, reach: (r + 1, last, reach, reach * (more + r) // (r + 1)),
+        (executor.wide(1), executor.wide(0), executor.wide(1), more),
     )
     return executor.narrow(executor.where(s > 1, executor.minimum(last, n - last + before), n - 1))
 

@@ -83,7 +83,7 @@ def equal_share(limit: int, needs: list[int]) -> int:
 def slow_length(schedule: Schedule, length: choice.Length, target: Target) -> int | None:
     """The loop's length, or a modest one that it may have, if the schedule then runs the body too often."""
     steps = length.exact or min(length.most or target.assumed_slow_length, target.assumed_slow_length)
-    return steps if expected_runs(schedule, steps) > target.slow_repeats * steps else None
+    return steps if steps + expected_runs(schedule, steps) > target.slow_repeats * steps else None
 
 
 def expected_runs(schedule: Schedule, steps: int) -> int:

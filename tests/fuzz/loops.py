@@ -176,7 +176,7 @@ def _recompute(lib, program, xs, init, body):
 
     if is_fixed_point(program):
         carries = lib.fixed_point(untouched(contraction), [tf.cos(first) for first in init])
-        return [*carries, *body(carries, given)[1]]
+        return [*carries, *lib.recompute(untouched(body))(carries, given)[1]]
     carries, outputs = lib.recompute(untouched(body))(init, given=given)
     return [*carries, *outputs]
 

@@ -238,4 +238,5 @@ def test_control_flow_and_draws(name, monkeypatch):
 def test_no_op_of_the_table_goes_untested():
     # Stand-ins for a branch's unused values, which hold no number.
     empty = {"FakeParam", "OptionalHasValue"}
-    assert set(COMPILED) - empty == {*CASES, *" ".join(IN_BODIES.values()).split()}
+    # These two are loopgrad's own, and are never written. test_keep.py compiles them.
+    assert set(COMPILED) - empty - {"Keep", "Kept"} == {*CASES, *" ".join(IN_BODIES.values()).split()}

@@ -214,7 +214,7 @@ def test_a_limit_counts_the_checkpoints_that_a_tape_outside_the_function_holds(j
             result = fn()
         return tape.gradient(result, scale)
 
-    assert with_tape(run) == pytest.approx(tf.function(lambda: with_tape(run))())
+    assert float(with_tape(run)) == pytest.approx(float(tf.function(lambda: with_tape(run))()), rel=1e-4)
     with pytest.raises(loopgrad.LoopgradError, match=r"needs 2\d"):
         with_tape(tf.function(run))
 

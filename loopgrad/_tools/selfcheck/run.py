@@ -37,8 +37,10 @@ def _run(function: Function) -> _Run:
             y = function(x, w / 25)
         return [y, *tape.gradient(y, [x, w], tf.random.stateless_normal(tf.shape(y), [0, 0]))]
 
+    concrete = differentiated.get_concrete_function(x, w)
+
     def call() -> list[np.ndarray]:
-        return [tf.convert_to_tensor(tensor).numpy() for tensor in differentiated(x, w)]
+        return [tf.convert_to_tensor(tensor).numpy() for tensor in concrete(x, w)]
 
     call()
     start, arrays = time.perf_counter(), call()
