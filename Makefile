@@ -9,8 +9,12 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 demo: .venv/.base
 	$(BIN)/python -m loopgrad
 
+# In three parts, because a process keeps the memory of all that XLA has compiled in it.
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 test: .venv/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) tests/api tests/engines
+	$(PYTEST) tests/conformance tests/runtime
+	$(PYTEST) $(addprefix --ignore tests/,api engines conformance runtime)
 
 # The conformance suite, and the values of the rewrites for XLA, on the oldest supported TensorFlow.
 test-oldest: .venv-oldest/.ready
