@@ -5,6 +5,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import time
 
 import numpy as np
 import tensorflow as tf
@@ -262,6 +263,14 @@ def started(script, argument, **environment):
     finally:
         process.kill()
         process.communicate()
+
+
+def eventually(condition):
+    """Whether it comes true. A thread of TensorFlow's may drop a tensor just after the call has returned."""
+    deadline = time.monotonic() + 10
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return condition()
 
 
 def gradient(fn, *args):

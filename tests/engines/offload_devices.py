@@ -8,7 +8,7 @@ if __name__ == "__main__":
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
-    from harness import AS_IF_LARGE, Plain, assert_close, normal, taped
+    from harness import AS_IF_LARGE, Plain, assert_close, eventually, normal, taped
 
     import loopgrad
     from loopgrad._planning.target import thresholds_of
@@ -27,6 +27,6 @@ if __name__ == "__main__":
             assert held and all(tensor.backing_device.endswith("CPU:0") for tensor in held)
             for tensor in result, tape.gradient(result, w):
                 assert tensor.backing_device.endswith("CPU:1"), tensor.backing_device
-            assert not receipts._alive
+            assert eventually(lambda: not receipts._alive)
             assert_close(taped(call)(w), taped(functools.partial(run, Plain))(w))
     print("Passed.")

@@ -13,7 +13,18 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, Plain, agrees, assert_close, gradient, normal, started, tangent, taped
+from harness import (
+    AS_IF_LARGE,
+    Plain,
+    agrees,
+    assert_close,
+    eventually,
+    gradient,
+    normal,
+    started,
+    tangent,
+    taped,
+)
 
 import loopgrad
 from loopgrad._planning.target import Target, thresholds_of
@@ -75,7 +86,7 @@ def files_in(directory):
 def test_derivatives(program, mode, order, options, tmp_path):
     agrees(functools.partial(program, **{"offload": tmp_path} | options), *ARGS, mode=mode, order=order)
     gc.collect()
-    assert not list(tmp_path.iterdir())
+    assert eventually(lambda: not list(tmp_path.iterdir()))
 
 
 @pytest.mark.parametrize("jit_compile", ["auto", False])
@@ -173,7 +184,7 @@ def test_a_function_leaves_no_files_and_writes_none_without_a_gradient(tmp_path,
         run(*ARGS), tf.function(run)(*ARGS)
         assert not caplog.messages
         tf.function(taped(run))(*ARGS)
-    assert not list(tmp_path.iterdir())
+    assert eventually(lambda: not list(tmp_path.iterdir()))
     progress = [message.partition(" in ")[0] for message in caplog.messages]
     assert progress == [
         f"{verb} checkpoint {i} of 4"
@@ -225,7 +236,7 @@ def test_a_damaged_file_is_an_error_that_names_it(words, tmp_path):
     DAMAGE[words](path := files_in(tmp_path)[1])
     with pytest.raises(tf.errors.OpError, match=f"{path}: .*{words}"):
         tape.gradient(loss, ARGS[1])
-    assert not list(tmp_path.iterdir())
+    assert eventually(lambda: not list(tmp_path.iterdir()))
 
 
 def test_a_full_disk_is_an_error_that_names_the_file(tmp_path, monkeypatch):
@@ -237,7 +248,7 @@ def test_a_full_disk_is_an_error_that_names_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "open", full, raising=False)
     with pytest.raises(tf.errors.OpError, match=f"cannot write the checkpoint {tmp_path}.*No space"):
         recorded(tmp_path)
-    assert not list(tmp_path.iterdir())
+    assert eventually(lambda: not list(tmp_path.iterdir()))
 
 
 def test_an_unusable_directory_is_refused_before_any_work(tmp_path, monkeypatch):
