@@ -30,7 +30,13 @@ def wave(trait: str, lib: Any, small: bool) -> Call:
                 tf.debugging.assert_less(tf.reduce_max(tf.abs(u)), 1e6, "The field has blown up.")
             if trait == "print":
                 tf.cond(i % 256 == 255, lambda: tf.print(i, output_stream="file:///dev/null"), tf.no_op)
-            laplacian = tf.roll(u, 1, 0) + tf.roll(u, -1, 0) + tf.roll(u, 1, 1) + tf.roll(u, -1, 1) - 4 * u
+            if trait == "conv2d":
+                taps = tf.reshape([0.0, 1, 0, 1, -4, 1, 0, 1, 0], [3, 3, 1, 1])
+                laplacian = tf.nn.conv2d(u[None, ..., None], taps, 1, "SAME")[0, ..., 0]
+            else:
+                laplacian = (
+                    tf.roll(u, 1, 0) + tf.roll(u, -1, 0) + tf.roll(u, 1, 1) + tf.roll(u, -1, 1) - 4 * u
+                )
             new = 2 * u - previous + speed * laplacian - CUBIC * u * u * u
             return i + 1, new, u, *(array.write(i, u[0]) for array in rows)
 
@@ -121,7 +127,7 @@ def padded_fit(lib: Any, small: bool) -> Call:
 CASES: dict[str, Callable[[Any, bool], Call]] = {
     **{
         f"wave, {trait}": partial(wave, trait)
-        for trait in ("clean", "assertion", "print", "array", "unknown shape")
+        for trait in ("clean", "assertion", "print", "array", "unknown shape", "conv2d")
     },
     "energy, clean": partial(energy, True),
     "energy, unknown count": partial(energy, False),

@@ -22,10 +22,10 @@ def emit(
             ],
         )
 
-    def turn(i: tf.Tensor, totals: list[tf.Tensor]) -> tuple[Any, ...]:
+    def turn(i: tf.Tensor, totals: list[Any]) -> tuple[Any, ...]:
         parts = run(node.bodies[0], i * tiling.tile, tiling.tile)
         return i + 1, [
-            total + part
+            list(map(tf.add, total, _lanes(part, tiling)))
             if added
             else tf.raw_ops.TensorListSetItem(input_handle=total, index=i, item=tf.reshape(part, [-1]))
             for total, part, added in zip(totals, parts, tiling.added)
@@ -33,7 +33,7 @@ def emit(
 
     count, rest = divmod(tiling.rows, tiling.tile)
     totals = [
-        tf.zeros(spec.shape, spec.dtype)
+        _lanes(tf.zeros(spec.shape, spec.dtype), tiling)
         if added
         else _list(count, spec.shape.num_elements() // tiling.rows * tiling.tile, spec.dtype)
         for spec, added in zip(node.specs, tiling.added)
@@ -41,9 +41,17 @@ def emit(
     _, totals = tf.while_loop(lambda i, _: i < count, turn, (0, totals), parallel_iterations=1)
     last = run(node.bodies[1], count * tiling.tile, rest) if rest else []
     return [
-        tf.add_n([total, *last[i : i + 1]]) if added else _joined(total, last[i : i + 1], spec)
+        tf.add_n([tf.stack(total, -1) if total[1:] else total[0], *last[i : i + 1]])
+        if added
+        else _joined(total, last[i : i + 1], spec)
         for i, (total, spec, added) in enumerate(zip(totals, node.specs, tiling.added))
     ]
+
+
+def _lanes(tensor: tf.Tensor, tiling: Tiling) -> list[tf.Tensor]:
+    """A sum with a short last axis is kept as its lanes, which are interleaved only once."""
+    is_short = tensor.shape.rank > 1 and 1 < tensor.shape[-1] <= tiling.most_lanes
+    return tf.unstack(tensor, axis=-1) if is_short else [tensor]
 
 
 def _list(count: int, entries: int, dtype: tf.DType) -> tf.Tensor:

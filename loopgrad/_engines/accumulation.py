@@ -1,12 +1,14 @@
 """Runs loops inside a kernel, and hands the steps' outputs to accumulators."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._base.tensors import Count, Values, after, check, leaves_with_paths, spec_of
+from loopgrad._emitting import pairs
 from loopgrad._emitting.loops import repeated
 from loopgrad._engines.accumulators.basic import Accumulator, Extent, Stack
 
@@ -124,6 +126,22 @@ class Accumulation:
         in_flight = self.extent.in_flight if of_steps else 1
         return repeated(condition, step, state, tf.nest.pack_sequence_as(state, shapes), in_flight)
 
+    def steps(
+        self,
+        loop: Callable[..., Any],
+        has: Callable[..., tf.Tensor],
+        step: Callable[..., Any],
+        state: tuple[Any, ...],
+        has_loop: bool = False,
+        then: pairs.Turn = lambda *state: state,
+    ) -> tuple[Any, ...]:
+        """`state = then(*step(*state))` in a `loop`. `has(count, *state)` says if so many steps are left."""
+        if self.extent.pinned_bytes is not None and not has_loop:
+            state = loop(functools.partial(has, 2), pairs.paired(step, then, self.extent.pinned_bytes), state)
+            if self.extent.is_even and self.extent.target.sum_block % 2 == 0:
+                return state
+        return loop(functools.partial(has, 1), lambda *old: then(*step(*old)), state, of_steps=True)
+
     def loop_over_varying_inputs(
         self, condition: Callable[..., Any], body: Callable[..., Any], state: tuple[Any, ...]
     ) -> Any:
@@ -143,18 +161,25 @@ class Accumulation:
         return result[1:]
 
     def repeat(
-        self, count: Count, body: Callable[..., Any], totals: Totals, *state: Any, most: int | None = None
+        self,
+        count: Count,
+        body: Callable[..., Any],
+        totals: Totals,
+        *state: Any,
+        most: int | None = None,
+        has_loop: bool = False,
     ) -> tuple[Any, ...]:
         """`totals, *state = body(i, totals, *state)` for i up to `count`, which `most` may bound."""
         if isinstance(count, int) and count <= 1:
             return tuple(body(tf.constant(0), totals, *state)) if count else (totals, *state)
 
         def run(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
-            return self.loop(
-                lambda i, *_: i < stop,
+            return self.steps(
+                self.loop,
+                lambda count, i, *_: i <= stop - count,
                 lambda i, *rest: (i + 1, *body(i, *rest)),
                 (start, *state),
-                of_steps=True,
+                has_loop,
             )
 
         def block(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:

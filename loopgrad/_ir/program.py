@@ -35,6 +35,8 @@ class Tiling:
     cut: tuple[bool, ...]
     # For each output, whether the tiles' parts are added up, and not put side by side.
     added: tuple[bool, ...]
+    # A sum whose last axis is no longer than this is added up lane by lane.
+    most_lanes: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

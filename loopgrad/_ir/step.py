@@ -128,6 +128,12 @@ class Step:
         positions = [i for i, slot in enumerate(self.outputs) if slot in kept]
         return dataclasses.replace(self, program=pruned(self.program, positions, drop_effects=True))
 
+    def pruned(self) -> "Step":
+        """Without the ops that nothing needs."""
+        return dataclasses.replace(
+            self, program=pruned(self.program, range(len(self.outputs)), drop_effects=False)
+        )
+
     def without_keeping(self) -> "Step":
         """For a first run that no other will follow."""
         return dataclasses.replace(self, program=keeping.placed(self.program, keeping.Keeping.NONE))

@@ -20,7 +20,7 @@ def rewritten(program: Program, _: Target) -> Program:
     return expand(program, lambda node: rules.get(node.type))
 
 
-class _Geometry:
+class Geometry:
     """Each list has the height's value and the width's."""
 
     def __init__(
@@ -45,10 +45,10 @@ class _Geometry:
         self.after = [total - before for total, before in zip(totals, self.before)]
 
 
-def _geometry(node: Node, *shapes: tf.TensorShape) -> _Geometry | None:
+def _geometry(node: Node, *shapes: tf.TensorShape) -> Geometry | None:
     image, kernel, result = shapes
     applies = costs.is_plain_convolution(node, image, kernel) and result.num_elements()
-    return _Geometry(node, *shapes) if applies else None
+    return Geometry(node, *shapes) if applies else None
 
 
 def _convolved(

@@ -12,6 +12,7 @@ import tensorflow as tf
 from loopgrad._base.tensors import shape_of
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Node, Program
+from loopgrad._lowering import short_sums
 from loopgrad._lowering.expansions import Expanded, expand
 from loopgrad._planning.target import Target
 
@@ -40,7 +41,12 @@ def _sum(target: Target, node: Node, tensor: tf.Tensor, axes: tf.Tensor) -> Expa
     except _CannotSplitError:
         return None
     last, reduced = shape.rank - 1, {int(axis) % shape.rank for axis in known.reshape(-1)}
-    sums = functools.partial(tf.reduce_sum, axis=sorted(reduced - {last}), keepdims=keep_dims)
+
+    def sums(lane: tf.Tensor) -> tf.Tensor:
+        others = sorted(reduced - {last})
+        total = short_sums.of_rows(lane, others, keep_dims, target)
+        return tf.reduce_sum(lane, others, keep_dims) if total is None else total
+
     if last not in reduced:
         return [tf.stack([sums(lane) for lane in lanes], -1)]
     total = sums(functools.reduce(operator.add, lanes))

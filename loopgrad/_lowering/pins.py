@@ -1,7 +1,7 @@
 """A `PIN` node makes XLA's CPU code compute a value once, and not again within whatever uses it."""
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -38,20 +38,32 @@ def computed_once(tensor: tf.Tensor) -> tf.Tensor:
 
     An optimization barrier would not do: older releases remove it before they fuse.
     """
-    spec = spec_of(tensor)
-    return _functions.get(spec, lambda: _function(spec))(tensor)
+    return computed_together([tensor])[0]
 
 
-def _function(spec: tf.TensorSpec) -> Any:
+def computed_together(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """One pin for all. Whatever uses one of them then runs after all that they are made from."""
+    specs = tuple(map(spec_of, tensors))
+    return _functions.get(specs, lambda: _function(specs))(*tensors)
+
+
+def never(tensor: tf.Tensor) -> tf.Tensor:
+    """False, though XLA has to compute `tensor` to find out."""
+    first = tf.reduce_sum(tf.reshape(tensor, [-1])[:1])
+    return (first < 0) & (first > 0)
+
+
+def _function(specs: Sequence[tf.TensorSpec]) -> Any:
     """Pins of one shape share it, since XLA's front end is slow on a program with many loops."""
 
-    def never(tensor: tf.Tensor) -> tf.Tensor:
-        first = tf.reduce_sum(tf.reshape(tensor, [-1])[:1])
-        return (first < 0) & (first > 0)
-
-    def pin(tensor: tf.Tensor) -> tf.Tensor:
-        return tf.while_loop(never, lambda tensor: [-tensor], [tensor], parallel_iterations=1)[0]
+    def pin(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        return tf.while_loop(
+            lambda first, *_: never(first),
+            lambda *each: [-t for t in each],
+            list(tensors),
+            parallel_iterations=1,
+        )
 
     with tf.init_scope():
         function = tf.function(pin, autograph=False, experimental_attributes={"_noinline": True})
-        return function.get_concrete_function(spec)
+        return function.get_concrete_function(*specs)

@@ -127,7 +127,12 @@ class _Finder:
     def _tiled(self, nodes: list[Node], results: list[str]) -> Node:
         largest = max((node.specs[0] for node in nodes), key=sizes.size)
         rows = largest.shape[row_axis(largest.shape)]
-        tile = max(rows * self.target.cached_bytes // sizes.size(largest), -(-rows // self.target.most_tiles))
+        room = self.target.tile_bytes or self.target.cached_bytes
+        tile = max(rows * room // sizes.size(largest), -(-rows // self.target.most_tiles))
+        if rows > 2 and largest.shape[-1] <= self.target.most_lanes:
+            tile = max(
+                tile, 2
+            )  # One row is no larger than what it is broadcast from, and would get no lanes.
         tile = dividing(rows, tile) or tile
         computes = any(node.outputs[0] in self.large and not ops.has(node, ops.ALIASES) for node in nodes)
         if not computes or not results or self.large.intersection(results):
@@ -174,6 +179,7 @@ class _Finder:
                 tile,
                 tuple(cut for _, cut in arguments.values()),
                 tuple(name in added for name in results),
+                self.target.most_lanes,
             ),
         )
 

@@ -130,6 +130,6 @@ class Binomial(Schedule):
             return adjoint, saved, positions, executor.where(left > 0, top, top - 1)
 
         adjoint, saved, *_ = executor.count_down(
-            steps, reverse, adjoint, saved, layout["positions"], layout["count"] - 1
+            steps, reverse, adjoint, saved, layout["positions"], layout["count"] - 1, has_loop=True
         )
         return adjoint, saved

@@ -53,6 +53,7 @@ def capped(length: Length, checkpoints: int) -> Schedule:
 def two_level(steps: int, carry_bytes: int = 1, product_bytes: int = 0) -> TwoLevel:
     """The segments that need the least memory: n/k carries, and k carries with their products."""
     length = min(max(round(math.sqrt(steps * carry_bytes / (carry_bytes + product_bytes))), 1), steps)
+    length -= length % 2 * (length > 16)  # Steps may be taken in pairs.
     return TwoLevel(-(-steps // length), length, product_bytes > 0)
 
 

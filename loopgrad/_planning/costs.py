@@ -75,16 +75,38 @@ def _seconds_lost(node: Node, program: Program, target: Target) -> float:
     """About how much longer the op takes under XLA. It is negative for all but convolutions."""
     if not node.type.startswith("Conv2D"):
         return math.inf if "Conv" in node.type and "Convert" not in node.type else -op_seconds(node, target)
-    given = [program.value_specs[name] for name in node.inputs]
-    image = node.specs[0] if node.type.endswith("Input") else given[0]
-    kernel = node.specs[0] if node.type.endswith("Filter") else given[1]
-    result = node.specs[0] if node.type == "Conv2D" else given[2]
+    if is_stencil(node, program, target):
+        return -op_seconds(node, target)
+    image, kernel, result = _convolved(node, program)
     # The fast kernel has no double precision.
     is_fast = is_plain_convolution(node, image.shape, kernel.shape) and image.dtype != tf.float64
     if not is_fast or kernel.shape[2:].num_elements() > target.most_channel_pairs:
         return math.inf
     taps = (result.shape[:3].num_elements() or 0) * kernel.shape[:2].num_elements()
     return target.seconds_per_tap * taps - target.seconds_to_start_convolution - op_seconds(node, target)
+
+
+def is_stencil(node: Node, program: Program, target: Target) -> bool:
+    """Whether it is a convolution of one channel into one, or a gradient of that, with few taps."""
+    if node.type not in ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter"):
+        return False
+    image, kernel, result = _convolved(node, program)
+    return (
+        is_plain_convolution(node, image.shape, kernel.shape)
+        and bool(result.shape.num_elements())
+        and image.dtype in ops.FULL
+        and kernel.shape[2:] == [1, 1]
+        and kernel.shape.num_elements() <= target.stencil_entries
+        and set(node.attrs["strides"].list.i) == {1}
+    )
+
+
+def _convolved(node: Node, program: Program) -> tuple[tf.TensorSpec, tf.TensorSpec, tf.TensorSpec]:
+    """The image, the kernel and the result of a convolution, or of the one whose gradient `node` is."""
+    given = [program.value_specs[name] for name in node.inputs]
+    image = node.specs[0] if node.type.endswith("Input") else given[0]
+    kernel = node.specs[0] if node.type.endswith("Filter") else given[1]
+    return image, kernel, node.specs[0] if node.type == "Conv2D" else given[2]
 
 
 def is_plain_convolution(node: Node, image: tf.TensorShape, kernel: tf.TensorShape) -> bool:

@@ -73,9 +73,18 @@ class BackwardExecutor(Executor, Protocol):
     """An executor for the backward pass."""
 
     def count_down(
-        self, count: Int, body: Callable[..., LoopVars], adjoint: Adjoint, *rest: Any, most: int | None = None
+        self,
+        count: Int,
+        body: Callable[..., LoopVars],
+        adjoint: Adjoint,
+        *rest: Any,
+        most: int | None = None,
+        has_loop: bool = False,
     ) -> LoopVars:
-        """`adjoint, *rest = body(i, adjoint, *rest)` for i from `count - 1` to 0; count <= `most`."""
+        """`adjoint, *rest = body(i, adjoint, *rest)` for i from `count - 1` to 0; count <= `most`.
+
+        `has_loop` says that `body` takes steps in a loop of its own.
+        """
 
     def reserve_segment(self, state: State) -> Checkpoints:
         """Room for what `reverse_step` needs of the states of one segment."""
@@ -120,6 +129,10 @@ class Schedule(abc.ABC):
     def period(self) -> int:
         """If it has segments, the steps in one."""
         return self.segment
+
+    def is_even(self, steps: int | None) -> bool:
+        """Whether it is certain to take steps only in runs of even lengths."""
+        return False
 
     def for_any_length(self) -> "Schedule":
         """One that makes the same moves, and does not depend on a length that it does not need."""

@@ -72,6 +72,9 @@ class TwoLevel(Schedule):
     def body_runs(self, steps: int) -> int:
         return 2 * steps
 
+    def is_even(self, steps: int | None) -> bool:
+        return steps is not None and steps % 2 == self.segment % 2 == 0 and self.period == self.segment
+
     def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
         return *_checkpoint_every(executor, state, self.period), {}
 

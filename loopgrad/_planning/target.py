@@ -19,6 +19,8 @@ class Target:
     # How large a tensor stays in the cores' own caches, which decides tiles, panels and blocks of columns.
     # `current` makes half a megabyte a core of 0.
     cached_bytes: int = 0
+    # `current` counts those that TensorFlow may use, if this is 0.
+    cores: int = 0
 
     # Orders of magnitude for a graph on one CPU core. Only decisions with a wide margin rest on them.
     seconds_per_op: float = 2e-6
@@ -35,6 +37,8 @@ class Target:
     seconds_per_tap: float = 8e-9
     seconds_to_start_convolution: float = 6e-5
     most_channel_pairs: int = 128 * 128
+    # A convolution of one channel with up to this many taps runs as a sum of shifted images.
+    stencil_entries: int = 32
 
     # In a graph, a step that holds no more than this starts while the one before it is still running.
     overlapped_step_bytes: int = 2**20
@@ -46,10 +50,14 @@ class Target:
     # Lowering. Tensors of this many caches are tiled, in no more tiles than keeps a sum from drifting.
     tiled_caches: int = 2
     most_tiles: int = 256
+    # The size of a tile, if it is not one cache.
+    tile_bytes: int = 0
     # The smallest sum that is split into lanes, the longest last axis, and how far back the split reaches.
     lane_entries: int = 2**14
     most_lanes: int = 4
     deepest_lane: int = 64
+    # A large sum over up to this many rows is written as additions.
+    most_added_rows: int = 4
     # What the split takes an unknown length to be.
     assumed_length: int = 128
     # If XLA would repeat this many ops of a step, its chains of elementwise ops are cut at this length.
@@ -81,6 +89,10 @@ class Target:
     # Chunks. The size at which a body is first traced, and which is used if its shapes are unknown.
     trial_chunk: int = 32
     largest_chunk: int = 2**16
+    # A chunk with products, and a tensor of more than so many caches, is taken in parts. A product is no
+    # faster for having more rows than such a part has at least.
+    parted_caches: int = 8
+    fewest_product_rows: int = 128
     # A CPU is fastest while its work stays in its last cache. A GPU needs far more to be kept busy.
     cpu_working_bytes: int = 2**24
     gpu_working_bytes: int = 2**29
@@ -93,10 +105,16 @@ class Target:
     # Recomputation is refused as ruinous when it passes both of these.
     ruinous_runs: int = 10**8
     ruinous_repeats: int = 100
-    # From this size on, a carry that moves to another's place is worth taking steps in pairs.
+    # This many compiled steps of up to so many ops, with a carry of this size, are taken in pairs.
+    paired_steps: int = 64
+    paired_ops: int = 200
     paired_carry_bytes: int = 2**15
     # From this size of all the checkpoints on, sparing a copy of them is worth a second compiled function.
     in_place_bytes: int = 2**17
+    # From this size of all that two levels would store, segments grow into the room of the used checkpoints.
+    tapered_bytes: int = 2**21
+    # Entries share that room in rows, which have at least this many numbers unless all entries are shorter.
+    pooled_row: int = 1024
     # An array that is read and written is compiled, and so copied into each checkpoint, up to either size.
     most_stored_rows: int = 16
     stored_array_bytes: int = 2**18
@@ -123,6 +141,13 @@ class Target:
     hoarding_reductions: int = 2
     library_reduction: int = 2**12
     hoarding_seconds: float = 0.01
+    # A sweep that is tiled, and would take a graph this long, runs a segment on each core, up to so many. Its
+    # tiles are then so small that XLA does not share them out. Otherwise one segment runs at a time.
+    side_by_side_seconds: float = 0.1
+    most_side_by_side: int = 16
+    segments_per_core: int = 8
+    side_by_side_tile_bytes: int = 2**18
+    segments_in_flight: int = 1
     # An eager loop of this many steps runs in segments, and so is not compiled again for another length.
     segmented_eager_steps: int = 256
 
@@ -159,10 +184,11 @@ class Target:
         """For a loop that is called now. Outside any `tf.device` scope, TensorFlow prefers a GPU."""
         asked = tf.DeviceSpec.from_string(tf_private.current_device()).device_type
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        cores = tf.config.threading.get_intra_op_parallelism_threads() or usable or 1
+        cores = _thresholds.cores or tf.config.threading.get_intra_op_parallelism_threads() or usable or 1
         return dataclasses.replace(
             _thresholds,
             device=asked or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU"),
+            cores=cores,
             cached_bytes=_thresholds.cached_bytes or cores * 2**19,
         )
 

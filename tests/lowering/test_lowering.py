@@ -168,12 +168,12 @@ def test_a_weight_that_a_recurrence_uses_twice():
 
 
 @pytest.mark.parametrize("checkpoints", ["auto", 3])
-@pytest.mark.parametrize("steps", [1, 10, 11])
+@pytest.mark.parametrize("steps", [1, 64, 65])
 def test_leapfrog_takes_its_steps_in_pairs(steps, checkpoints):
     def program(lib, u, speed, forcing):
         def step(carry, force):
             u, previous = carry
-            return (2 * u - previous + speed * tf.sin(tf.roll(u, 1, 0)) / 9 + force, u), u[0]
+            return (2 * u - previous + speed * tf.sin(tf.roll(u, 1, 0)) / 900 + force, u), u[0]
 
         return lib.scan(step, (u, u / 2), forcing, reverse=True, checkpoints=checkpoints, jit_compile=True)
 
@@ -267,6 +267,44 @@ def test_the_gradients_of_convolutions(options):
     assert set(orders) == {"b01f_01io->b01f"}
 
 
+@pytest.mark.parametrize(
+    ("taps", "options"),
+    [
+        ((3, 3), {"padding": "SAME"}),
+        ((2, 4), {"padding": "SAME", "dilations": [2, 1]}),
+        ((1, 3), {"padding": "VALID"}),
+        ((3, 2), {"padding": [[0, 0], [6, 0], [1, 3], [0, 0]], "dilations": [3, 2]}),
+    ],
+)
+def test_a_convolution_of_one_channel_is_a_sum_of_shifted_images(taps, options):
+    def convolved(images, kernel):
+        return tf.sin(tf.nn.conv2d(images, kernel, 1, **options))
+
+    def looped(images, kernel):
+        return loopgrad.map_loop(lambda x: convolved(x, kernel), images[None], jit_compile=True)[0]
+
+    args = normal(2, 4, 5, 1), normal(*taps, 1, 1)
+    # TensorFlow's own CPU kernel has no gradient for dilations.
+    expected = tf.function(taped(convolved, order=2), jit_compile=True)(*args)
+    assert_close(tf.function(taped(looped, order=2))(*args), expected)
+    assert " convolution(" not in tf.function(taped(looped), jit_compile=True).experimental_get_compiler_ir(
+        *args
+    )("hlo")
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_short_sums(keepdims):
+    def program(lib, xs):
+        axes = [0], [1], [0, 1], [-3], [0, 2], [0, 1, 2], [2]
+        return lib.map_loop(
+            lambda x: [tf.reduce_sum(tf.sin(x), a, keepdims) for a in axes], xs, jit_compile=True
+        )
+
+    with thresholds_of(Target(library_reduction=0)):
+        for shape in (2, 2, 5), (1, 3, 3), (4, 1, 1):
+            agrees(program, normal(2, *shape), mode="function")
+
+
 @pytest.mark.parametrize("place", ["body", "function", "function of the tensor"])
 def test_a_maximum_finds_its_winner_however_xla_rounds(place):
     def program(lib, xs, a):
@@ -322,7 +360,14 @@ def test_which_convolutions_are_compiled(shape, dtype, compiled):
 
 @pytest.mark.parametrize(
     ("side", "channels", "other_ops", "compiled"),
-    [(16, 1, 0, True), (256, 1, 0, False), (256, 1, 3, False), (64, 32, 0, False), (64, 32, 8, True)],
+    [
+        (16, 2, 0, True),
+        (256, 1, 0, True),
+        (256, 2, 0, False),
+        (256, 2, 1, False),
+        (64, 32, 0, False),
+        (64, 32, 8, True),
+    ],
 )
 def test_a_large_image_is_compiled_only_if_other_ops_repay_it(side, channels, other_ops, compiled):
     def final(image, kernel):

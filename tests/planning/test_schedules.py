@@ -9,6 +9,7 @@ from loopgrad._planning.binomial import Binomial, plain_steps
 from loopgrad._planning.online import Online
 from loopgrad._planning.reversible import Reversible
 from loopgrad._planning.segments import KeepAll, Periodic, TwoLevel, best_period
+from loopgrad._planning.tapered import Tapered
 
 
 class Simulator:
@@ -25,7 +26,7 @@ class Simulator:
             variables = body(*variables)
         return variables
 
-    def count_down(self, count, body, *variables, most=None):
+    def count_down(self, count, body, *variables, most=None, has_loop=False):
         assert most is None or count <= most
         for i in reversed(range(count)):
             variables = body(i, *variables)
@@ -184,3 +185,49 @@ def test_a_reversible_loop_spreads_its_anchors(anchors, online):
         assert max(np.diff(sorted({0, *snapshots.values(), steps}))) <= (1 + online) * -(
             -steps // (anchors + 1)
         )
+
+
+class PoolSimulator(Simulator):
+    """Its one store is a row of cells. A checkpoint takes `saved` of them, and a step of a segment `held`."""
+
+    def __init__(self, schedule, steps, saved, held):
+        super().__init__(schedule, steps)
+        self.saved, self.held = saved, held
+
+    def reserve(self, state):
+        return np.full(self.schedule.room(self.saved, self.held), -1)
+
+    def _cells(self, pool, index, size):
+        assert 0 <= index * size <= len(pool) - size
+        return pool[index * size : (index + 1) * size]
+
+    def save(self, pool, index, state):
+        self._cells(pool, index, self.saved)[:] = state
+        return pool
+
+    def load(self, pool, index, position):
+        assert set(self._cells(pool, index, self.saved)) == {position}
+        return int(position)
+
+    def advance_saving(self, pool, state, count):
+        for index in range(count + 1):
+            self._cells(pool[::-1], index, self.held)[:] = state + index
+        self.advance(state, count)
+        return pool
+
+    def load_segment(self, pool, index, position):
+        assert set(self._cells(pool[::-1], index, self.held)) == {position}
+        return int(position)
+
+
+@pytest.mark.parametrize(("saved", "held"), [(1, 1), (2, 1), (1, 3), (7, 2)])
+def test_tapered_segments_overwrite_only_the_checkpoints_that_are_done_with(saved, held):
+    for steps in [*range(1, 50), 2048]:
+        schedule = Tapered.of(steps, saved, held, False, frozenset())
+        executor = PoolSimulator(schedule, steps, saved, held)
+        end, pool, layout = schedule.forward(executor, 0, steps)
+        assert end == steps and schedule.backward(executor, steps, pool, layout, steps)[0] == 0
+        assert executor.runs - steps == schedule.body_runs(steps) and schedule.is_even(steps) == (
+            steps % 2 == 0
+        )
+    assert len(pool) < 1.05 * (2 * steps * saved * held) ** 0.5

@@ -7,12 +7,13 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from loopgrad._base.tensors import Values
-from loopgrad._engines.loop import Loop, is_outermost_and_auto
+from loopgrad._engines.loop import Launcher, Loop, is_outermost_and_auto
 from loopgrad._engines.recurrence.op import RecurrenceOp
 from loopgrad._engines.sweep.op import SweepOp
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.slots import ADMITTED
 from loopgrad._ir.step import Step
+from loopgrad._lowering import tiling
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning import choice, costs
 from loopgrad._planning.schedule import Schedule
@@ -93,8 +94,10 @@ def swept(op: SweepOp, inputs: Values) -> SweepOp:
         closure_bytes <= target.segmented_closure_bytes
         and (steps or math.inf) * seconds > 8 * target.hoarding_seconds
     )
+    spreads = _spreads(op, (steps or 0) * seconds) and is_light
     reasons = (
         hoards,
+        spreads,
         steps is None and bool(sweep.sliced or stacks or sweep.chunk),
         step.prints,
         is_long and is_light and tf.executing_eagerly(),
@@ -115,8 +118,30 @@ def swept(op: SweepOp, inputs: Values) -> SweepOp:
         sum(map(sizes.size, rows)) if is_known else None, closure_bytes, seconds, target
     )
     count = min(count, max(int(target.hoarding_seconds / seconds), 1)) if hoards else count
+    if spreads and steps:
+        count = min(count, max(steps // (target.segments_per_core * target.cores), 1))
     segmented = dataclasses.replace(op, segment=stride * count)
+    if spreads:
+        in_flight = min(target.cores, target.most_side_by_side)
+        target = dataclasses.replace(
+            target, segments_in_flight=in_flight, tile_bytes=target.side_by_side_tile_bytes
+        )
+        segmented.launcher = Launcher(dataclasses.replace(options, target=target))
     return segmented if _compiles(segmented, inputs) else op
+
+
+def _spreads(op: SweepOp, seconds: float) -> bool:
+    """Whether a core each serves the segments better than sharing out each op, as it does small tiles."""
+    step, target = op.sweep.whole, op.launcher.options.target
+    if target.on_gpu or target.cores < 2 or seconds <= target.side_by_side_seconds:
+        return False
+    if step.writes or step.prints or step.has_assertions:  # These keep their order.
+        return False
+    rest = tiling.tiled(step.program, target).nodes
+    is_small = (
+        sizes.size(spec) < target.tiled_caches * target.cached_bytes for n in rest for spec in n.specs
+    )
+    return any(node.tiling for node in rest) and (all(is_small) or not target.side_by_side_seconds)
 
 
 def _compiles(loop: Loop, inputs: Values) -> bool:

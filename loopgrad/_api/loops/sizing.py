@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._api.loops import segmenting
+from loopgrad._api.loops import segmenting, tapering
 from loopgrad._api.loops.options import usable
 from loopgrad._base import tf_private
 from loopgrad._base.cache import Cache
@@ -26,6 +26,7 @@ from loopgrad._ir import sizes
 from loopgrad._planning import budget, choice
 from loopgrad._planning.reversible import Reversible
 from loopgrad._planning.schedule import MOST_STEPS, Schedule
+from loopgrad._planning.segments import TwoLevel
 from loopgrad._planning.units import format_bytes
 from loopgrad._runtime.bind import watched
 from loopgrad._tracing.body import in_body
@@ -224,6 +225,8 @@ def planned_recurrence(
             f'checkpoints="all" with {"XLA" if xla else "memory_limit"} needs a bound on the length. '
             'Give a Python integer for the count or maximum_iterations, or use checkpoints="auto".'
         )
+    if limit is None and type(preferred) is TwoLevel and _may_overwrite(everything, is_counted_on=True):
+        return tapering.tapered(finished(preferred), everything)
     if (
         preferred.stored is None
         or limit is None

@@ -48,6 +48,10 @@ class Extent:
     in_flight: int = 1
     # In a segment, the index of the first slice.
     first: Count | None = None
+    # If steps are taken in pairs, the sizes of the tensors that are pinned between the two.
+    pinned_bytes: range | None = None
+    # Whether every run of steps is known to have an even length.
+    is_even: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,7 @@ from loopgrad._ir.slots import CONDITION, FIRST, LENGTH
 from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.schedule import Schedule
+from loopgrad._planning.tapered import Tapered
 from loopgrad._planning.target import Target
 from loopgrad._runtime.operands import Operands, Results
 
@@ -89,6 +90,10 @@ class ForwardPass(_Pass):
             xla=emitter.xla,
             grows=grows,
             in_flight=emitter.steps_in_flight(self.steps),
+            pinned_bytes=recurrence.pinned_bytes(emitter.target)
+            if emitter.xla and not recurrence.stops
+            else None,
+            is_even=self.schedule.is_even(None if recurrence.stops else recurrence.length),
         )
         accumulation = Accumulation(
             recurrence.accumulators, step.result_specs, shapes, inputs, extent, invariants
@@ -169,7 +174,13 @@ class BackwardPass(_Pass):
         shapes = result_shapes(self.pulled, self.accumulators, inputs, recurrence.slices, None, emitter)
         rows = recurrence.segment or self.rows(inputs, length)
         extent = Extent(
-            rows, rows, emitter.target, xla=emitter.xla, in_flight=emitter.steps_in_flight(self.steps)
+            rows,
+            rows,
+            emitter.target,
+            xla=emitter.xla,
+            in_flight=emitter.steps_in_flight(self.steps),
+            pinned_bytes=recurrence.pinned_bytes(emitter.target) if emitter.xla else None,
+            is_even=self.schedule.is_even(None if recurrence.stops else recurrence.length),
         )
         accumulation = Accumulation(self.accumulators, {}, shapes, inputs, extent, invariants)
         with_cotangents = dataclasses.replace(recurrence, sliced=recurrence.per_step)
@@ -198,4 +209,9 @@ class BackwardPass(_Pass):
             checkpoints = executor.segment_store.export(saved)
         elif emitter.mode == Mode.COMPILED and self.schedule.overwrites:
             checkpoints = executor.store.export(saved)
+            if isinstance(self.schedule, Tapered):  # A pool that had to grow is a copy.
+                checkpoints = {
+                    slot: checkpoints[slot] if checkpoints[slot].shape == given.shape else given
+                    for slot, given in operands.checkpoints.items()
+                }
         return Results(gradients, checkpoints=checkpoints, verdict=adjoint.verdict)

@@ -10,13 +10,17 @@ from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import NO_VALUES, Count, Values
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
+from loopgrad._emitting.pairs import Turn
 from loopgrad._engines.accumulation import Accumulation, Totals
+from loopgrad._engines.recurrence.pools import PoolStore
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.recurrence.stores import BufferStore, OffloadStore, store_for
 from loopgrad._engines.slicing import step_inputs
 from loopgrad._ir.slots import CONDITION, FIRST, INDEX, cursor_slot
 from loopgrad._ir.step import Step, cotangent_slot, gradient_slot
+from loopgrad._lowering.pins import computed_together
 from loopgrad._planning.schedule import Checkpoints, Schedule
+from loopgrad._planning.tapered import Tapered
 
 
 class State(NamedTuple):
@@ -70,6 +74,9 @@ class GraphExecutor:
             self.store = BufferStore(
                 self.store.specs if schedule.snapshots else FrozenDict(), schedule.snapshots
             )
+        if isinstance(schedule, Tapered):
+            pools = recurrence.pools(schedule, emitter.target)
+            self.store = PoolStore(self.store.specs, schedule.snapshots, pools, emitter.xla)
         if schedule.offload:
             count = length if schedule.in_segments else (length - 1) // schedule.period + 1
             self.store = OffloadStore(
@@ -119,14 +126,17 @@ class GraphExecutor:
         stop = state.position + tf.minimum(count, self.length - state.position)
         return self._steps(stop, lambda state: (self._step(state),), state)[0]
 
-    def _steps(self, stop: tf.Tensor, step: Callable[..., Any], *variables: Any) -> tuple[Any, ...]:
+    def _steps(
+        self, stop: tf.Tensor, step: Callable[..., Any], *variables: Any, then: Turn = lambda *state: state
+    ) -> tuple[Any, ...]:
         """`state, *rest = step(state, *rest)`, up to the position `stop` or the loop's end."""
-        if self.emitter.xla and self.recurrence.shifts(self.emitter.target):
-            # XLA copies a carry that moves to another's place. After two steps, each is back in its own.
-            variables = self.loop(
-                lambda state, *_: self._before(stop - 1, state), lambda *v: step(*step(*v)), variables
-            )
-        return self.loop(lambda state, *_: self._before(stop, state), step, variables, of_steps=True)
+        return self.accumulation.steps(
+            self.loop,
+            lambda count, state, *_: self._before(stop - (count - 1), state),
+            step,
+            variables,
+            then=then,
+        )
 
     def _index(self, state: State) -> tf.Tensor:
         """That of the step's slice."""
@@ -195,7 +205,12 @@ class BackwardGraphExecutor(GraphExecutor):
         super().__init__(recurrence, schedule, *rest)
         plan = recurrence.segment_plan(pulled, schedule, self.emitter.xla, self.emitter.target)
         self.recording, self.pulled, self.products = plan.recording, plan.pulled, plan.products
-        self.segment_store = store_for(plan.specs, schedule.segment, self.emitter)
+        self.segment_store = store_for(plan.specs, schedule.segment + plan.saves_ahead, self.emitter)
+        if isinstance(self.store, PoolStore) and isinstance(schedule, Tapered):
+            self.store, self.segment_store = self.store.for_segments(
+                plan.specs, schedule, self.emitter.target
+            )
+        self._saves_ahead = plan.saves_ahead
         # Room for a segment that the caller lends.
         self.workspace: Values = {}
 
@@ -239,15 +254,40 @@ class BackwardGraphExecutor(GraphExecutor):
     def advance_saving(self, saved: Checkpoints, state: State, count: Count) -> Checkpoints:
         start = state.position
 
+        def save(saved: Checkpoints, state: State) -> Checkpoints:
+            return self.segment_store.save(saved, state.position - start, self._entries(state))
+
         def step(state: State, saved: Checkpoints) -> tuple[State, Checkpoints]:
             following, outputs = self._run(self.recording, state)
-            entries = self._entries(state._replace(products={slot: outputs[slot] for slot in self.products}))
-            return following, self.segment_store.save(saved, state.position - start, entries)
+            products = {slot: outputs[slot] for slot in self.products}
+            return following, saved if self._saves_ahead else save(saved, state._replace(products=products))
 
-        return self._steps(start + count, step, state, saved)[1]
+        if not self._saves_ahead:
+            return self._steps(start + count, step, state, saved)[1]
+        state = self._read_whole(state) if isinstance(self.store, PoolStore) else state
+        return self._steps(
+            start + count,
+            step,
+            state,
+            save(saved, state),
+            then=lambda state, saved: (state, save(saved, state)),
+        )[1]
+
+    def _read_whole(self, state: State) -> State:
+        """Each of its carries waits for all. XLA would copy a pool that is written while it is read."""
+        floats = {slot: tensor for slot, tensor in state.carries.items() if tensor.dtype.is_floating}
+        return state._replace(
+            carries=state.carries | dict(zip(floats, computed_together([*floats.values()])))
+        )
 
     def count_down(
-        self, count: Count, body: Callable[..., Any], adjoint: Adjoint, *rest: Any, most: int | None = None
+        self,
+        count: Count,
+        body: Callable[..., Any],
+        adjoint: Adjoint,
+        *rest: Any,
+        most: int | None = None,
+        has_loop: bool = False,
     ) -> tuple[Any, ...]:
         def turn(i: tf.Tensor, totals: Totals, adjoint: Adjoint, *rest: Any) -> tuple[Any, ...]:
             adjoint, *more = body(count - 1 - i, adjoint._replace(totals=totals), *rest)
@@ -255,7 +295,9 @@ class BackwardGraphExecutor(GraphExecutor):
 
         # The totals go first, where they are flushed.
         totals, adjoint = adjoint.totals, adjoint._replace(totals={})
-        totals, adjoint, *more = self.accumulation.repeat(count, turn, totals, adjoint, *rest, most=most)
+        totals, adjoint, *more = self.accumulation.repeat(
+            count, turn, totals, adjoint, *rest, most=most, has_loop=has_loop
+        )
         return adjoint._replace(totals=totals), *more
 
     def reverse_step(self, adjoint: Adjoint, state: State) -> Adjoint:

@@ -66,7 +66,13 @@ class _InvertingExecutor(BackwardGraphExecutor):
     def retreat(self, adjoint: Adjoint, state: State) -> tuple[Adjoint, State]:
         assert self.recurrence.inverse
         inverse, earlier = self.recurrence.inverse.step, state._replace(position=state.position - 1)
-        outputs, _ = self.emitter.run(inverse, self._arguments(inverse, earlier), state.effects)
+        given = state.carries
+        if self.accumulation.extent.pinned_bytes is not None:
+            # In a pair XLA would share parts of this step with the next gradient, and hold them meanwhile.
+            given = {s: tf.where(state.position < 0, tf.zeros_like(t), t) for s, t in given.items()}
+        outputs, _ = self.emitter.run(inverse, self._arguments(inverse, earlier) | given, state.effects)
+        handed_on = {slot: inverse.source_of(slot) for slot in state.carries}
+        outputs |= {slot: state.carries[source] for slot, source in handed_on.items() if source in given}
         earlier = earlier._replace(carries={slot: outputs[slot] for slot in state.carries})
         trail = drift.extended(adjoint.trail, earlier.carries, earlier.position, -1)
         return adjoint._replace(trail=trail), earlier

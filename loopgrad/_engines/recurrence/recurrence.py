@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -9,12 +10,15 @@ import tensorflow as tf
 from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import Values
 from loopgrad._engines.accumulators.basic import Accumulator, RunningSum, Stack
+from loopgrad._engines.recurrence.pools import Pool, pools_for
 from loopgrad._ir import ops, sizes
+from loopgrad._ir.program import Program
 from loopgrad._ir.slots import CONDITION, cursor_slot
 from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._planning import costs
 from loopgrad._planning.choice import StepCost
 from loopgrad._planning.schedule import Schedule
+from loopgrad._planning.tapered import Tapered
 from loopgrad._planning.target import Target
 
 
@@ -34,6 +38,9 @@ class SegmentPlan(NamedTuple):
     products: tuple[str, ...]
     # What is held of each step.
     specs: dict[str, tf.TensorSpec]
+    # Whether a state is saved as soon as it is made, which takes room for one more. XLA would otherwise copy
+    # it, to save it while the next step overwrites it.
+    saves_ahead: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,11 +182,41 @@ class Recurrence:
             return stored - pulled.valued_inputs
         return {slot for slot in stored - pulled.inputs if self.step.specs[slot].shape.is_fully_defined()}
 
+    def only_added(self, varying: Collection[str]) -> frozenset[str]:
+        """A forecast of `unread`: the carries that are at most scaled, by what is not `varying`."""
+        program = self.step.program
+        sources = {name: {slot} for name, slot in zip(program.inputs, program.labels) if slot in varying}
+        read: set[str] = set()
+        for node in program.nodes:
+            taken = [sources[name] for name in node.inputs if name in sources]
+            if taken and not ops.has(node, ops.MEASURES):
+                sources |= dict.fromkeys(node.outputs, set[str]().union(*taken))
+                is_scaled = ops.has(node, ops.MULTILINEAR) and len(taken) == 1
+                read.update(*(() if is_scaled or ops.has(node, ops.ADDITIVE | ops.WRITES_LIST) else taken))
+        return frozenset(self.carries).intersection(varying) - read - self.unstored
+
+    def pools(self, schedule: Tapered, target: Target) -> tuple[Pool, ...]:
+        held = self.held_specs(schedule.unread, schedule.with_products, target)
+        return pools_for(schedule, self.checkpoint_specs.values(), held, target)
+
+    def held_specs(self, unread: Collection[str], with_products: bool, target: Target) -> list[tf.TensorSpec]:
+        """A forecast of what a segment holds of each step."""
+        program = self.plain.program
+        products = costs.kept_products(program, target) if with_products else []
+        read = [spec for slot, spec in self.checkpoint_specs.items() if slot not in unread]
+        return read + [program.value_specs[name] for name in products]
+
     def segment_plan(self, pulled: Step, schedule: Schedule, xla: bool, target: Target) -> "SegmentPlan":
         plain, again = self.plain, set(pulled.program.hashes.values())
         # The matrix products of the plain step that differentiating it would compute again.
         kept = costs.kept_products(plain.program, target) if schedule.with_products else []
-        recording = plain.returning(name for name in kept if plain.program.hashes[name] in again)
+        recording = plain.returning(
+            dict.fromkeys(
+                _activated(name, plain.program, pulled.program)
+                for name in kept
+                if plain.program.hashes[name] in again
+            )
+        )
         products = {slot: spec for slot, spec in recording.output_specs.items() if slot not in plain.outputs}
         # Steps are taken from the states of a segment that does not fit whole.
         unread = (
@@ -188,16 +225,48 @@ class Recurrence:
             else ()
         )
         read = {slot: spec for slot, spec in self.checkpoint_specs.items() if slot not in unread}
-        return SegmentPlan(recording, pulled.given(products), tuple(products), read | products)
+        ahead = xla and not products and self.pinned_bytes(target) is not None
+        return SegmentPlan(
+            recording, pulled.given(products).pruned(), tuple(products), read | products, ahead
+        )
 
-    def shifts(self, target: Target) -> bool:
-        """Whether the step keeps each large carry for one more step under another name, as leapfrog does."""
-        specs, least = self.step.specs, target.paired_carry_bytes
-        large = [
-            s for s in self.carries if not specs[s].shape.is_fully_defined() or sizes.size(specs[s]) >= least
-        ]
-        kept = {source for slot in large if (source := self.step.source_of(slot))}
-        return bool(kept) and not self.stops and kept == {s for s in large if self.step.source_of(s) is None}
+    def pinned_bytes(self, target: Target) -> range | None:
+        """The sizes of the large carries, if copying them would take much of a compiled step's time."""
+
+        def is_large(spec: tf.TensorSpec) -> bool:
+            is_known = spec.shape.is_fully_defined()
+            return spec.dtype.is_floating and (not is_known or sizes.size(spec) >= target.paired_carry_bytes)
+
+        step, nodes = self.step, list(self.step.program.walk())
+        large = [slot for slot in self.carries if is_large(step.specs[slot])]
+        is_short = self.length is not None and self.length < target.paired_steps
+        if not large or is_short or target.on_gpu or len(nodes) > target.paired_ops:
+            return None
+        if any(ops.has(node, ops.LOOP | ops.FACTORISES | ops.RANDOM) for node in nodes):
+            return None
+        for node, owner in step.program.walk_with_owners():
+            if ops.has(node, ops.PRODUCT) and not costs.is_stencil(node, owner, target):
+                return None
+        moves_entries = any(
+            is_large(node.specs[0]) and not ops.has(node, ops.ELEMENTWISE | ops.RESHAPES)
+            for node in nodes
+            if node.inputs and node.specs
+        )
+        if not (moves_entries or any(map(step.source_of, large))):
+            return None
+        return range(target.paired_carry_bytes, max(sizes.size(step.specs[slot]) for slot in large) + 1)
+
+
+def _activated(name: str, plain: Program, pulled: Program) -> str:
+    """What `plain` makes of a value elementwise, if the gradient needs only that. It is kept in its place."""
+    found, spec = plain.hashes[name], plain.value_specs[name]
+    users = [node for node in pulled.nodes if found in map(pulled.hashes.get, node.inputs)]
+    if len(users) != 1 or found in map(pulled.hashes.get, pulled.outputs) or users[0].specs != (spec,):
+        return name
+    is_elementwise = ops.has(users[0], ops.ELEMENTWISE) or users[0].type == "BiasAdd"
+    result = pulled.hashes.get(users[0].outputs[0])
+    same = [other for other in plain.producers if plain.hashes[other] == result]
+    return _activated(same[0], plain, pulled) if is_elementwise and same else name
 
 
 def _row_shape(spec: tf.TensorSpec) -> tf.Tensor:

@@ -73,7 +73,9 @@ def _workspace(engine: BackwardPass, target: Target) -> Values:
     schedule = engine.schedule
     plan = engine.recurrence.segment_plan(engine.pulled, schedule, True, target)
     return {
-        slot: tf.TensorSpec(tf.TensorShape([schedule.segment]).concatenate(spec.shape), spec.dtype)
+        slot: tf.TensorSpec(
+            tf.TensorShape([schedule.segment + plan.saves_ahead]).concatenate(spec.shape), spec.dtype
+        )
         for slot, spec in plan.specs.items()
     }
 

@@ -14,8 +14,9 @@ from loopgrad._engines.accumulation import Accumulation, Totals
 from loopgrad._engines.accumulators.basic import Accumulator, Audit, Extent, Kept
 from loopgrad._engines.loop import LoopEngine, Workload
 from loopgrad._engines.slicing import known_shapes, result_shapes, step_inputs
+from loopgrad._engines.sweep import parts
 from loopgrad._engines.sweep.columns import Blocks
-from loopgrad._ir.slots import FIRST, INDEX, LENGTH, REPLICA
+from loopgrad._ir.slots import FIRST, INDEX, LENGTH, REPLICA, SIZE
 from loopgrad._ir.step import Step
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.target import Target
@@ -70,7 +71,16 @@ class Sweep(LoopEngine):
             may_print=bool(self.segment) and self.has_forward,
         )
 
+    def _in_parts(self, target: Target) -> "Sweep | None":
+        knows_its_place = self.whole.inputs.intersection((INDEX, SIZE, *self.counters))
+        if not self.chunk or self.short or self.audits or self.replicas or knows_its_place:
+            return None
+        found = parts.smaller_step(self.whole, self.sliced, self.accumulators, self.chunk, target)
+        return dataclasses.replace(self, whole=found[0], chunk=found[1]) if found else None
+
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
+        if emitter.xla and not emitter.target.on_gpu and (in_parts := self._in_parts(emitter.target)):
+            return in_parts.emit(operands, emitter)
         inputs = operands.values
         length: Count = inputs[LENGTH] if self.length is None else self.length
         sliced = sorted(self.sliced.intersection(inputs))

@@ -82,7 +82,9 @@ class SweepSegments(Engine):
             specs,
             known_shapes(specs),
             inputs,
-            Extent(length, count, emitter.target, chunk=self.rows),
+            Extent(
+                length, count, emitter.target, chunk=self.rows, in_flight=emitter.target.segments_in_flight
+            ),
         )
 
         def run_segment(number: tf.Tensor, totals: Totals, effects: Effects) -> tuple[Totals, Effects]:
@@ -95,8 +97,9 @@ class SweepSegments(Engine):
                 blocks = {slot: tf.gather(tensor, indices) for slot, tensor in sliced.items()}
                 return Operands(inputs | blocks | values | {FIRST: first, LENGTH: steps * stride})
 
-            # After a failed check, the other segments take no steps.
-            steps = tf.minimum(length - start, self.rows) // stride * tf.cast(effects.verdict[0], tf.int32)
+            steps = tf.minimum(length - start, self.rows) // stride
+            if emitter.target.segments_in_flight == 1:  # After a failed check, the others take no steps.
+                steps *= tf.cast(effects.verdict[0], tf.int32)
             results = kernel.unchecked(operands(0, steps, effects.variables))
             results = printed(kernel, results, operands, effects.variables)
             verdict = effects.while_valid(results.verdict[0] if results.verdict else tf.constant(True))
