@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 
 import numpy as np
 import pytest
@@ -176,6 +177,26 @@ def test_segments_that_keep_their_matrix_products():
         return lib.scan(body, w[:64], x, reverse=True)
 
     agrees(program, normal(23, 256), normal(256, 256), mode="function")
+
+
+@pytest.mark.parametrize(
+    ("activation", "runs"),
+    [
+        (lambda z, b: tf.sigmoid(tf.nn.bias_add(z, b)), 2),
+        (lambda z, b: tf.sigmoid(z + b) * z, 3),
+        (lambda z, b: tf.sigmoid(z * b), 3),
+    ],
+)
+def test_a_product_is_kept_with_its_activation_if_the_gradient_needs_only_that(activation, runs):
+    def program(lib, h, w, b):
+        return lib.scan(lambda h, _: (activation(h @ w / 16, b), None), h, 9, jit_compile=True)[0]
+
+    args = normal(64, 256), normal(256, 256), normal(256)
+    agrees(program, *args, mode="function")
+    compiled = tf.function(taped(lambda *args: program(loopgrad, *args)), jit_compile=True)
+    text = compiled.experimental_get_compiler_ir(*args)("hlo")
+    # One in the forward pass, one in a segment's second run, and perhaps one in the step's gradient.
+    assert len(re.findall(r"f64\[64,256\]\S* logistic\(", text)) == runs
 
 
 def test_a_product_with_a_short_inner_axis_is_made_again():

@@ -55,8 +55,11 @@ def _pairwise(s, a, b):
 
 
 def _convolved(s, a):
+    """A stencil with a point source."""
     image, kernel = tf.reshape(a, [-1, s.rows, s.columns, 1]), s.w[:2, :2, None, None]
-    return tf.reshape(tf.nn.conv2d(image, kernel, 1, "SAME"), tf.shape(a)) / 2
+    pixels = tf.transpose(tf.nn.conv2d(image, kernel, 1, "SAME"), [1, 2, 0, 3]) / 2
+    pixels = tf.tensor_scatter_nd_add(pixels, [[0, 1]], image[None, :, 1, 0])
+    return tf.reshape(tf.transpose(pixels, [2, 0, 1, 3]), tf.shape(a))
 
 
 @tf.custom_gradient

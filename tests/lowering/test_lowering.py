@@ -292,6 +292,21 @@ def test_a_convolution_of_one_channel_is_a_sum_of_shifted_images(taps, options):
     )("hlo")
 
 
+def test_a_grid_is_computed_once_before_a_point_source_changes_it():
+    def program(lib, u, sources):
+        def step(u, source):
+            return tf.tensor_scatter_nd_add(tf.sin(u), [[1, 2], [3, 0], [1, 2]], source), u[1, 2]
+
+        return lib.scan(step, u, sources, jit_compile=True)
+
+    def loops(side):
+        compiled = tf.function(lambda *args: program(loopgrad, *args), jit_compile=True)
+        return compiled.experimental_get_compiler_ir(normal(side, side), normal(5, 3))("hlo").count(" while(")
+
+    agrees(program, normal(64, 64), normal(5, 3), mode="function", order=2)
+    assert loops(64) == loops(8) + 1  # The pin.
+
+
 @pytest.mark.parametrize("keepdims", [False, True])
 def test_short_sums(keepdims):
     def program(lib, xs):
