@@ -84,6 +84,15 @@ def test_a_chunk_that_counts_its_slices_keeps_their_numbers():
         agrees(program, normal(1, 6), mode="function", order=2)
 
 
+def test_a_chunk_finds_what_it_has_kept():
+    def program(lib, rows, w):
+        keep = loopgrad.keep if lib is loopgrad else tf.identity
+        return by_chunks(lib, lambda r: tf.sin((r - keep(tf.reduce_mean(r, 0))) @ w), rows, stacked=True)
+
+    with thresholds_of(IN_PARTS):
+        agrees(lambda lib, w: program(lib, normal(12, 6), w), normal(6, 6), mode="function")
+
+
 def energy(lib, points, reduction="sum"):
     def body(rows):
         return tf.reduce_sum(tf.exp(-tf.reduce_sum(tf.square(rows[:, None] - points), -1)), -1)

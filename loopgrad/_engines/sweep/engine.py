@@ -72,7 +72,7 @@ class Sweep(LoopEngine):
         )
 
     def _in_parts(self, target: Target) -> "Sweep | None":
-        knows_its_place = self.whole.inputs.intersection((INDEX, SIZE, *self.counters))
+        knows_its_place = self.whole.inputs.intersection((INDEX, SIZE, *self.counters, *self.whole.recalled))
         if not self.chunk or self.short or self.audits or self.replicas or knows_its_place:
             return None
         found = parts.smaller_step(self.whole, self.sliced, self.accumulators, self.chunk, target)
