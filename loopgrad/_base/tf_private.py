@@ -213,6 +213,11 @@ def is_vectorizing() -> bool:
     return _caller(pfor._pfor_impl) is not None
 
 
+def was_vectorizing(op: tf.Operation) -> bool:
+    """The same, for an op that has been made."""
+    return any(frame.name == pfor._pfor_impl.__name__ for frame in op.traceback or ())
+
+
 def is_under_custom_gradient() -> bool:
     """Whether the ops being made belong to the forward function of a `tf.custom_gradient`."""
     return _caller(custom_gradient._graph_mode_decorator) is not None

@@ -24,9 +24,9 @@ def paired(step: Turn, then: Turn, pinned_bytes: range) -> Turn:
     def pair(*state: Any) -> tuple[Any, ...]:
         between = tuple(step(*state))
         old, leaves = tf.nest.flatten(state), tf.nest.flatten(between)
-        new = {t.name: t for t in leaves if _has_size(t, pinned_bytes) and not _is_at_hand(t, old)}
+        new = {t.ref(): t for t in leaves if _has_size(t, pinned_bytes) and not _is_at_hand(t, old)}
         pinned = dict(zip(new, computed_together(list(new.values())))) if new else {}
-        leaves = [pinned.get(leaf.name, leaf) if tf.is_tensor(leaf) else leaf for leaf in leaves]
+        leaves = [pinned.get(leaf.ref(), leaf) if tf.is_tensor(leaf) else leaf for leaf in leaves]
         return then(*step(*then(*tf.nest.pack_sequence_as(between, leaves))))
 
     return pair

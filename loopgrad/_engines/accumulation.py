@@ -176,7 +176,7 @@ class Accumulation:
         def run(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
             return self.steps(
                 self.loop,
-                lambda count, i, *_: i <= stop - count,
+                lambda count, i, *_: i < stop - (count - 1),  # XLA miscounts with `<=`: see `repairs`.
                 lambda i, *rest: (i + 1, *body(i, *rest)),
                 (start, *state),
                 has_loop,

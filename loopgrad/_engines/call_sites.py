@@ -165,6 +165,11 @@ class Found(NamedTuple):
         return ops.has(self.op, ops.LOOP)
 
     @property
+    def is_vectorized(self) -> bool:
+        """If so, it may be a copy of one of loopgrad's own loops."""
+        return any(map(tf_private.was_vectorizing, (self.op, *self.callers)))
+
+    @property
     def is_under_custom_gradient(self) -> bool:
         """If so, nothing differentiates its own ops."""
         around = (self.op, *self.callers)

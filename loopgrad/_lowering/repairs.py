@@ -170,15 +170,16 @@ _FOR_FLOATS: dict[str, Rule] = {
     "Sigmoid": _not_in_half(tf.sigmoid),
     "Mul": _not_in_half(tf.multiply),
     "RealDiv": _not_in_half(tf.realdiv),
-    # XLA takes a square or an absolute value to be at least 0, even if it is NaN.
-    "GreaterEqual": lambda _, x, y: [(x > y) | tf.equal(x, y)],
-    "LessEqual": lambda _, x, y: [(x < y) | tf.equal(x, y)],
     "MaxPool": lambda node, x: as_it_is(node, _at_least_finite(x)),
     "MaxPoolGrad": pools.gradient,
     "MaxPoolGradGrad": pools.tangent,
 }
 
 _FOR_ALL: dict[str, Rule] = {
+    # XLA takes a square or an absolute value to be at least 0, even if it is NaN. It also takes one step of a
+    # loop with `i <= last` that starts just past `last`, if `i` grows by more than 1.
+    "GreaterEqual": lambda _, x, y: [(x > y) | tf.equal(x, y)],
+    "LessEqual": lambda _, x, y: [(x < y) | tf.equal(x, y)],
     "LeftShift": _shift,
     "RightShift": _shift,
     "Pow": _power,

@@ -76,6 +76,12 @@ def test_pairs_under_other_schedules(options):
     agrees(lambda *args: leapfrog(*args, **options), *arguments(9), mode="function")
 
 
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_run_of_one_step_takes_no_pair(steps):
+    agrees(leapfrog, *arguments(steps), mode="xla")
+    agrees(lambda *args: leapfrog(*args, offload="host", checkpoints=1), *arguments(steps), mode="function")
+
+
 def test_a_pool_grows_if_segments_hold_more_than_was_expected(monkeypatch):
     monkeypatch.setattr(Recurrence, "only_added", lambda self, varying: frozenset(self.carries[:1]))
 

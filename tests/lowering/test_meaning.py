@@ -123,6 +123,17 @@ def test_what_xla_would_simplify_away():
         np.testing.assert_allclose(got, want, rtol=1e-2)
 
 
+@pytest.mark.parametrize("last", [-1, 3])
+def test_an_inner_loop_that_starts_past_its_last_index_takes_no_step(last):
+    def inner(h):
+        return tf.while_loop(lambda i, _: i <= last, lambda i, h: (i + 2, tf.sin(h)), (0, h))[1]
+
+    def program(lib, h):
+        return lib.scan(lambda h, _: (inner(h) / 2, None), h, 3, jit_compile=True)[0]
+
+    assert_close(program(loopgrad, normal(2)), program(Plain, normal(2)))
+
+
 def test_a_division_by_zero_is_not_lost_in_a_tile():
     def body(x):
         return tf.reduce_sum(7 // (x[:, None] - tf.range(40)), 1)

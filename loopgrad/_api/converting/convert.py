@@ -108,7 +108,7 @@ def _report_earlier(found: call_sites.Found, conversion: Conversion) -> None:
     op, (cond, body) = found.op, tf_private.subgraphs(found.op)
     if hasattr(body, "loopgrad_left"):
         conversion.report(body.loopgrad_left)
-    elif not tf_private.is_gradient_loop(op):
+    elif not (found.is_vectorized or tf_private.is_gradient_loop(op)):
         plain = PlainLoop(op.inputs, cond, body, list(op.inputs[FIRST_VARIABLE:]), None, back_prop=True)
         left = why_left(plain, Target.current()) or _FROZEN
         # The function itself is shared with other callers.
