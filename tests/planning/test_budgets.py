@@ -221,10 +221,11 @@ def test_a_limit_counts_the_checkpoints_that_a_tape_outside_the_function_holds(j
 
 @pytest.mark.parametrize("jit_compile", [True, False])
 def test_an_eager_gradient_takes_the_memory_of_its_checkpoints_once(jit_compile):
-    u = tf.ones([5_000_000])
-    run = wave_gradient(60, checkpoints=16, jit_compile=jit_compile)
+    # Up to 32 MiB, malloc keeps freed blocks for each thread, and the peak would vary from run to run.
+    u = tf.ones([8_500_000])
+    run = wave_gradient(40, checkpoints=16, jit_compile=jit_compile)
     run(u)
-    assert loopgrad.profile(run, u).peak_host_bytes < 24 * 40e6
+    assert loopgrad.profile(run, u).peak_host_bytes < 24 * 68e6
 
 
 def test_a_limit_that_makes_a_loop_slow_warns():
