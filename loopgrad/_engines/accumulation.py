@@ -135,7 +135,10 @@ class Accumulation:
         has_loop: bool = False,
         then: pairs.Turn = lambda *state: state,
     ) -> tuple[Any, ...]:
-        """`state = then(*step(*state))` in a `loop`. `has(count, *state)` says if so many steps are left."""
+        """`state = then(*step(*state))` in a `loop`. `has(count, *state)` says if so many steps are left.
+
+        It must not compare the counter itself with a bound: XLA miscounts such a loop if it goes in pairs.
+        """
         if self.extent.pinned_bytes is not None and not has_loop:
             state = loop(functools.partial(has, 2), pairs.paired(step, then, self.extent.pinned_bytes), state)
             if self.extent.is_even and self.extent.target.sum_block % 2 == 0:
@@ -176,7 +179,7 @@ class Accumulation:
         def run(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
             return self.steps(
                 self.loop,
-                lambda count, i, *_: i < stop - (count - 1),  # XLA miscounts with `<=`: see `repairs`.
+                lambda count, i, *_: i < stop if count == 1 else stop - i >= count,
                 lambda i, *rest: (i + 1, *body(i, *rest)),
                 (start, *state),
                 has_loop,

@@ -138,6 +138,19 @@ def _power(_: Node, x: tf.Tensor, power: tf.Tensor) -> Expanded:
     return [result]
 
 
+def _comparison(node: Node, x: tf.Tensor, y: tf.Tensor) -> Expanded:
+    """XLA draws two wrong conclusions from a single comparison, and none from a pair.
+
+    It takes a square or an absolute value to be at least 0, even if it is NaN. And it miscounts the steps of
+    a loop that compares its counter with a constant, if the counter grows by more than 1.
+    """
+    low, high = (x, y) if node.type.startswith("Less") else (y, x)
+    may_count = x.dtype.is_integer and x.shape.num_elements() in (1, None)
+    if node.type.endswith("Equal"):
+        return [(low < high) | tf.equal(x, y)] if may_count or x.dtype.is_floating else None
+    return [(low <= high) & tf.not_equal(x, y)] if may_count else None
+
+
 def _gather_or_zero(node: Node, whole: tf.Tensor, indices: tf.Tensor) -> Expanded:
     if not slices.ignores_bad_indices(node.attrs):
         return None
@@ -176,10 +189,7 @@ _FOR_FLOATS: dict[str, Rule] = {
 }
 
 _FOR_ALL: dict[str, Rule] = {
-    # XLA takes a square or an absolute value to be at least 0, even if it is NaN. It also takes one step of a
-    # loop with `i <= last` that starts just past `last`, if `i` grows by more than 1.
-    "GreaterEqual": lambda _, x, y: [(x > y) | tf.equal(x, y)],
-    "LessEqual": lambda _, x, y: [(x < y) | tf.equal(x, y)],
+    **dict.fromkeys(("Less", "LessEqual", "Greater", "GreaterEqual"), _comparison),
     "LeftShift": _shift,
     "RightShift": _shift,
     "Pow": _power,

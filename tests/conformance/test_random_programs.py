@@ -41,9 +41,11 @@ PINNED = {
 CRASHED = (461, 661, 865, 1139)
 # Forward mode through a tf.function, a constant index under recompute, loops in a row, and an empty chunk.
 CRASHED += (1547, 1533, 1440, 1952)
+# XLA took a loop of one pair of steps for a loop of none.
+MISCOUNTED = (424,)
 
 
-@pytest.mark.parametrize("seed", [*range(40), *PINNED, *CRASHED])
+@pytest.mark.parametrize("seed", [*range(40), *PINNED, *CRASHED, *MISCOUNTED])
 def test_random_program(seed):
     outcome = runner.run(seed)
     assert outcome.verdict in ("passed", "refused"), runner.report(seed, outcome)

@@ -82,6 +82,12 @@ def test_a_run_of_one_step_takes_no_pair(steps):
     agrees(lambda *args: leapfrog(*args, offload="host", checkpoints=1), *arguments(steps), mode="function")
 
 
+@pytest.mark.parametrize("steps", [2, 4, 6, 9, 12])
+def test_short_segments_take_all_their_pairs(steps):
+    with thresholds_of(dataclasses.replace(SMALL, tapered_bytes=2**40, sum_block=64)):
+        agrees(leapfrog, *arguments(steps), mode="function")
+
+
 def test_a_pool_grows_if_segments_hold_more_than_was_expected(monkeypatch):
     monkeypatch.setattr(Recurrence, "only_added", lambda self, varying: frozenset(self.carries[:1]))
 

@@ -123,15 +123,19 @@ def test_what_xla_would_simplify_away():
         np.testing.assert_allclose(got, want, rtol=1e-2)
 
 
-@pytest.mark.parametrize("last", [-1, 3])
-def test_an_inner_loop_that_starts_past_its_last_index_takes_no_step(last):
-    def inner(h):
-        return tf.while_loop(lambda i, _: i <= last, lambda i, h: (i + 2, tf.sin(h)), (0, h))[1]
+@pytest.mark.parametrize(
+    "goes_on",
+    [tf.less, tf.less_equal, lambda i, end: tf.greater(end, i), lambda i, end: tf.greater_equal(end, i)],
+)
+def test_an_inner_loop_that_counts_in_twos_takes_all_its_steps_and_no_more(goes_on):
+    def inner(h, start, end):
+        return tf.while_loop(lambda i, _: goes_on(i, end), lambda i, h: (i + 2, tf.sin(h)), (start, h))[1]
 
-    def program(lib, h):
-        return lib.scan(lambda h, _: (inner(h) / 2, None), h, 3, jit_compile=True)[0]
+    def program(lib, xs):
+        ranges = (0, -1), (0, 1), (5, 4), (-5, 0), (-8, -3), (0, 7)
+        return lib.map_loop(lambda x: [inner(x, *each) for each in ranges], xs, jit_compile=True)
 
-    assert_close(program(loopgrad, normal(2)), program(Plain, normal(2)))
+    assert_close(program(loopgrad, normal(3, 2)), program(Plain, normal(3, 2)))
 
 
 def test_a_division_by_zero_is_not_lost_in_a_tile():

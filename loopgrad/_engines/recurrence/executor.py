@@ -115,10 +115,11 @@ class GraphExecutor:
     def unfinished(self, state: State) -> tf.Tensor:
         return self._before(self.length, state)
 
-    def _before(self, stop: Count, state: State) -> tf.Tensor:
+    def _before(self, stop: Count, state: State, steps: int = 1) -> tf.Tensor:
+        has_room = state.position < stop if steps == 1 else stop - state.position >= steps
         if CONDITION not in state.carries:
-            return state.position < stop
-        return state.effects.while_valid((state.position < stop) & state.carries[CONDITION])
+            return has_room
+        return state.effects.while_valid(has_room & state.carries[CONDITION])
 
     def advance(self, state: State, count: Count) -> State:
         if isinstance(count, int) and count == 1:
@@ -132,7 +133,7 @@ class GraphExecutor:
         """`state, *rest = step(state, *rest)`, up to the position `stop` or the loop's end."""
         return self.accumulation.steps(
             self.loop,
-            lambda count, state, *_: self._before(stop - (count - 1), state),
+            lambda count, state, *_: self._before(stop, state, count),
             step,
             variables,
             then=then,
