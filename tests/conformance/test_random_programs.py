@@ -41,6 +41,8 @@ PINNED = {
 CRASHED = (461, 661, 865, 1139)
 # Forward mode through a tf.function, a constant index under recompute, loops in a row, and an empty chunk.
 CRASHED += (1547, 1533, 1440, 1952)
+# A second derivative read a kept value that the loop with tangents did not.
+CRASHED += (1907,)
 # XLA took a loop of one pair of steps for a loop of none.
 MISCOUNTED = (424,)
 

@@ -126,6 +126,9 @@ class _Reversal:
         )
         # A carry that the step overwrites has a gradient only if there may be no step at all.
         initial = wanted & (connected if recurrence.length and not recurrence.stops else seeds & carries)
+        # The gradient of a loop with tangents may read kept values that its step has no use for.
+        recalled = pulled.step.recalled.keys() - recurrence.slices
+        recurrence = dataclasses.replace(recurrence, sliced=recurrence.sliced | recalled)
         self.op, self.pulled, self.step = op, pulled, recurrence.step
         self.engine = (InvertingPass if recurrence.inverse else BackwardPass)(
             recurrence, op.schedule, pulled.step, seeds, gradients, initial
