@@ -215,7 +215,7 @@ def is_vectorizing() -> bool:
 
 def was_vectorizing(op: tf.Operation) -> bool:
     """The same, for an op that has been made."""
-    return any(frame.name == pfor._pfor_impl.__name__ for frame in op.traceback or ())
+    return _was_made_in(pfor._pfor_impl, op)
 
 
 def is_under_custom_gradient() -> bool:
@@ -225,7 +225,11 @@ def is_under_custom_gradient() -> bool:
 
 def was_under_custom_gradient(op: tf.Operation) -> bool:
     """The same, for an op that has been made."""
-    return any(frame.name == custom_gradient._graph_mode_decorator.__name__ for frame in op.traceback or ())
+    return _was_made_in(custom_gradient._graph_mode_decorator, op)
+
+
+def _was_made_in(function: Any, op: tf.Operation) -> bool:
+    return any(frame.name == function.__name__ for frame in op.traceback or ())
 
 
 def anonymous_variable(value: tf.Tensor) -> tf.Tensor:

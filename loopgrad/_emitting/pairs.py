@@ -9,10 +9,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._base.tensors import Count
 from loopgrad._ir import sizes
 from loopgrad._lowering.pins import computed_together
 
 Turn = Callable[..., tuple[Any, ...]]
+
+
+def has_steps(count: int, position: tf.Tensor, stop: Count) -> tf.Tensor:
+    """Whether so many are left. XLA would miscount a loop of pairs that compared `position` itself."""
+    return position < stop if count == 1 else stop - position >= count
 
 
 def paired(step: Turn, then: Turn, pinned_bytes: range) -> Turn:

@@ -135,10 +135,7 @@ class Accumulation:
         has_loop: bool = False,
         then: pairs.Turn = lambda *state: state,
     ) -> tuple[Any, ...]:
-        """`state = then(*step(*state))` in a `loop`. `has(count, *state)` says if so many steps are left.
-
-        It must not compare the counter itself with a bound: XLA miscounts such a loop if it goes in pairs.
-        """
+        """`state = then(*step(*state))` in a `loop`. `has(count, *state)` must ask `pairs.has_steps`."""
         if self.extent.pinned_bytes is not None and not has_loop:
             state = loop(functools.partial(has, 2), pairs.paired(step, then, self.extent.pinned_bytes), state)
             if self.extent.is_even and self.extent.target.sum_block % 2 == 0:
@@ -179,7 +176,7 @@ class Accumulation:
         def run(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
             return self.steps(
                 self.loop,
-                lambda count, i, *_: i < stop if count == 1 else stop - i >= count,
+                lambda count, i, *_: pairs.has_steps(count, i, stop),
                 lambda i, *rest: (i + 1, *body(i, *rest)),
                 (start, *state),
                 has_loop,

@@ -10,7 +10,7 @@ from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import NO_VALUES, Count, Values
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
-from loopgrad._emitting.pairs import Turn
+from loopgrad._emitting.pairs import Turn, has_steps
 from loopgrad._engines.accumulation import Accumulation, Totals
 from loopgrad._engines.recurrence.pools import PoolStore
 from loopgrad._engines.recurrence.recurrence import Recurrence
@@ -116,7 +116,7 @@ class GraphExecutor:
         return self._before(self.length, state)
 
     def _before(self, stop: Count, state: State, steps: int = 1) -> tf.Tensor:
-        has_room = state.position < stop if steps == 1 else stop - state.position >= steps
+        has_room = has_steps(steps, state.position, stop)
         if CONDITION not in state.carries:
             return has_room
         return state.effects.while_valid(has_room & state.carries[CONDITION])
