@@ -8,6 +8,7 @@ import tensorflow as tf
 from loopgrad._base.tensors import Values
 from loopgrad._emitting import draws, nodes, streams
 from loopgrad._emitting.frame import Effects, Frame, Handle, Prints
+from loopgrad._ir import ops
 from loopgrad._ir.slots import INDEX, cursor_slot, log_slot
 from loopgrad._ir.step import Step
 from loopgrad._lowering import passes
@@ -28,11 +29,15 @@ class Emitter:
 
     def first_effects(self, steps: Sequence[Step], inputs: Values, checked: bool) -> Effects:
         """What `steps` hand from one run to the next, as it is before the first."""
-        sites = {site: recalled for step in steps for site, recalled in step.logs.items()}
+        sites = {site: node for step in steps for site, node in step.logs.items()}
         is_checked = checked and self.mode == Mode.COMPILED
         return Effects(
             variables={slot: inputs[slot] for step in steps for slot in step.writes},
-            logs={log_slot(s): _empty_log() for s, recalled in sites.items() if not recalled},
+            logs={
+                (log_slot(site), node.log_dtype.name): _empty_log(node.log_dtype)
+                for site, node in sites.items()
+                if node.type != ops.RECALL
+            },
             cursors={cursor_slot(site): tf.constant(0) for site in sites},
             verdict=(tf.constant(True),) if is_checked else (),
             prints=(Prints.none(),) if is_checked and any(step.prints for step in steps) else (),
@@ -55,7 +60,7 @@ class Emitter:
         return results | frame.effects.kept, frame.effects._replace(kept={})
 
 
-def _empty_log() -> tf.Tensor:
+def _empty_log(dtype: tf.DType) -> tf.Tensor:
     return tf.raw_ops.EmptyTensorList(
-        element_shape=tf.constant([], tf.int32), max_num_elements=-1, element_dtype=tf.string
+        element_shape=tf.constant([], tf.int32), max_num_elements=-1, element_dtype=dtype
     )

@@ -30,8 +30,8 @@ class Effects(NamedTuple):
 
     # The values of the variables that are written.
     variables: Values
-    # The results of the stored ops, and how many each has had.
-    logs: Values
+    # The results of the stored ops, by their slots and the names of their dtypes, and how many each has had.
+    logs: dict[tuple[str, str], tf.Tensor]
     cursors: Values
     # Whether every check of a compiled loop has held so far. It is empty where nothing is checked.
     verdict: tuple[tf.Tensor, ...] = ()

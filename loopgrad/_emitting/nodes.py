@@ -103,6 +103,8 @@ def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
 
 def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     """An op that holds no others. A draw is a function of a seed, and a variable is its value."""
+    if node.type == ops.DRAW_AT:
+        return streams.drawn_at(node, *inputs)
     if node.is_counted:
         start = streams.position(node, frame.keys[stream_slot(node.seeds, node.site)])
         return (node.expansion or streams.drawn)(node, start, *inputs)
@@ -149,14 +151,19 @@ def _copy(node: Node, inputs: Sequence[Any], frame: Frame) -> tf.Operation:
 
 def _stored(node: Node, inputs: Sequence[Any], frame: Frame) -> Sequence[tf.Tensor]:
     """Run the op and log its results, or read them back. As strings, one log takes any shapes."""
-    log, cursor = log_slot(node.site), cursor_slot(node.site)
+    log, cursor, is_text = log_slot(node.site), cursor_slot(node.site), node.log_dtype == tf.string
     position = frame.effects.cursors[cursor]
     frame.update(cursors=frame.effects.cursors | {cursor: position + len(node.specs)})
     if node.type == ops.RECALL:
-        return [tf.io.parse_tensor(frame[log][position + i], spec.dtype) for i, spec in enumerate(node.specs)]
-    results = inputs if node.type == ops.KEEP else _copy(node, inputs, frame).outputs
-    entries = frame.effects.logs[log]
+        found = [frame[log][position + i] for i in range(len(node.specs))]
+        return [tf.io.parse_tensor(t, spec.dtype) for t, spec in zip(found, node.specs)] if is_text else found
+    if node.type == ops.POSITION:
+        results = [streams.next_count(node, *inputs)]
+    else:
+        results = list(inputs if node.type == ops.KEEP else _copy(node, inputs, frame).outputs)
+    entries = frame.effects.logs[log, node.log_dtype.name]
     for result in results:
-        entries = tf.raw_ops.TensorListPushBack(input_handle=entries, tensor=tf.io.serialize_tensor(result))
-    frame.update(logs=frame.effects.logs | {log: entries})
+        entry = tf.io.serialize_tensor(result) if is_text else result
+        entries = tf.raw_ops.TensorListPushBack(input_handle=entries, tensor=entry)
+    frame.update(logs=frame.effects.logs | {(log, node.log_dtype.name): entries})
     return results

@@ -7,8 +7,12 @@ number of runs before it, counted across calls.
 That number has to live as long as the op's own counter would, and start again at `tf.random.set_seed`. So a
 call leaves an op with the same seeds in the graph, and has it draw two numbers for each step. Running Philox
 backwards on those numbers gives the counter.
+
+Where the runs or their sizes cannot be told ahead, such an op stands beside the draw, and its counts are
+stored.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -44,26 +48,45 @@ class Position(NamedTuple):
     counter: tf.Tensor
 
 
+def _numbers(shape: list[Count], seeds: tuple[int, int], name: str | None) -> tf.Tensor:
+    """Draw all the bits of an op that has these seeds."""
+    low, high = tf.constant(tf.int64.min, tf.int64), tf.constant(tf.int64.max, tf.int64)
+    return tf.raw_ops.RandomUniformInt(
+        shape=shape, minval=low, maxval=high, seed=seeds[0], seed2=seeds[1], name=name
+    )
+
+
+def _counters(drawn: list[tf.Tensor], first_seeds: list[int]) -> list[tf.Tensor]:
+    """Find the two halves of the counters at which these results of `_numbers` start."""
+    blocks = tf.stack([tf.pad(numbers[:1], [[0, 1], [0, 0]])[0] for numbers in drawn])
+    return tf.unstack(philox.counters(blocks ^ tf.constant(tf.int64.min, tf.int64), first_seeds), 2, 1)
+
+
+def next_count(node: Node, shape: tf.Tensor) -> tf.Tensor:
+    """Find how far the counter of a `POSITION` node's draw has come, and move it on by a draw of `shape`."""
+    assert node.seeds
+    numbers = _numbers([tf.cast(tf.reduce_prod(shape), tf.int32), 2], node.seeds, COUNTER_NAME)
+    return _counters([numbers], [node.seeds[0]])[0][0] // 2
+
+
+def drawn_at(node: Node, count: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    """Draw the numbers of a `DRAW_AT` node from this count on."""
+    assert node.seeds
+    key, upper = tf.unstack(tf.constant(node.seeds, tf.int64))
+    start = Position(tf.bitcast(key[None], tf.uint64), tf.bitcast(tf.stack([count, upper]), tf.uint64))
+    return drawn(dataclasses.replace(node, type=node.attrs["draw"].s.decode()), start, *inputs)
+
+
 def keys(seeds: Mapping[str, tuple[int, int]], own: frozenset[str], runs: Count, reverse: bool) -> Values:
     """Reserve `runs` runs of the ops that have these seeds. The graph has just handed out the `own` ones."""
     # If the runs are the same in all the calls, it is enough to count the calls.
     each = runs if isinstance(runs, int) and runs and not tf.executing_eagerly() else 1
-    bounds = {"minval": tf.constant(tf.int64.min, tf.int64), "maxval": tf.constant(tf.int64.max, tf.int64)}
     drawn = [
-        tf.raw_ops.RandomUniformInt(
-            shape=[runs // each, 2],
-            seed=first,
-            seed2=second,
-            name=None if slot in own else COUNTER_NAME,
-            **bounds,
-        )
-        for slot, (first, second) in seeds.items()
+        _numbers([runs // each, 2], pair, None if slot in own else COUNTER_NAME)
+        for slot, pair in seeds.items()
     ]
-    blocks = tf.stack([tf.pad(numbers[:1], [[0, 1], [0, 0]])[0] for numbers in drawn])
     firsts = [first for first, _ in seeds.values()]
-    counts, seconds = tf.unstack(
-        philox.counters(tf.bitwise.bitwise_xor(blocks, bounds["minval"]), firsts), 2, 1
-    )
+    counts, seconds = _counters(drawn, firsts)
     # The examples of a vectorized call leave different remainders, and so get other numbers.
     seconds += counts % _COUNTS * 2**32
     start = counts // _COUNTS * each + (tf.cast(runs, tf.int64) - 1 if reverse else 0)

@@ -70,6 +70,9 @@ class CallSite:
             left = getattr(tf_private.subgraphs(found.op)[1], "loopgrad_left", None) if is_stored else None
             if is_stored and (left is None or left.is_loss):
                 return f"what the plain loop at {source.line_of(found.op)} stores. Make it a loopgrad loop"
+        for node in self.loop.traced[0].step.logs.values():
+            if node.type not in (ops.KEEP, ops.POSITION):
+                return f"the results of its {node.type} op, which are stored for each step. Make it stateless"
         op = next(_of_unknown_size(operations), None)
         return op and (
             f"the tensor at {source.line_of(op)}, whose shape depends on the data. Give it a fixed shape, as "

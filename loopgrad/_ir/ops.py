@@ -63,6 +63,8 @@ class Facts:
 # Passes make the others: a run of ops to compile, a value that XLA must compute once, a loop over tiles,
 # a note that a print would have run.
 RECALL, PIECE, PIN, TILES, PRINTED = "Recall", "Piece", "Pin", "Tiles", "Printed"
+# A stored op that gives the count at which a seeded draw starts, and the op that draws from there.
+POSITION, DRAW_AT = "Position", "DrawAt"
 # A tensor that `keep` was given, and what reads it from its stack on a second run.
 KEEP, KEPT = "Keep", "Kept"
 # Stands for offloaded checkpoints, which last as long as its memory. So it must be handed on, never copied.

@@ -61,7 +61,7 @@ class Node:
     # Numbers the draws and stored ops of one body, alike in all its derivatives. For a loop that draws, it
     # is the depth.
     site: int = 0
-    # For a draw that was given a seed, these take the place of its site.
+    # For a draw that was given a seed, these take the place of its site. A `POSITION` has its draw's.
     seeds: tuple[int, int] | None = None
     # Whether a draw gives the numbers of the plain loop's op, which it computes from the number of its run.
     is_counted: bool = False
@@ -99,6 +99,11 @@ class Node:
         """Whether it is a random op with a state of its own, which a seed makes repeatable."""
         is_random = self.kind in (Kind.DRAW, Kind.STORED) and "seed2" in self.attrs
         return is_random and bool(self.attrs["seed"].i or self.attrs["seed2"].i)
+
+    @property
+    def log_dtype(self) -> tf.DType:
+        """The dtype of a stored op's log. Strings hold any results, but a GPU can hold the positions."""
+        return tf.int64 if self.seeds else tf.string
 
     @property
     def is_own_check(self) -> bool:

@@ -41,10 +41,10 @@ class Step:
         return tuple(self.program.labels[position] for position in sorted(self.program.writes))
 
     @functools.cached_property
-    def logs(self) -> dict[int, bool]:
-        """The sites of the stored ops, and whether this step reads their results back."""
+    def logs(self) -> dict[int, Node]:
+        """The stored ops by their sites. Those whose results this step reads back have the type RECALL."""
         stored = (node for node in self.program.walk() if node.kind is Kind.STORED and not node.derived)
-        return {node.site: node.type == ops.RECALL for node in stored}
+        return {node.site: node for node in stored}
 
     @functools.cached_property
     def kept(self) -> dict[str, tf.TensorSpec]:
@@ -64,7 +64,7 @@ class Step:
     def inputs(self) -> frozenset[str]:
         """The slots that it reads."""
         slots = {label for i, label in enumerate(self.program.labels) if self.program.uses(i)}
-        slots |= {log_slot(site) for site, recalled in self.logs.items() if recalled}
+        slots |= {log_slot(site) for site, node in self.logs.items() if node.type == ops.RECALL}
         return frozenset(slots).union(self.keys, self.streams, self.recalled)
 
     @functools.cached_property

@@ -15,11 +15,12 @@ from loopgrad._ir.step import Step, cotangent_slot
 from loopgrad._lowering.mode import Mode
 from loopgrad._planning.target import Target
 from loopgrad._runtime import placement
-from loopgrad._runtime.bind import bind, may_be_differentiated
+from loopgrad._runtime.bind import bind, followed, may_be_differentiated
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import kernel_for
 from loopgrad._runtime.operands import Operands, Results, commit
 from loopgrad._runtime.plan import Engine, Plan
+from loopgrad._tracing.body import in_body
 from loopgrad._tracing.constants import FEW_ENTRIES
 from loopgrad._tracing.derivatives import Given, pull_back
 from loopgrad._tracing.stages import Stage, earlier_slot, stages
@@ -79,6 +80,13 @@ def compute(traced: TracedStep, inputs: Values, name: str) -> Results:
         )
 
 
+def with_plain_draws(traced: TracedStep, inputs: Values) -> tuple[TracedStep, Values]:
+    """Have a function that runs once draw what it would in the caller's graph. The keys join its inputs."""
+    # An enclosing `recompute` could not give other seeds to an op within this one's kernel.
+    storing = traced if in_body.get() else traced.with_plain_draws(in_callers_graph=True)
+    return storing, (inputs | traced.stream_keys()) if storing is traced else inputs
+
+
 def apply(traced: TracedStep, inputs: Values, name: str) -> Values:
     """The step's differentiable outputs, once the variables that it writes have been written."""
 
@@ -89,8 +97,9 @@ def apply(traced: TracedStep, inputs: Values, name: str) -> Values:
         inputs = inputs | kept.logs | known
         return pulled_back(stage.traced, inputs, cotangents, wanted, name, stage.reading_its_result)
 
-    step, outputs = traced.step, Values()
-    inputs = traced.complete(inputs if step.order else inputs | traced.stream_keys())
+    if not traced.step.order:
+        traced, inputs = with_plain_draws(traced, inputs)
+    step, outputs, inputs = traced.step, Values(), traced.complete(inputs)
     with placement.scope_for(step):
         results = compute(traced, inputs, name)
         for stage in stages(traced) if may_be_differentiated(inputs) else ():
@@ -98,8 +107,15 @@ def apply(traced: TracedStep, inputs: Values, name: str) -> Values:
                 s: t for slot, t in outputs.items() if (s := earlier_slot(slot)) in stage.traced.step.specs
             }
             own, pull = stage.traced.step.outputs, functools.partial(backward, stage)
+            # A tape does not follow a result that depends on nothing which it watches.
+            reached = stage.traced.reached(followed(inputs | taken))
             bound = bind(
-                inputs | taken, results, own, pull, kept=[*step.kept, *stage.cut], gradient=step.gradient
+                inputs | taken,
+                results,
+                [s for s in own if s in reached],
+                pull,
+                kept=[*step.kept, *stage.cut],
+                gradient=step.gradient,
             )
             outputs |= {slot: bound.outputs[slot] for slot in own}
     return commit([traced], inputs, results._replace(outputs=results.outputs | outputs))

@@ -41,9 +41,14 @@ def _moving(inputs: Values) -> frozenset[str]:
     return frozenset(s for s, t in inputs.items() if is_differentiable(t.dtype) and tf_private.has_tangent(t))
 
 
+def followed(inputs: Values) -> frozenset[str]:
+    """Find the inputs whose derivatives may be asked for. In a graph, any may be at a later time."""
+    return watched(inputs) | _moving(inputs) if tf.executing_eagerly() else frozenset(inputs)
+
+
 def may_be_differentiated(inputs: Values) -> bool:
     """False only where that is certain. A graph may be differentiated at any later time."""
-    return not tf.executing_eagerly() or bool(watched(inputs) or _moving(inputs))
+    return not tf.executing_eagerly() or bool(followed(inputs))
 
 
 def bind(

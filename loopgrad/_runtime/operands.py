@@ -38,8 +38,8 @@ class Results(NamedTuple):
     @classmethod
     def of(cls, outputs: Values, effects: Effects, **rest: Values) -> "Results":
         logs = {
-            slot: tf.raw_ops.TensorListStack(input_handle=log, element_shape=-1, element_dtype=tf.string)
-            for slot, log in effects.logs.items()
+            slot: tf.raw_ops.TensorListStack(input_handle=log, element_shape=-1, element_dtype=dtype)
+            for (slot, dtype), log in effects.logs.items()
         }
         return cls(outputs, effects.variables, logs, verdict=effects.verdict, prints=effects.prints, **rest)
 

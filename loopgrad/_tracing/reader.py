@@ -16,7 +16,7 @@ from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Gradient, Node, Program, constant_node
 from loopgrad._ir.pruning import pruned
-from loopgrad._tracing import refusals
+from loopgrad._tracing import refusals, seeded_draws
 
 # Starts the name of each function that loopgrad traces for an op of its own.
 KERNEL_PREFIX = "loopgrad_kernel_"
@@ -115,6 +115,7 @@ class Reader:
         effective: set[tf.Operation],
         original: set[tf.Operation],
         ways: Keeping,
+        stored_seeds: seeded_draws.Seeds | None,
     ) -> Program:
         """The program from `inputs` to `outputs`, with the effects of the `effective` stateful ops."""
         nodes = []
@@ -126,9 +127,15 @@ class Reader:
             node = self._nodes.get(op) or self._node(op, (), op not in original, True)
             if not node.bodies:
                 self._nodes[op] = node
-            is_done = node.has_effects and op not in effective
-            nodes.append(dataclasses.replace(node, effects_done=True) if is_done else node)
+            for part in (
+                [node] if stored_seeds is None else seeded_draws.stored(node, self._site, stored_seeds)
+            ):
+                is_done = part.has_effects and op not in effective
+                nodes.append(dataclasses.replace(part, effects_done=True) if is_done else part)
         return pruned(keeping.placed(_program(nodes, order, inputs, outputs), ways), range(len(outputs)))
+
+    def _site(self, place: Hashable) -> int:
+        return self._sites.setdefault(place, len(self._sites) + 1)
 
     def whole(self, graph: tf.Graph) -> Program:
         """A function's graph, with all its ops."""
@@ -170,7 +177,7 @@ class Reader:
             functions = _old_style_functions(op, kept)
         seeds, site = _given_seeds(op) if kind is Kind.DRAW else None, 0
         if kind in (Kind.STORED, Kind.KEPT) or (kind is Kind.DRAW and not seeds):
-            site = self._sites.setdefault(_stream(op, path), len(self._sites) + 1)
+            site = self._site(_stream(op, path))
             if kind is Kind.DRAW:
                 self.draws.setdefault(site, op)
         elif ops.has(op, ops.LOOP) and any(n.kind is Kind.DRAW for body in bodies for n in body.walk()):

@@ -28,7 +28,8 @@ from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.program import Gradient, Program
 from loopgrad._ir.slots import rows_slot
 from loopgrad._ir.step import Step
-from loopgrad._tracing import connections, constants, reader
+from loopgrad._planning.target import Target
+from loopgrad._tracing import connections, constants, reader, seeded_draws
 from loopgrad._tracing.captures import Captures
 
 # For each output of a step, the inputs to which its cotangent may go.
@@ -46,6 +47,8 @@ class View:
     stateful: list[tf.Operation]
     effective: set[tf.Operation]
     keeping: Keeping
+    # If its seeded draws are stored ops, the seeds that replace the body's own.
+    stored_seeds: seeded_draws.Seeds | None = None
 
     def sources(self) -> Sources:
         found = connections.sources(self.inputs, self.outputs.values())
@@ -134,7 +137,13 @@ class Trace:
         self._add_captures(view)
         outputs = list(view.outputs.values())
         return self._reader.read(
-            view.inputs, outputs, view.stateful, view.effective, self._original, view.keeping
+            view.inputs,
+            outputs,
+            view.stateful,
+            view.effective,
+            self._original,
+            view.keeping,
+            view.stored_seeds,
         )
 
     def _reading(self, program: Program, view: View, order: int, description: Any = None) -> Reading:
@@ -154,6 +163,7 @@ class Trace:
             list(parent.stateful),
             set(parent.effective),
             parent.keeping,
+            parent.stored_seeds,
         )
         while self._to_hide:
             self._reader.hiders.add(constants.hide(self._to_hide.pop(), self._original))
@@ -235,20 +245,41 @@ class TracedStep:
             0
         ]
 
+    def with_plain_draws(self, is_counted: bool = True, in_callers_graph: bool = False) -> "TracedStep":
+        """Make a step that draws the plain program's numbers. It stores seeded draws only if it has to.
+
+        Args:
+          is_counted: Whether the number of steps is known when the loop starts.
+          in_callers_graph: Whether the plain program's ops stand in the caller's graph, and take its seeds.
+        """
+        found = list(seeded_draws.seeded(self.step.program, is_counted))
+        # XLA ignores seeds, and a vectorized op draws for all the examples at once.
+        if all(is_plain for _, is_plain in found) or self.trace.xla or tf_private.is_vectorizing():
+            return self
+        # A log of results would move the whole step to the host, whose kernels draw other numbers.
+        if Target.current().on_gpu and not all(node.type in streams.TYPES for node, _ in found):
+            return self
+        seeds = self._seeds_of_caller() if in_callers_graph else ()
+        return self.derive(("storing draws", seeds), lambda view: setattr(view, "stored_seeds", seeds), 0)[0]
+
+    def _seeds_of_caller(self) -> seeded_draws.Seeds:
+        """Take the seeds that TensorFlow would have handed to the body's ops in the current graph."""
+        return tuple(tf.compat.v1.random.get_seed(None) for _ in range(self.trace.automatic_seeds))
+
     def stream_keys(self, steps: Count | None = None, reverse: bool = False) -> Values:
         """Make the keys with which a loop of so many `steps` draws the plain loop's numbers.
 
         Without `steps` it is for a function that runs once, whose ops would have stood in the caller's own
         graph. They then get the seeds that TensorFlow would have handed to them there.
         """
-        step, count = self.step, 0 if steps is not None else self.trace.automatic_seeds
-        handed_out = [tf.compat.v1.random.get_seed(None) for _ in range(count)]
+        step = self.step
+        handed_out = self._seeds_of_caller() if steps is None else ()
         # XLA ignores seeds, and a vectorized op draws for all the examples at once.
         if not step.streams or tf_private.in_xla_context() or tf_private.is_vectorizing():
             return {}
         seeds = {slot: (n.attrs["seed"].i, n.attrs["seed2"].i) for slot, n in step.streams.items()}
         own = frozenset(
-            s for s, n in step.streams.items() if count and not n.seeds and n in step.program.nodes
+            s for s, n in step.streams.items() if handed_out and not n.seeds and n in step.program.nodes
         )
         seeds |= {slot: handed_out[seeds[slot][1] % tf.int32.max] for slot in own}
         with tf_private.stop_recording():

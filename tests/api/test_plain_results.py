@@ -358,17 +358,40 @@ def test_a_loop_that_another_thread_may_stop():
         assert loopgrad.convert(lambda x: doubled(tf, x))(tf.constant(1.0)) == 8
 
 
-def test_a_logsumexp_whose_recomputed_results_round_otherwise_raises():
+def rounding_otherwise(by):
+    """Make a logsumexp whose results are all greater `by` so much when they are recomputed."""
     runs = itertools.count()
 
     def body(x):
-        rounding = tf.numpy_function(lambda _: np.float32(8 * (next(runs) > 2)), [x], x.dtype, stateful=False)
-        return tf.ensure_shape(rounding, []) - x * x
+        error = tf.numpy_function(lambda _: np.float32(by * (next(runs) > 2)), [x], x.dtype, stateful=False)
+        return tf.ensure_shape(error, []) - x * x
 
+    return lambda xs: loopgrad.reduce_loop(body, xs, reduction="logsumexp")
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
+@pytest.mark.parametrize("by", [1 / 64, 8])
+def test_a_logsumexp_whose_recomputed_results_round_otherwise(by, wrap):
+    total = rounding_otherwise(by)
+    found = wrap(lambda xs: gradient(total, xs))(tf.constant([100.0, 200.0, 300.0]))
+    np.testing.assert_allclose(found, [-200, 0, 0], rtol=1e-6)
+
+
+def test_a_logsumexp_whose_recomputed_weights_overflow_raises():
     with pytest.raises(tf.errors.InvalidArgumentError, match="other rounding"):
-        gradient(
-            lambda xs: loopgrad.reduce_loop(body, xs, reduction="logsumexp"), tf.constant([1e4, 2e4, 3e4])
-        )
+        gradient(rounding_otherwise(1024), tf.constant([1e5, 2e5, 3e5]))
+
+
+def test_a_tape_does_not_follow_a_stopped_result_of_recompute():
+    w = tf.Variable(3.0)
+
+    def block(x):
+        stopped = tf.stop_gradient(x * w)
+        return stopped, stopped * w
+
+    with tf.GradientTape() as tape:
+        stopped, score = loopgrad.recompute(block)(tf.constant(2.0))
+    assert tape.gradient(score, [stopped, w]) == [None, 6]
 
 
 def test_a_function_without_checkpoints_can_be_vectorized():

@@ -145,8 +145,51 @@ def _in_a_gradient(xs):
     return foldl(lambda h, x: tf.sin(noisy(h) + x), xs)
 
 
-@pytest.mark.quick_cases("_categorical")
-@pytest.mark.parametrize("program", [_stopping, _in_a_branch, _categorical, _in_a_gradient])
+def _of_changing_size(xs):
+    return map_fn(lambda x: tf.reduce_sum(tf.nn.dropout(tf.boolean_mask(x, x > -0.5), 0.5)), xs)
+
+
+def _with_an_inner_loop_that_stops(xs):
+    return map_fn(lambda x: x * _stopping([x]) * noise(), xs)
+
+
+def _in_the_condition(xs):
+    return while_loop(lambda h: tf.random.uniform([]) < 0.9, lambda h: [tf.sin(h) + xs[1]], [xs[0]])[0]
+
+
+@pytest.mark.quick_cases("_of_changing_size", "_categorical")
+@pytest.mark.parametrize(
+    "program", [_stopping, _in_a_branch, _categorical, _of_changing_size, _with_an_inner_loop_that_stops]
+)
+def test_draws_that_cannot_be_counted_ahead(program):
+    assert_close(calls(loopgrad.convert(taped(program), strict=True)), calls(tf.function(taped(program))))
+
+
+@pytest.mark.quick_cases("function")
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
+def test_a_while_loop_that_stops_draws_the_plain_numbers(wrap):
+    def program(loop, xs):
+        return loop(lambda h: tf.reduce_sum(h) < 90, lambda h: [h + tf.abs(noise() * xs[1])], [xs[0]])[0]
+
+    ours = functools.partial(program, functools.partial(loopgrad.while_loop, checkpoints=2))
+    assert_close(calls(wrap(taped(ours))), calls(tf.function(taped(functools.partial(program, while_loop)))))
+
+
+@pytest.mark.quick_cases("function")
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
+def test_recompute_draws_the_plain_numbers_for_unknown_shapes(wrap):
+    def program(recompute):
+        def drop(x):
+            picked = tf.cast(tf.random.categorical(x, 1), x.dtype)
+            return tf.reduce_sum(tf.nn.dropout(tf.boolean_mask(x, x > -0.5), 0.5)) * x * picked
+
+        return wrap(taped(lambda x: drop(recompute(drop)(x) + recompute(drop)(2 * x))))
+
+    assert_close(calls(program(loopgrad.recompute)), calls(program(lambda f: f)))
+
+
+@pytest.mark.quick_cases("_in_the_condition")
+@pytest.mark.parametrize("program", [_in_the_condition, _in_a_gradient])
 def test_convert_leaves_a_loop_whose_draws_it_cannot_repeat(program):
     with pytest.warns(loopgrad.LoopgradWarning, match="would draw other numbers"):
         found = calls(loopgrad.convert(taped(program)))

@@ -4,7 +4,7 @@ So the user's functions are called once, and by TensorFlow's rules, just as they
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -19,10 +19,9 @@ from loopgrad._base import tf_private
 from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.tensors import is_differentiable
 from loopgrad._engines.loop import Options
-from loopgrad._ir import linearity, ops
-from loopgrad._ir.program import Node, Program
+from loopgrad._ir import linearity
 from loopgrad._ir.slots import CONDITION, INDEX
-from loopgrad._tracing import reader
+from loopgrad._tracing import reader, seeded_draws
 from loopgrad._tracing.body import step_of
 from loopgrad._tracing.captures import Captures
 from loopgrad._tracing.derivatives import Given, NoGradientError, pull_back
@@ -40,7 +39,7 @@ def adopted(plain: PlainLoop, options: Options, checkpoints: int | str) -> tuple
     loop = _carried(plain, slots, options)
     recognition = loop.recognised(_condition(plain, plain.inputs))
     scan = recognition.scan()
-    _refuse_other_numbers(scan)
+    _refuse_other_numbers(plain, scan)
     _refuse_what_would_fail_later(loop, scan)
     try:
         outputs = loop.run(scan, checkpoints)
@@ -112,25 +111,18 @@ def _condition(plain: PlainLoop, arguments: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.reshape(tf.cast(copies[result.name], tf.bool), [])
 
 
-def _refuse_other_numbers(scan: Scan) -> None:
+def _refuse_other_numbers(plain: PlainLoop, scan: Scan) -> None:
     """Raise if a seeded op would not draw what it draws in the plain loop. XLA ignores seeds anyway."""
-    step = scan.traced.step
-    stops = CONDITION in step.output_specs
-    for node, runs_once in () if tf_private.in_xla_context() else _nodes(step.program, not stops):
-        if node.is_seeded and not (node.is_counted and runs_once):
+    is_counted = CONDITION not in scan.traced.step.output_specs
+    found = list(seeded_draws.seeded(scan.traced.with_plain_draws(is_counted).step.program, is_counted))
+    # The first test of the condition is an op of its own, with a state of its own.
+    found += [(node, False) for node in reader.Reader().whole(plain.cond).walk() if node.is_seeded]
+    for node, is_plain in () if tf_private.in_xla_context() else found:
+        if not is_plain:
             raise UnsupportedError(
-                f"Its seeded {node.type} op would draw other numbers. Only uniform and normal draws of a "
-                "known shape can be repeated, once in each step of a loop whose length is known when it "
-                "starts. Draw from a tf.random.Generator instead, or with a stateless op."
+                f"Its seeded {node.type} op would draw other numbers. Draw from a tf.random.Generator "
+                "instead, or with a stateless op."
             )
-
-
-def _nodes(program: Program, runs_once: bool) -> Iterator[tuple[Node, bool]]:
-    """Yield the nodes that XLA does not run, and whether each runs exactly once when `program` does."""
-    for node in program.nodes:
-        yield node, runs_once
-        for body in () if node.is_compiled_call else node.bodies:
-            yield from _nodes(body, runs_once and ops.has(node, ops.CALL))
 
 
 def _refuse_what_would_fail_later(loop: Carried, scan: Scan) -> None:

@@ -35,8 +35,7 @@ class Closure:
         slots = wanted & self.slots
         if slots and walking_graph.get() and not self.opaque:
             with contextlib.suppress(LoopgradError):
-                if not self.traced.step.logs:
-                    return pulled_back(self.traced, inputs, cotangents, slots, "defun")
+                return pulled_back(self.traced, inputs, cotangents, slots, "defun")
             self.opaque = True
         return {slot: _undefined(inputs[slot]) for slot in slots}
 

@@ -12,7 +12,7 @@ from loopgrad._api.custom.closures import Closure
 from loopgrad._base import tf_private
 from loopgrad._base.tensors import Values, is_inexact
 from loopgrad._ir.step import cotangent_slot, gradient_slot
-from loopgrad._runtime.apply import apply, compute
+from loopgrad._runtime.apply import apply, compute, with_plain_draws
 from loopgrad._runtime.bind import bind
 from loopgrad._runtime.operands import Results, commit
 from loopgrad._tracing.body import trace_step
@@ -44,8 +44,9 @@ def defun(
 
     def defined(*args: Any, **kwargs: Any) -> Any:
         call, traced, result = tracer(args, kwargs)
+        traced, inputs = with_plain_draws(traced, call.arguments.tensors)
         closure, slots = Closure(traced), traced.step.outputs
-        inputs = closure.guarded(traced.complete(call.arguments.tensors | traced.stream_keys()))
+        inputs = closure.guarded(traced.complete(inputs))
         pull = functools.partial(_pull, call.without_tensors(), traced, result, backward, closure)
         results = bind(inputs, compute(traced, inputs, "defun"), slots, pull, kept=slots)
         return call.returned(result, commit([traced], inputs, results))
@@ -85,4 +86,4 @@ def _pull(
     values = {slot: tensor for slot, tensor in inputs.items() if slot not in drawn} | outputs | given
     found = apply(pulled, values, "defun_backward")
     gradients = {slot: found[name] for slot in wanted if (name := gradient_slot(step, slot)) in found}
-    return gradients | closure.gradients(inputs, cotangents, wanted)
+    return gradients | closure.gradients(inputs | kept.logs, cotangents, wanted)

@@ -96,6 +96,9 @@ class Carried:
             scan = dataclasses.replace(
                 scan, traced=scan.traced.without_keeping("under XLA in a loop of unknown length")
             )
+        if not self.inverse:
+            is_counted = CONDITION not in scan.traced.step.output_specs
+            scan = dataclasses.replace(scan, traced=scan.traced.with_plain_draws(is_counted))
         length, step = None if tf.is_tensor(scan.length) else scan.length, scan.traced.step
         is_independent = CONDITION not in step.output_specs and set(scan.carries) <= set(scan.counters)
         # As a recurrence, it runs in segments also where another dimension than the length is unknown.

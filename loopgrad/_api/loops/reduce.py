@@ -185,7 +185,9 @@ class _Call:
         traced = trace_step(
             step, self.over.specs(leading), captures, self.body, self.options.jit_compile is True
         )
-        return traced if self.strategy is None else traced.without_keeping("with strategy=")
+        if self.strategy is not None:
+            return traced.without_keeping("with strategy=")
+        return traced if leading else traced.with_plain_draws()
 
     def _require_alike(self, whole: Step, short: Step, leaves: list[Any], structure: Any) -> None:
         if leaves != self.leaves or structure != self.structure:

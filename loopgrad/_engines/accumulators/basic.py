@@ -228,16 +228,24 @@ class Audit(Sum):
     message: str = ""
     # By what share of that it may differ.
     tolerance: float = 0
+    # The input by which the step multiplies the terms, if a second run can make up for a difference.
+    factor: str = ""
+
+    def misses(self, inputs: Values, outputs: Values, tolerance: float) -> tf.Tensor:
+        """Tell whether the sum differs from the expected one by more than this share."""
+        found, expected = outputs[self.slot], inputs[self.expected]
+        if not tolerance:
+            return tf.reduce_any(tf.not_equal(found, expected))
+        return tf.reduce_any(tf.abs(found - expected) > tolerance * expected)
+
+    def correction(self, inputs: Values, outputs: Values) -> tf.Tensor:
+        """Compute the factor with which a second run would give the expected sum."""
+        ratio = inputs[self.expected] / outputs[self.slot]
+        return tf.where(tf.math.is_finite(ratio) & (ratio > 0), ratio, tf.ones_like(ratio))
 
     def settled(self, inputs: Values, outputs: Values, can_raise: bool) -> Values:
         """The other outputs. They raise if the audit fails, or else are NaN."""
-        found, expected = outputs[self.slot], inputs[self.expected]
-        differs = (
-            tf.abs(found - expected) > self.tolerance * expected
-            if self.tolerance
-            else tf.not_equal(found, expected)
-        )
-        passed = ~tf.reduce_any(differs)
+        passed = ~self.misses(inputs, outputs, self.tolerance)
         rest = {slot: value for slot, value in outputs.items() if slot != self.slot}
         if can_raise:
             return after([check(passed, self.message)], rest)

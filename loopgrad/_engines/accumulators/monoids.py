@@ -82,13 +82,16 @@ class LogSumExp(Monoid):
 
     @property
     def audits(self) -> tuple[Audit, ...]:
-        """The weights are recomputed results less the stored greatest, and have to give the stored sum."""
+        """The weights come from recomputed results, and are scaled until they give the stored sum."""
         message = (
             "The results of a reduce_loop are so large that recomputing them with other rounding has changed "
             "their weights in the logsumexp. Use a wider dtype, pass jit_compile=False, or reduce the "
             "results of map_loop."
         )
-        return (Audit(f"{self.slot} weights", expected=self.slot, message=message, tolerance=0.05),)
+        factor = f"{self.slot} factor"
+        return (
+            Audit(f"{self.slot} weights", expected=self.slot, message=message, tolerance=1e-3, factor=factor),
+        )
 
     @staticmethod
     def shift(greatest: tf.Tensor) -> tf.Tensor:
@@ -112,7 +115,8 @@ class LogSumExp(Monoid):
         results = view.outputs[self.slot]
         greatest = self.final(step, view, self.needed[0], results.dtype)
         cotangent = self.final(step, view, cotangent_slot(step, self.slot), results.dtype)
-        weights = tf.exp(results - self.shift(greatest))
+        factor = self.final(step, view, self.audits[0].factor, results.dtype)
+        weights = tf.exp(results - self.shift(greatest)) * factor
         view.outputs[self.audits[0].slot] = tf.reduce_sum(weights, 0)
         return cotangent * weights
 

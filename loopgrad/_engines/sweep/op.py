@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base import tf_private
-from loopgrad._base.tensors import Values
+from loopgrad._base.tensors import Values, epsilon
 from loopgrad._engines.accumulators.gradients import for_gradients, gradients_from, worth_patching
 from loopgrad._engines.loop import Launch, Loop, Summary
 from loopgrad._engines.sweep import segments
@@ -79,7 +79,9 @@ class SweepOp(Loop):
 
     def pulled_inputs(self, inputs: Values, kept: Results, cotangents: Values) -> Values:
         given = {cotangent_slot(self.sweep.whole, slot): cotangent for slot, cotangent in cotangents.items()}
-        return inputs | kept.outputs | kept.logs | given
+        audits = (audit for each in self.sweep.accumulators for audit in each.audits if audit.factor)
+        factors = {audit.factor: tf.ones_like(kept.outputs[audit.expected]) for audit in audits}
+        return inputs | kept.outputs | kept.logs | given | factors
 
     def pulled(self, seeded: frozenset[str], wanted: frozenset[str], with_forward: bool = False) -> "SweepOp":
         """The sweep that gives the gradients of `wanted`, from the cotangents of the `seeded` outputs."""
@@ -130,10 +132,24 @@ class SweepOp(Loop):
             results = (
                 self._shared(inputs, self.strategy) if self.strategy else checked(self.unchecked(inputs))
             )
+            results = results if self.strategy else self._corrected(inputs, results)
             can_raise = self.launcher.history[-1].kernel.mode != Mode.XLA
             for audit in self.sweep.audits:
                 results = results._replace(outputs=audit.settled(inputs, results.outputs, can_raise))
         return results
+
+    def _corrected(self, inputs: Values, results: Results) -> Results:
+        """Run the same kernel again if its recomputed values have rounded otherwise than the stored ones."""
+        if not (audits := [audit for audit in self.sweep.audits if audit.factor]):
+            return results
+        outputs = results.outputs
+
+        def again() -> Values:
+            factors = {audit.factor: audit.correction(inputs, outputs) for audit in audits}
+            return checked(self.unchecked(inputs | factors)).outputs
+
+        misses = [audit.misses(inputs, outputs, 256 * epsilon(outputs[audit.slot].dtype)) for audit in audits]
+        return results._replace(outputs=tf.cond(tf.reduce_any(misses), again, lambda: outputs))
 
     def _shared(self, inputs: Values, strategy: tf.distribute.Strategy) -> Results:
         sweep = dataclasses.replace(self.sweep, replicas=strategy.num_replicas_in_sync)
