@@ -84,10 +84,21 @@ def _image_gradient(node: Node, _: tf.Tensor, kernel: tf.Tensor, cotangent: tf.T
         after.append(counts[-1] + skipped - cotangent.shape[axis + 1])
         crop.append(slice(offset, offset + shape[axis + 1]))
     (down, across), (height, width, ins, outs) = geometry.strides, kernel.shape
-    kernel = tf.pad(kernel, [[0, taps[0] * down - height], [0, taps[1] * across - width], [0, 0], [0, 0]])
-    kernel = tf.reshape(kernel, [taps[0], down, taps[1], across, ins, outs])[::-1, :, ::-1]
-    kernel = tf.reshape(tf.transpose(kernel, [0, 2, 5, 1, 3, 4]), [*taps, outs, -1])
-    found = _convolved(cotangent, kernel, before, after, dilations=geometry.dilations)
+
+    def of_pixel(row: int, column: int) -> tf.Tensor:
+        """Convolve with this pixel's taps alone. A tap of zero would spread a NaN of the cotangent."""
+        if row >= height or column >= width:
+            return tf.zeros([shape[0], *counts, ins], kernel.dtype)
+        own = tf.transpose(kernel[row::down, column::across][::-1, ::-1], [0, 1, 3, 2])
+        fewer = [pad - (most - count) for pad, most, count in zip(before, taps, own.shape)]
+        return _convolved(cotangent, own, fewer, after, dilations=geometry.dilations)
+
+    if height % down or width % across:
+        found = tf.concat([of_pixel(row, column) for row in range(down) for column in range(across)], -1)
+    else:
+        kernel = tf.reshape(kernel, [taps[0], down, taps[1], across, ins, outs])[::-1, :, ::-1]
+        kernel = tf.reshape(tf.transpose(kernel, [0, 2, 5, 1, 3, 4]), [*taps, outs, -1])
+        found = _convolved(cotangent, kernel, before, after, dilations=geometry.dilations)
     found = tf.transpose(tf.reshape(found, [-1, *counts, down, across, ins]), [0, 1, 3, 2, 4, 5])
     return [tf.reshape(found, [-1, counts[0] * down, counts[1] * across, ins])[tuple(crop)]]
 

@@ -350,3 +350,16 @@ def test_which_ops_are_smooth(fn, smooth):
 )
 def test_which_ops_may_fail(fn, fails):
     assert checks.may_fail(*last_node(fn, INTEGER)) == fails
+
+
+def test_a_strided_convolution_spreads_a_nan_of_its_cotangent_no_further():
+    kernel, images = normal(3, 3, 2, 2, dtype=np.float32), normal(2, 1, 7, 7, 2, dtype=np.float32)
+    weights = tf.tensor_scatter_nd_update(tf.ones([1, 4, 4, 2]), [[0, 1, 1, 0]], [np.nan])
+
+    def slope(lib, **options):
+        with tf.GradientTape() as tape:
+            tape.watch(images)
+            y = lib.map_loop(lambda x: tf.nn.conv2d(x, kernel, 2, "SAME") * weights, images, **options)
+        return tape.gradient(y, images)
+
+    np.testing.assert_allclose(slope(loopgrad, jit_compile=True), slope(Plain), atol=1e-5)
