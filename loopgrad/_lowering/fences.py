@@ -52,8 +52,20 @@ def fence(x: tf.Tensor) -> tf.Tensor:
 def _with_fences(node: Node, *operands: tf.Tensor) -> Expanded:
     if not is_inexact(operands[0].dtype):
         return None
+    if node.type == "Mul" and (doubled := _by_doubling(*operands)) is not None:
+        return [doubled]
     new = _RULES[node.type](*operands)
     return None if all(a is b for a, b in zip(new, operands)) else as_it_is(node, *new)
+
+
+def _by_doubling(*factors: tf.Tensor) -> tf.Tensor | None:
+    """Write a product with 2 or 4 as sums, which round and overflow alike, and need no fence after them."""
+    for constant, x in (factors, factors[::-1]):
+        value = tf.get_static_value(_captured(constant)) if constant.shape.rank == 0 else None
+        if value in (2, 4) and x.dtype in ops.FULL and _maker(x).type not in _ENDS_IN_PRODUCT | _QUOTIENTS:
+            twice = x + x
+            return twice if value == 2 else twice + twice
+    return None
 
 
 def _maker(x: tf.Tensor) -> tf.Operation:

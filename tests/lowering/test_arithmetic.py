@@ -95,6 +95,18 @@ def compiled(fn, *args):
     return tf.function(fn)(*args)
 
 
+@pytest.mark.parametrize("factor", [2, 4])
+def test_a_doubling_overflows_by_itself(factor):
+    def body(row):
+        x, y = row
+        return [factor * x - y, x * factor * y, factor * (x * y) - y, factor * (x + 1) - y, factor * x / y]
+
+    x = tf.constant([[3e38, 1e38, 1 / 3, -0.0, 1e-37]] * 2)
+    y = tf.constant([[3e38, 0.25, 0.7, 0.0, 1e-3]] * 2)
+    found = compiled(lambda *over: loopgrad.map_loop(body, over), x, y)
+    np.testing.assert_array_equal(found, Plain.map_loop(body, (x, y)))
+
+
 def test_a_difference_of_equal_products_is_zero():
     a = normal(3, 64, dtype=np.float32)
     roots = compiled(
