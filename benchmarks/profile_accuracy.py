@@ -13,7 +13,7 @@ import time
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._planning.units import format_bytes
+from loopgrad._base.units import format_bytes
 from loopgrad._tools.profiling.profile import profile
 from loopgrad._tools.tables import Table, format_seconds
 

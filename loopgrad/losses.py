@@ -5,12 +5,12 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._api.cross_entropy import CrossEntropy
-from loopgrad._base import tf_private
+from loopgrad._base.tf_private import tf_settings
 
 __all__ = ["linear_cross_entropy"]
 
 
-@tf_private.own_code
+@tf_settings.own_code
 def linear_cross_entropy(
     hidden: Any,
     kernel: Any,

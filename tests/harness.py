@@ -11,48 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 import loopgrad
-from loopgrad._planning.target import Target
-
-# Sends tensors of a few entries, and loops of a few steps, down the paths that large ones take.
-AS_IF_LARGE = Target(
-    seconds_worth_compiling=0,
-    patched_entries=0,
-    cached_bytes=8,
-    lane_entries=0,
-    narrowest_panel=1,
-    fewest_column_blocks=2,
-    narrowest_column_block=2,
-    small_product=0,
-    turned_product_side=3,
-    converted_bytes=0,
-    repeated_ops=0,
-    longest_chain=6,
-    parted_caches=2,
-    fewest_product_rows=1,
-    sum_block=2,
-    large_sum_block=2,
-    paired_steps=0,
-    paired_ops=24,
-    paired_carry_bytes=0,
-    tapered_bytes=0,
-    pooled_row=2,
-    in_place_bytes=0,
-    longest_reserved_list=0,
-    kept_products_share=0,
-    kept_product_ratio=0,
-    most_compiled_shapes=10**6,
-    library_reduction=0,
-    hoarding_seconds=0,
-    cores=2,
-    side_by_side_seconds=0,
-    side_by_side_tile_bytes=8,
-    smallest_basis=2,
-    basis_bytes=0,
-    cpu_attention_side=3,
-    segment_steps=2,
-    segment_bytes=0,
-    segmented_eager_steps=0,
-)
 
 REDUCERS = {
     "sum": tf.reduce_sum,

@@ -1,12 +1,10 @@
 """A small program for each differentiable public function."""
 
-import dataclasses
-
+import forcing
 import numpy as np
 import tensorflow as tf
+from forcing import forced
 from harness import REDUCERS, Plain, normal
-
-from loopgrad._planning.target import Target, thresholds_of
 
 
 def reduce_loop(lib, x, w):
@@ -51,7 +49,7 @@ def convert(lib, x, w):
     if lib is Plain:
         return looped(x)
     # The loops are too small to matter.
-    with thresholds_of(dataclasses.replace(Target.current(), converted_bytes=0)):
+    with forced(forcing.settings, "converting"):
         return lib.convert(looped, strict=True)(x)
 
 

@@ -1,1 +1,1 @@
-"""The public functions. They check their arguments, trace the body and choose a plan."""
+"""The public functions, with the checks of their arguments."""

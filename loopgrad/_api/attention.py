@@ -8,26 +8,24 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._api.loops.options import shared_options
-from loopgrad._base import tf_private
+from loopgrad._api.options import shared_options
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
 from loopgrad._base.tensors import Values, after, as_tensor, at_least_single, dimension, larger, shape_of
+from loopgrad._base.tf_private import tf_settings, tf_xla
 from loopgrad._emitting import draws
-from loopgrad._engines import call_sites
 from loopgrad._engines.attention.blocks import Band
 from loopgrad._engines.attention.dropout import Dropout, state_of
 from loopgrad._engines.attention.op import AttentionOp
 from loopgrad._engines.attention.steps import BIAS, KEY, OUTPUT, QUERY, SCALE, SEED, TOTAL, VALUE, Scoring
 from loopgrad._engines.loop import Options
-from loopgrad._planning import choice
-from loopgrad._planning.units import format_bytes
+from loopgrad._planner import calling, choosing
 from loopgrad._runtime import failures
 
 _AXES = "batch size", "length", "number of heads", "head size"
 _SCORE_AXES = "batch size", "number of heads", "number of queries", "number of keys"
 
 
-@tf_private.own_code
+@tf_settings.own_code
 def attention(
     query: Any,
     key: Any,
@@ -112,30 +110,17 @@ class Attention:
             return tf.fill([*shape_of(inputs[QUERY])[:3], dimension(inputs[VALUE], 3)], zero)
         if self.dropout:
             inputs[SEED] = state_of(draws.seed(draws.fresh_key(None), 0) if seed is None else seed)
-        scoring = Scoring(self._side(inputs), self.band, tuple(masks), self.soft_cap, self.dropout)
-        with tf_private.without_op_callbacks():
+        widths = [inputs[slot].shape[3] for slot in (QUERY, VALUE)]
+        side = choosing.attention_side(widths, at_least_single(dtype).size, self.options)
+        scoring = Scoring(side, self.band, tuple(masks), self.soft_cap, self.dropout)
+        with tf_settings.without_op_callbacks():
             op, inputs = AttentionOp.of(scoring, inputs, self.options)
-        outputs = call_sites.run(op, inputs)
+        op.choices = dataclasses.replace(choosing.common(op.engine.step, op.blocks, self.options), side=side)
+        outputs = calling.run(op, inputs)
         output = outputs[OUTPUT]
         if self.averages_unseeing and (masks or BIAS in inputs or self.band.before is not None):
             output = tf.where(tf.equal(outputs[TOTAL], 0)[..., None], _mean(inputs), output)
         return tf.cast(output, dtype)
-
-    def _side(self, inputs: Values) -> int:
-        limit, target = self.options.memory_limit, self.options.target
-        widths = [inputs[slot].shape[3] for slot in (QUERY, VALUE)]
-        if limit is not None and None in widths:
-            raise LoopgradValueError(
-                "memory_limit needs to know the head sizes. Fix them with tf.ensure_shape."
-            )
-        entry_bytes = at_least_single(inputs[QUERY].dtype).size
-        side, needed = choice.attention_side(sum(filter(None, widths)), entry_bytes, limit, target)
-        if limit is not None and needed > limit:
-            raise LoopgradValueError(
-                f"memory_limit is {format_bytes(limit)}, but attention needs {format_bytes(needed)} even "
-                f"with the smallest blocks. The least limit that would do is {needed}."
-            )
-        return side
 
 
 def _number(name: str, value: Any) -> float:
@@ -203,8 +188,8 @@ def _fitted(inputs: Values) -> Values:
                 require((found == 1) | (found == needed), *message, f"where the {what} is", needed)
     if not pending:
         return inputs
-    if tf_private.in_xla_context():
-        return inputs | failures.spoilt_unless(tf.reduce_all([h for h, _ in pending]), {VALUE: inputs[VALUE]})
+    if tf_xla.in_xla_context():
+        return inputs | failures.nan_unless(tf.reduce_all([h for h, _ in pending]), {VALUE: inputs[VALUE]})
     checks = [tf.raw_ops.Assert(condition=holds, data=message) for holds, message in pending]
     return after(checks, inputs)
 

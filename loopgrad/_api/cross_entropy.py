@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._api.loops.reduce import map_loop, reduce_loop
-from loopgrad._base import tf_private
+from loopgrad._api.reduce import map_loop, reduce_loop
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._base.tf_private import tf_settings
 
 _REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None)
 _HALVES = (tf.float16, tf.bfloat16)
@@ -34,7 +34,7 @@ class CrossEntropy:
     def reduces(self) -> bool:
         return self.reduction not in ("none", None)
 
-    @tf_private.own_code
+    @tf_settings.own_code
     def __call__(
         self,
         hidden: Any,
@@ -74,11 +74,11 @@ class CrossEntropy:
         counted = tf.ones(tokens, tf.bool) if counted is None else counted
         wrong = _out_of_range(labels, counted, tf.shape(kernel, tf.int64)[class_axis])
         # XLA drops assertions. There, these NaNs reach the loss and its gradients instead.
-        with tf_private.without_op_callbacks():
+        with tf_settings.without_op_callbacks():
             weights *= tf.where(wrong, tf.constant(float("nan"), dtype), 1)
         labels = tf.where(counted & ~wrong, labels, tf.zeros_like(labels))
 
-        @tf_private.own_code
+        @tf_settings.own_code
         def chunk_losses(chunk: tuple[tf.Tensor, ...]) -> list[tf.Tensor]:
             rows, labels, counted, weights = chunk
             # An ignored token may hold anything, NaN included.

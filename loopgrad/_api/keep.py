@@ -4,13 +4,13 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
-from loopgrad._tracing.reader import KEEP_NAME
+from loopgrad._base.notes import Mark
+from loopgrad._base.tf_private import tf_settings, tf_values
 
 Nest = TypeVar("Nest")
 
 
-@tf_private.own_code
+@tf_settings.own_code
 def keep(tensors: Nest) -> Nest:
     """Have a loop's body, or a function under `recompute`, store these tensors and not compute them again.
 
@@ -31,10 +31,10 @@ def keep(tensors: Nest) -> Nest:
             or leaf.op.type == "Const"
         ):
             return leaf
-        return tf.raw_ops.Identity(input=leaf, name=KEEP_NAME)
+        return tf.raw_ops.Identity(input=leaf, name=Mark.KEEP.value)
 
     def within(leaf: Any) -> Any:
-        is_composite = isinstance(leaf, tf_private.CompositeTensor) and not isinstance(leaf, tf.Variable)
+        is_composite = isinstance(leaf, tf_values.CompositeTensor) and not isinstance(leaf, tf.Variable)
         return tf.nest.map_structure(marked, leaf, expand_composites=True) if is_composite else marked(leaf)
 
     return tensors if tf.executing_eagerly() else tf.nest.map_structure(within, tensors)

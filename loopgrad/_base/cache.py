@@ -1,31 +1,18 @@
 """A bounded cache for what is costly to build: gradient programs and compiled functions."""
 
 import collections
-import contextlib
-import contextvars
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from loopgrad._base import tf_private
+from loopgrad._base import context
+from loopgrad._base.tf_private import tf_settings
 
 T = TypeVar("T")
-
-_verifying = contextvars.ContextVar("verifying", default=False)
 
 
 class StaleEntryError(AssertionError):
     """A key leaves out something that its entry depends on."""
-
-
-@contextlib.contextmanager
-def verifying() -> Iterator[None]:
-    """For tests: every hit builds its entry again, and raises `StaleEntryError` if the two differ."""
-    token = _verifying.set(True)
-    try:
-        yield
-    finally:
-        _verifying.reset(token)
 
 
 class Cache(Generic[T]):
@@ -46,13 +33,15 @@ class Cache(Generic[T]):
 
     def get(self, key: Hashable, build: Callable[[], T], keep: Callable[[T], bool] = lambda _: True) -> T:
         """The entry for `key`. One that has to be built is stored if `keep` says so."""
-        key = key, tf_private.switches()
+        key = key, tf_settings.switches()
         with self._lock:
             if (value := self._entries.get(key)) is not None:
                 self._entries.move_to_end(key)
         # Outside the lock: building traces, and tracing may come back here for a nested loop.
         if value is not None:
-            if _verifying.get() and (old := self._content(value)) != (new := self._content(build())):
+            if context.now().verifies_caches and (old := self._content(value)) != (
+                new := self._content(build())
+            ):
                 raise StaleEntryError(f"The entry for {key} is {old}, but would now be {new}.")
             return value
         value = build()

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradTypeError
+from loopgrad._base.notes import Mark
+from loopgrad._base.tf_private import tf_values
 
 # Tensors by slot name. Every step, kernel and op in loopgrad takes and returns one of these.
 Values = dict[str, tf.Tensor]
@@ -15,9 +16,6 @@ Values = dict[str, tf.Tensor]
 NO_VALUES: Values = {}
 # A number of steps: known while tracing, or not.
 Count: TypeAlias = int | tf.Tensor
-
-# Names loopgrad's own assertions, so that an enclosing compiled loop can carry them out itself.
-CHECK_NAME = "loopgrad_check"
 
 
 def is_inexact(dtype: tf.DType) -> bool:
@@ -68,7 +66,7 @@ def check(condition: tf.Tensor, *message: Any) -> tf.Operation | None:
     """Assert at run time. XLA drops assertions, so this only acts outside compiled code."""
     if tf.executing_eagerly():
         return tf.debugging.Assert(condition, list(message))
-    return tf.raw_ops.Assert(condition=condition, data=list(message), name=CHECK_NAME)
+    return tf.raw_ops.Assert(condition=condition, data=list(message), name=Mark.CHECK.value)
 
 
 def after(dependencies: list[Any], values: Any) -> Any:
@@ -91,7 +89,7 @@ def as_tensor(name: str, value: Any) -> tf.Tensor:
 
 
 def leaves_with_paths(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
-    return list(zip(tf_private.leaf_paths(nest), tf.nest.flatten(nest)))
+    return list(zip(tf_values.leaf_paths(nest), tf.nest.flatten(nest)))
 
 
 def leaves_with_names(nest: Any, root: str) -> list[tuple[str, Any]]:

@@ -6,10 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base.tf_private import tf_graphs
 from loopgrad._emitting import draws, optionals
 from loopgrad._emitting.frame import Effects, Emit, Frame, Handle, shaped
 from loopgrad._emitting.loops import repeated
+from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 
 Run = Callable[[Frame], Sequence[Any]]
@@ -33,12 +34,10 @@ def _merged(results: list[Any], returned: tuple[Any, ...], frame: Frame) -> list
 
 
 def call(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> Sequence[Any]:
+    """Write the body in line, unless its function is compiled or is one that the optimizer must not inline."""
     run, compiled = functools.partial(emit, node.bodies[0], inputs), node.is_compiled_call
-    return in_function(run, frame, compiled) if compiled or node.flag("_noinline") else run(frame)
-
-
-def in_function(run: Run, frame: Frame, compiled: bool) -> list[Any]:
-    """Run in a function that is compiled, or else one that the optimizer will not inline."""
+    if not (compiled or node.flag("_noinline")):
+        return run(frame)
     # A compiled one cannot take the logs, and has no use for them.
     logs = frame.effects.logs
     inner = frame.fork(effects=frame.effects._replace(logs={}), xla=True) if compiled else frame
@@ -50,7 +49,7 @@ def in_function(run: Run, frame: Frame, compiled: bool) -> list[Any]:
         experimental_attributes=None if compiled else {"_noinline": True},
     )
     concrete = function.get_concrete_function()
-    with tf_private.unfolded():
+    with tf_graphs.unfolded():
         results = _merged(results, concrete(), frame)
     frame.update(logs=logs | frame.effects.logs)
     return results
@@ -128,7 +127,7 @@ def loop(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> list[Any]:
             [body.specs[i].shape for i in moving],
             tf.nest.map_structure(lambda value: value.shape, frame.effects),
         ),
-        node.attrs["parallel_iterations"].i,
+        1 if any(n.kind is Kind.STORED for n in body.walk()) else node.attrs["parallel_iterations"].i,
     )
     frame.effects = effects
     final = dict(zip(moving, values))

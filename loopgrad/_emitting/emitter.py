@@ -5,27 +5,24 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from loopgrad._base.target import Target
 from loopgrad._base.tensors import Values
 from loopgrad._emitting import draws, nodes, streams
 from loopgrad._emitting.frame import Effects, Frame, Handle, Prints
 from loopgrad._ir import ops
 from loopgrad._ir.slots import INDEX, cursor_slot, log_slot
 from loopgrad._ir.step import Step
-from loopgrad._lowering import passes
-from loopgrad._lowering.mode import Mode
-from loopgrad._planning import costs
-from loopgrad._planning.target import Target
+from loopgrad._xla import passes
+from loopgrad._xla.mode import Mode
 
 
 class Emitter:
     """For one kernel. A step is lowered once, however often it is written."""
 
-    def __init__(self, mode: Mode, target: Target) -> None:
+    def __init__(self, mode: Mode, target: Target, steps_in_flight: int = 1) -> None:
         self.mode, self.target, self.xla = mode, target, Mode.XLA in mode
+        self.steps_in_flight = 1 if self.xla else steps_in_flight
         self._lowered = functools.cache(passes.lowered)
-
-    def steps_in_flight(self, steps: Sequence[Step]) -> int:
-        return 1 if self.xla else costs.steps_in_flight([step.program for step in steps], self.target)
 
     def first_effects(self, steps: Sequence[Step], inputs: Values, checked: bool) -> Effects:
         """What `steps` hand from one run to the next, as it is before the first."""
@@ -39,7 +36,7 @@ class Emitter:
                 if node.type != ops.RECALL
             },
             cursors={cursor_slot(site): tf.constant(0) for site in sites},
-            verdict=(tf.constant(True),) if is_checked else (),
+            checks_passed=(tf.constant(True),) if is_checked else (),
             prints=(Prints.none(),) if is_checked and any(step.prints for step in steps) else (),
         )
 
@@ -47,7 +44,7 @@ class Emitter:
         self, step: Step, inputs: Values, effects: Effects, mode: Mode = Mode.GRAPH
     ) -> tuple[Values, Effects]:
         """Write the step into the current graph. `mode` adds to the kernel's own."""
-        mode |= self.mode | (Mode.CHECKED if effects.verdict else Mode.GRAPH)
+        mode |= self.mode | (Mode.CHECKED if effects.checks_passed else Mode.GRAPH)
         program = self._lowered(step.program, mode, self.target)
         keys = {slot: draws.fold(inputs[slot], inputs.get(INDEX, 0), "step") for slot in step.keys}
         keys |= {slot: streams.at(inputs[slot], inputs.get(INDEX, 0)) for slot in step.streams}

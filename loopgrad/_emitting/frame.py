@@ -34,7 +34,7 @@ class Effects(NamedTuple):
     logs: dict[tuple[str, str], tf.Tensor]
     cursors: Values
     # Whether every check of a compiled loop has held so far. It is empty where nothing is checked.
-    verdict: tuple[tf.Tensor, ...] = ()
+    checks_passed: tuple[tf.Tensor, ...] = ()
     # It is empty unless the loop is compiled and prints.
     prints: tuple[Prints, ...] = ()
     # Within a step, what `keep` has been given. It is zeros until then.
@@ -42,7 +42,7 @@ class Effects(NamedTuple):
 
     def while_valid(self, condition: tf.Tensor) -> tf.Tensor:
         """After a failed check, such as that of an index which XLA has clamped, a loop might never end."""
-        return condition & self.verdict[0] if self.verdict else condition
+        return condition & self.checks_passed[0] if self.checks_passed else condition
 
 
 @dataclasses.dataclass(frozen=True)

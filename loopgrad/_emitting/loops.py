@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base.tf_private import tf_xla
 
 
 def repeated(
@@ -30,7 +30,5 @@ def repeated(
 def _apart(result: tf.Tensor) -> tf.Tensor:
     """For each result that an enclosing loop hands on directly, XLA's front end would read the body again."""
     return (
-        tf.raw_ops.Snapshot(input=result)
-        if result.dtype.is_floating and tf_private.in_xla_context()
-        else result
+        tf.raw_ops.Snapshot(input=result) if result.dtype.is_floating and tf_xla.in_xla_context() else result
     )

@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.errors import UnsupportedError
-from loopgrad._base.tensors import CHECK_NAME
-from loopgrad._emitting import control_flow, draws, optionals, streams, tiles, variables
+from loopgrad._base.notes import Mark
+from loopgrad._base.tf_private import tf_graphs, tf_values
+from loopgrad._emitting import control_flow, draws, optionals, slices, streams, variables
+from loopgrad._emitting.barriers import computed_once
 from loopgrad._emitting.frame import Frame, Handle, shaped
-from loopgrad._ir import ops
+from loopgrad._ir import ops, sizes
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 from loopgrad._ir.slots import cursor_slot, kept_slot, key_slot, log_slot, stream_slot
@@ -39,7 +42,9 @@ def _emit(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]
                 scope.enter_context(tf.control_dependencies(guards))
             if node.device:
                 scope.enter_context(tf.device(node.device))
-            is_deferred = node.type == ops.PRINTED or (node.is_own_check and frame.effects.verdict)
+            is_deferred = node.type in (ops.PRINTED, ops.POSITION) or (
+                node.is_own_check and frame.effects.checks_passed
+            )
             if node.kind is Kind.ONCE and not is_deferred:
                 awaited[node.name] = [op := _copy(node, inputs, frame)]
                 results = op.outputs
@@ -62,17 +67,17 @@ def unclustered() -> contextlib.AbstractContextManager[Any]:
 
 def _described(value: Any, name: str, program: Program) -> Any:
     """Give back what the body knew about a variant's content."""
-    if name in program.handle_data and isinstance(value, tf.Tensor) and not tf_private.handle_data(value):
+    if name in program.handle_data and isinstance(value, tf.Tensor) and not tf_values.handle_data(value):
         value = tf.identity(value)
-        tf_private.set_handle_data(value, program.handle_data[name])
+        tf_values.set_handle_data(value, program.handle_data[name])
     return value
 
 
 def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if node.type in _HANDS_ON:
         return inputs
-    if node.tiling:
-        return tiles.emit(node, node.tiling, inputs, functools.partial(emit, frame=frame))
+    if node.split:
+        return slices.emit(node, node.split, inputs, functools.partial(emit, frame=frame))
     if ops.has(node, ops.BRANCH):
         return control_flow.branch(node, inputs, frame, emit)
     if ops.has(node, ops.LOOP):
@@ -90,14 +95,24 @@ def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
         return inputs
     if node.type == ops.KEPT:
         return [frame[kept_slot(node.site, node.specs[0])]]
+    if node.type == ops.POSITION:
+        return [streams.next_count(node, *inputs)]
     if node.type == ops.PRINTED:
         frame.update(prints=(frame.effects.prints[0].noted(),))
         return []
     if node.kind is Kind.ONCE:
-        frame.update(verdict=(frame.effects.verdict[0] & inputs[0],))
+        frame.update(checks_passed=(frame.effects.checks_passed[0] & inputs[0],))
         return []
-    if node.isolated:
-        return control_flow.in_function(functools.partial(_simple, node, inputs), frame, compiled=True)
+    if node.type == ops.KERNEL:  # XLA drops what no result needs.
+        given = zip(inputs, node.kernel.graph.inputs)
+        return tf_graphs.call_again(
+            node.kernel, [tf.zeros(like.shape, like.dtype) if t is None else t for t, like in given]
+        )
+    if node.type == ops.BARRIER:
+        return [computed_once(inputs[0])]
+    if node.type == ops.FENCE:  # XLA fuses this selection with its neighbours, but cannot see through it.
+        nan = tf.constant(np.array(math.nan, inputs[0].dtype.as_numpy_dtype))
+        return [tf.where(tf.not_equal(inputs[0], inputs[0]), nan, inputs[0])]
     return _simple(node, inputs, frame)
 
 
@@ -106,18 +121,19 @@ def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if node.type == ops.DRAW_AT:
         return streams.drawn_at(node, *inputs)
     if node.is_counted:
-        start = streams.position(node, frame.keys[stream_slot(node.seeds, node.site)])
-        return (node.expansion or streams.drawn)(node, start, *inputs)
+        entries = node.attrs["entries"].i if node.type == ops.SEED else sizes.entries(node.specs[0])
+        start = streams.position(frame.keys[stream_slot(node.seeds, node.site)], entries)
+        return start if node.type == ops.SEED else streams.drawn(node, start, *inputs)
     if node.kind is Kind.DRAW:
         seed = draws.seed(frame.keys[key_slot(node.seeds)], node.site)
-        return (node.expansion or draws.TWINS[node.type])(node, seed, *inputs)
+        return [seed] if node.type == ops.SEED else draws.TWINS[node.type](node, seed, *inputs)
     if node.kind is Kind.READ:
-        return (node.expansion or variables.READS[node.type])(node, _value(inputs[0], frame), *inputs[1:])
+        return variables.READS[node.type](node, _value(inputs[0], frame), *inputs[1:])
     if node.kind is Kind.WRITE:
         value, *results = variables.WRITES[node.type](node, _value(inputs[0], frame), *inputs[1:])
         frame.update(variables=frame.effects.variables | {inputs[0].slot: value})
         return results
-    return (node.expansion and node.expansion(node, *inputs)) or _copy(node, inputs, frame).outputs
+    return _copy(node, inputs, frame).outputs
 
 
 def _value(variable: Handle | tf.Tensor | None, frame: Frame) -> tf.Tensor:
@@ -145,7 +161,7 @@ def _copy(node: Node, inputs: Sequence[Any], frame: Frame) -> tf.Operation:
         tensors,
         [spec.dtype for spec in node.specs],
         attrs=dict(node.attrs),
-        name=CHECK_NAME if node.is_own_check else "call" if node.functions else node.type,
+        name=Mark.CHECK.value if node.is_own_check else "call" if node.functions else node.type,
     )
 
 
@@ -157,10 +173,7 @@ def _stored(node: Node, inputs: Sequence[Any], frame: Frame) -> Sequence[tf.Tens
     if node.type == ops.RECALL:
         found = [frame[log][position + i] for i in range(len(node.specs))]
         return [tf.io.parse_tensor(t, spec.dtype) for t, spec in zip(found, node.specs)] if is_text else found
-    if node.type == ops.POSITION:
-        results = [streams.next_count(node, *inputs)]
-    else:
-        results = list(inputs if node.type == ops.KEEP else _copy(node, inputs, frame).outputs)
+    results = list(inputs if node.type == ops.KEEP else _copy(node, inputs, frame).outputs)
     entries = frame.effects.logs[log, node.log_dtype.name]
     for result in results:
         entry = tf.io.serialize_tensor(result) if is_text else result

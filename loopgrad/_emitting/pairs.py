@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.tensors import Count
+from loopgrad._emitting.barriers import computed_together
 from loopgrad._ir import sizes
-from loopgrad._lowering.pins import computed_together
 
 Turn = Callable[..., tuple[Any, ...]]
 
@@ -21,8 +21,8 @@ def has_steps(count: int, position: tf.Tensor, stop: Count) -> tf.Tensor:
     return position < stop if count == 1 else stop - position >= count
 
 
-def paired(step: Turn, then: Turn, pinned_bytes: range) -> Turn:
-    """Twice `then(*step(*state))`. The first step's tensors of `pinned_bytes` are computed on their own.
+def paired(step: Turn, then: Turn, paired_sizes: range) -> Turn:
+    """Twice `then(*step(*state))`. The first step's tensors of `paired_sizes` are computed on their own.
 
     Without the pin, XLA would repeat one stencil within the next, and take ten times as long.
     """
@@ -30,7 +30,7 @@ def paired(step: Turn, then: Turn, pinned_bytes: range) -> Turn:
     def pair(*state: Any) -> tuple[Any, ...]:
         between = tuple(step(*state))
         old, leaves = tf.nest.flatten(state), tf.nest.flatten(between)
-        new = {t.ref(): t for t in leaves if _has_size(t, pinned_bytes) and not _is_at_hand(t, old)}
+        new = {t.ref(): t for t in leaves if _has_size(t, paired_sizes) and not _is_at_hand(t, old)}
         pinned = dict(zip(new, computed_together(list(new.values())))) if new else {}
         leaves = [pinned.get(leaf.ref(), leaf) if tf.is_tensor(leaf) else leaf for leaf in leaves]
         return then(*step(*then(*tf.nest.pack_sequence_as(between, leaves))))

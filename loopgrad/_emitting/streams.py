@@ -18,13 +18,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Count, Values
 from loopgrad._emitting import draws, philox
-from loopgrad._ir import sizes
 from loopgrad._ir.program import Node
 
-# Names an op that counts runs, if its seeds are not the next that its graph would hand out.
-COUNTER_NAME = "loopgrad_runs"
 # A key has the two seeds, the number of the run at index 0, and what each further index adds to that.
 KEY_SPEC = tf.TensorSpec([4], tf.int64)
 
@@ -65,7 +63,7 @@ def _counters(drawn: list[tf.Tensor], first_seeds: list[int]) -> list[tf.Tensor]
 def next_count(node: Node, shape: tf.Tensor) -> tf.Tensor:
     """Find how far the counter of a `POSITION` node's draw has come, and move it on by a draw of `shape`."""
     assert node.seeds
-    numbers = _numbers([tf.cast(tf.reduce_prod(shape), tf.int32), 2], node.seeds, COUNTER_NAME)
+    numbers = _numbers([tf.cast(tf.reduce_prod(shape), tf.int32), 2], node.seeds, Mark.COUNTER.value)
     return _counters([numbers], [node.seeds[0]])[0][0] // 2
 
 
@@ -82,7 +80,7 @@ def keys(seeds: Mapping[str, tuple[int, int]], own: frozenset[str], runs: Count,
     # If the runs are the same in all the calls, it is enough to count the calls.
     each = runs if isinstance(runs, int) and runs and not tf.executing_eagerly() else 1
     drawn = [
-        _numbers([runs // each, 2], pair, None if slot in own else COUNTER_NAME)
+        _numbers([runs // each, 2], pair, None if slot in own else Mark.COUNTER.value)
         for slot, pair in seeds.items()
     ]
     firsts = [first for first, _ in seeds.values()]
@@ -106,9 +104,9 @@ def at(key: tf.Tensor, index: Count) -> tf.Tensor:
     return key + tf.constant([0, 0, 1, 0], tf.int64) * key[3] * tf.cast(index, tf.int64)
 
 
-def position(node: Node, key: tf.Tensor) -> Position:
-    """Find where the op's run starts."""
-    counter = tf.stack([key[2] * (256 * sizes.entries(node.specs[0])), key[1]])
+def position(key: tf.Tensor, entries: int) -> Position:
+    """Find where the run of an op starts, which draws so many entries each time."""
+    counter = tf.stack([key[2] * (256 * entries), key[1]])
     return Position(tf.bitcast(key[:1], tf.uint64), tf.bitcast(counter, tf.uint64))
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.tensors import after, check
+from loopgrad._base.tf_private import tf_values, tf_xla
 from loopgrad._emitting import draws
-from loopgrad._ir import slices
+from loopgrad._ir import reads
 from loopgrad._ir.program import Node
 
 Rule = Callable[..., Any]
@@ -32,7 +32,7 @@ READS: dict[str, Rule] = {
 
 def _required(condition: tf.Tensor, message: str, value: tf.Tensor) -> tf.Tensor:
     """`value`, once `condition` has held. XLA would only warn that it drops the assertion."""
-    return value if tf_private.in_xla_context() else after([check(condition, message)], value)
+    return value if tf_xla.in_xla_context() else after([check(condition, message)], value)
 
 
 def _shaped(node: Node, given: tf.Tensor, shape: tf.Tensor, or_scalar: bool = False) -> tf.Tensor:
@@ -40,7 +40,7 @@ def _shaped(node: Node, given: tf.Tensor, shape: tf.Tensor, or_scalar: bool = Fa
     message = f"{node.type} was given a tensor whose shape does not fit its variable."
     if or_scalar and given.shape.rank == 0:
         return given
-    if given.shape.is_fully_defined() and (known := tf_private.static_value(shape)) is not None:
+    if given.shape.is_fully_defined() and (known := tf_values.static_value(shape)) is not None:
         if given.shape != known.tolist():
             raise ValueError(message)
         return given
@@ -79,7 +79,7 @@ def _scatter_rows(scatter: Rule) -> Rule:
 
 def _scatter_nd(scatter: Rule) -> Rule:
     def write(node: Node, value: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor) -> list[tf.Tensor]:
-        policy = {"bad_indices_policy": "IGNORE"} if slices.ignores_bad_indices(node.attrs) else {}
+        policy = {"bad_indices_policy": "IGNORE"} if reads.ignores_bad_indices(node.attrs) else {}
         return [scatter(tensor=value, indices=indices, updates=updates, **policy)]
 
     return write

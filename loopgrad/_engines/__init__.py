@@ -1,1 +1,1 @@
-"""The two ways to run a loop and its derivatives: for independent steps, and for dependent ones."""
+"""The ways to run a loop and its derivatives. They follow the planner's choices."""

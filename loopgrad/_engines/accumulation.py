@@ -7,10 +7,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import Count, Values, after, check, leaves_with_paths, spec_of
 from loopgrad._emitting import pairs
+from loopgrad._emitting.emitter import Emitter
+from loopgrad._emitting.frame import Effects
 from loopgrad._emitting.loops import repeated
-from loopgrad._engines.accumulators.basic import Accumulator, Extent, Stack
+from loopgrad._engines.accumulators.basic import SUM_RUN, Accumulator, Extent, Stack, Sum
+from loopgrad._ir.step import Step
+from loopgrad._transforms import sums
+from loopgrad._transforms.sums import sum_slot
 
 _MOST_AXES, _NO_SHAPE = 32, -2
 # Each accumulator's state, by its slot.
@@ -45,9 +51,11 @@ class Accumulation:
         shapes: Mapping[str, Any],
         inputs: Values,
         extent: Extent,
+        emitter: Emitter,
         invariants: Mapping[str, tf.TensorShape] | None = None,
     ) -> None:
-        self.accumulators, self.inputs, self.extent = accumulators, inputs, extent
+        self.accumulators, self.inputs, self.extent, self.emitter = accumulators, inputs, extent, emitter
+        self.in_flight, self._adding = emitter.steps_in_flight, functools.cache(sums.adding)
         self.specs = {
             a.slot: spec_of(inputs[a.source]) if a.source else output_specs[a.slot] for a in accumulators
         }
@@ -78,6 +86,30 @@ class Accumulation:
         ]
         self.start |= {f"{a.slot} shape": {"shape": tf.fill([_MOST_AXES], _NO_SHAPE)} for a in self.unsettled}
         self.blocked = any(a.needs_flush(self.start[a.slot]) for a in accumulators)
+
+    def run(
+        self, step: Step, values: Values, effects: Effects, totals: Totals, index: tf.Tensor
+    ) -> tuple[Totals, Effects, Values]:
+        """Write a step and add its outputs. A compiled one adds to sums of matrices itself."""
+        slots = (
+            a.slot
+            for a in self.accumulators
+            if type(a) is Sum and self.emitter.xla and a.slot in step.output_specs
+        )
+        matrices = {
+            s: totals[s][s]
+            for s in slots
+            if (shape := step.output_specs[s].shape).rank == 2
+            and shape.is_fully_defined()
+            and shape == totals[s][s].shape
+        }
+        step = (
+            self._adding(step, FrozenDict({s: spec_of(t) for s, t in matrices.items()})) if matrices else step
+        )
+        outputs, effects = self.emitter.run(
+            step, values | {sum_slot(s): t for s, t in matrices.items()}, effects
+        )
+        return self.add(totals, outputs, index), effects, outputs
 
     def add(self, totals: Totals, outputs: Values, index: tf.Tensor) -> Totals:
         for accumulator in (a for a in self.unsettled if a.slot in outputs):
@@ -129,7 +161,7 @@ class Accumulation:
                     tensor.set_shape(shape)
             return result
 
-        in_flight = self.extent.in_flight if of_steps else 1
+        in_flight = self.in_flight if of_steps else 1
         return repeated(condition, step, state, tf.nest.pack_sequence_as(state, shapes), in_flight)
 
     def steps(
@@ -142,9 +174,9 @@ class Accumulation:
         then: pairs.Turn = lambda *state: state,
     ) -> tuple[Any, ...]:
         """`state = then(*step(*state))` in a `loop`. `has(count, *state)` must ask `pairs.has_steps`."""
-        if self.extent.pinned_bytes is not None and not has_loop:
-            state = loop(functools.partial(has, 2), pairs.paired(step, then, self.extent.pinned_bytes), state)
-            if self.extent.is_even and self.extent.target.sum_block % 2 == 0:
+        if self.extent.paired_sizes is not None and not has_loop:
+            state = loop(functools.partial(has, 2), pairs.paired(step, then, self.extent.paired_sizes), state)
+            if self.extent.is_even and SUM_RUN % 2 == 0:
                 return state
         return loop(functools.partial(has, 1), lambda *old: then(*step(*old)), state, of_steps=True)
 
@@ -192,11 +224,10 @@ class Accumulation:
             stop, totals, *rest = run(start, stop, *state)
             return stop, totals | {a.slot: a.flush(totals[a.slot]) for a in self.accumulators}, *rest
 
-        size = self.extent.target.sum_block
-        if not self.blocked or (count if isinstance(count, int) else most or size + 1) <= size:
+        if not self.blocked or (count if isinstance(count, int) else most or SUM_RUN + 1) <= SUM_RUN:
             return block(0, count, totals, *state)[1:]
         return self.loop(
             lambda start, *_: start < count,
-            lambda start, *state: block(start, start + tf.minimum(size, count - start), *state),
+            lambda start, *state: block(start, start + tf.minimum(SUM_RUN, count - start), *state),
             (0, totals, *state),
         )[1:]

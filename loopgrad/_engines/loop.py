@@ -1,30 +1,31 @@
-"""What every kind of loop is made of: engines that say what to run, and an op that runs them."""
+"""What every kind of loop is made of: engines that say what to run, and an op that runs them as planned."""
 
 import abc
 import dataclasses
 import functools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base.target import Target
 from loopgrad._base.tensors import Values, is_inexact
-from loopgrad._engines.accumulators.basic import Accumulator
-from loopgrad._planning.offload import Offload
-from loopgrad._planning.target import Target
-from loopgrad._runtime import admission
+from loopgrad._engines.stores import Pool
 from loopgrad._runtime.bind import Backward
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import Kernel, kernel_for
 from loopgrad._runtime.operands import Operands, Results
 from loopgrad._runtime.plan import Engine, Plan
-from loopgrad._tracing.body import in_body
+from loopgrad._schedules.schedule import Offload, Schedule
 from loopgrad._tracing.trace import TracedStep
+
+L = TypeVar("L", bound="Loop")
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """What the user has asked of a loop, and where it is called."""
+
     name: str
     jit_compile: bool | str
     memory_limit: int | None
@@ -34,106 +35,130 @@ class Options:
     offload: Offload | None = None
 
 
-class Workload(NamedTuple):
-    """What compiling and the cost model need to know of a loop's engine."""
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """All that the planner has chosen for a loop and its derivatives. What does not apply to it is None."""
 
-    accumulators: tuple[Accumulator, ...]
-    # The number of steps if it is known, or a bound on it if the loop `stops` by a condition.
-    steps: int | None
-    is_backward: bool
-    # Why "auto" must not compile it, if it knows of a reason.
-    obstacle: str | None
-    stops: bool = False
-    # The checkpoints that it holds if it runs as a graph.
-    stored_bytes: int = 0
-    # Whether it is one segment of a loop, whose caller carries out its prints.
-    may_print: bool = False
+    # The machine as its kernels see it. A block that shares the machine with others has one core.
+    target: Target
+    # Why "auto" does not compile the loop even if it could, and why not its gradient.
+    not_compiled: str | None = None
+    gradient_not_compiled: str | None = None
+    # How many steps a graph runs at a time, and from how many entries on a gradient is added in patches.
+    steps_in_flight: int = 1
+    least_patched: int = 0
+    # For independent steps: the slices in a chunk, and in the parts that compiled code takes of it.
+    chunk: int | None = None
+    part: int | None = None
+    # The slices in a compiled block of those, how many blocks run at a time, and whether the rest is compiled.
+    block: int | None = None
+    blocks_in_flight: int | None = None
+    compiles_short_chunk: bool | None = None
+    # For dependent steps: the schedule, and the one for the loop that also carries tangents.
+    schedule: Schedule | None = None
+    tangent_schedule: Schedule | None = None
+    # The values that a segment saves besides its carries, and the list that it shares with the checkpoints.
+    saved: frozenset[str] | None = None
+    pool: Pool | None = None
+    # Whether the backward pass overwrites the checkpoints, and not a copy. Eagerly, it can then run only once.
+    in_place: bool | None = None
+    # If compiled steps are taken in pairs, the least size of a carry that has a barrier between the two.
+    paired_bytes: int | None = None
+    # The vectors that a fixed point's gradient tries first and second, and the side of a block of scores.
+    basis_sizes: tuple[int, int] | None = None
+    side: int | None = None
+
+    def __str__(self) -> str:
+        values = vars(self) | {"target": f"{self.target.device}, {self.target.cores} cores"}
+        values["saved"] = self.saved if self.saved is None else f"{len(self.saved)} values"
+        return "; ".join(
+            f"{name.replace('_', ' ')}: {value}" for name, value in values.items() if value is not None
+        )
 
 
 class LoopEngine(Engine):
-    @abc.abstractmethod
-    def workload(self, target: Target) -> Workload: ...
+    """It also says what compiling and the cost model need to know of it."""
+
+    # The number of steps if it is known, or a bound on it if the loop stops by a condition.
+    most_steps: Any = None
+    is_backward: Any = False
+    # What gathers its outputs, and the bytes of the checkpoints that it holds if it runs as a graph.
+    gatherers: Any = ()
+    stored_bytes: Any = 0
+    # Why "auto" must not compile it, and whether it is a block whose caller carries out its prints.
+    obstacle: Any = None
+    may_print: Any = False
 
 
-class Launch(NamedTuple):
+class Built(NamedTuple):
+    """A kernel that a loop or one of its derivatives has asked for."""
+
     kernel: Kernel
-    workload: Workload
-    # Whether the checkpoints that it returns are those that it was given.
-    in_place: bool = False
-    # The checkpoints that the caller of a segment holds.
-    held_bytes: int = 0
-
-
-@dataclasses.dataclass(eq=False)
-class Launcher:
-    """Gets the kernels for one call and its derivatives, and remembers them."""
-
-    options: Options
-    history: list[Launch] = dataclasses.field(default_factory=list)
-    # Why "auto" must compile none of them.
-    obstacle: str | None = None
-
-    def plan(self, engine: LoopEngine, operands: Operands) -> Plan:
-        options = self.options
-        workload = engine.workload(options.target)
-        request = Request(
-            options.jit_compile,
-            runs=None if workload.stops or options.memory_limit else workload.steps,
-            obstacle=workload.obstacle or self.obstacle,
-            leader=self.history[0].kernel.mode if self.history else None,
-            may_print=workload.may_print,
-        )
-        return Plan.of(engine, operands, options.target, request, options.name)
-
-    def kernel(
-        self, engine: LoopEngine, operands: Operands, in_place: bool = False, held_bytes: int = 0
-    ) -> Kernel:
-        plan = self.plan(engine, operands)
-        if not (self.history or _is_admitted(plan)):
-            self.obstacle = "its shapes keep changing"
-            plan = self.plan(engine, operands)
-        kernel = kernel_for(plan)
-        self.history.append(Launch(kernel, engine.workload(plan.target), in_place, held_bytes))
-        return kernel
-
-
-def _is_admitted(plan: Plan) -> bool:
-    if plan.decision.fallback is None or not tf.executing_eagerly():
-        return True
-    return admission.admitted_eagerly(plan.engine.steps[0], hash(plan), plan.target)
-
-
-def is_outermost_and_auto(options: Options) -> bool:
-    """Whether the loop may choose at run time between a compiled kernel and a graph.
-
-    It may not where its ops will be read again: by XLA, by an enclosing loop, or from a SavedModel.
-    """
-    is_read_again = tf_private.in_xla_context() or in_body.get() or tf_private.is_exporting()
-    return (
-        options.jit_compile == "auto"
-        and not is_read_again
-        and tf.compat.v1.executing_eagerly_outside_functions()
-    )
+    engine: LoopEngine
+    # Whether the checkpoints that it returns are those that it was given, and what the caller of a block holds.
+    in_place: bool
+    held_bytes: int
 
 
 class Summary(NamedTuple):
-    """For `explain`. A count that cannot be known while tracing is None."""
+    """What `explain` says of a loop. A count that cannot be known while tracing is None."""
 
     plan: str
     steps: int | None
     backward_runs: int | None
-    has_bounded_memory: bool = True
-    offload: Offload | None = None
     offloaded_bytes: int | None = 0
 
 
 @dataclasses.dataclass(eq=False)
 class Loop(abc.ABC):
-    """One call of a loop, as a differentiable op."""
+    """One call of a loop, as a differentiable op. Its derivatives share its `history`."""
 
     # The steps of its engine, with their traces.
     traced: tuple[TracedStep, ...]
-    launcher: Launcher
+    options: Options
+    choices: Choices
+    history: list[Built] = dataclasses.field(default_factory=list, kw_only=True)
+
+    @property
+    @abc.abstractmethod
+    def engine(self) -> LoopEngine:
+        """That of its forward pass."""
+
+    @abc.abstractmethod
+    def __call__(self, inputs: Values) -> Results:
+        """Run it on complete inputs, and bind its gradient."""
+
+    @abc.abstractmethod
+    def summary(self, history: Sequence[Built]) -> Summary: ...
+
+    def plan(self, engine: LoopEngine, operands: Operands) -> Plan:
+        options, choices, leader = (
+            self.options,
+            self.choices,
+            self.history[0].kernel.mode if self.history else None,
+        )
+        objection = choices.not_compiled or (choices.gradient_not_compiled if engine.is_backward else None)
+        request = Request(options.jit_compile, engine.obstacle, objection, leader, engine.may_print)
+        plan = Plan.of(engine, operands, choices.target, request, options.name)
+        return dataclasses.replace(plan, steps_in_flight=choices.steps_in_flight)
+
+    def first_plan(self, inputs: Values) -> Plan:
+        return self.plan(self.engine, Operands(inputs))
+
+    @property
+    def can_decline(self) -> bool:
+        """Whether a graph could stand in for its first kernel at run time, with no other change."""
+        return True
+
+    def kernel(
+        self, engine: LoopEngine, operands: Operands, in_place: bool = False, held_bytes: int = 0
+    ) -> Kernel:
+        self.history.append(Built(kernel_for(self.plan(engine, operands)), engine, in_place, held_bytes))
+        return self.history[-1].kernel
+
+    def uncounted(self: L) -> L:
+        """Make a copy for kernels that hardly ever run, and so count neither for `explain` nor for a limit."""
+        return dataclasses.replace(self, history=self.history[:1])
 
     def complete(self, inputs: Values) -> Values:
         return functools.reduce(lambda values, traced: traced.complete(values), self.traced, inputs)
@@ -143,7 +168,7 @@ class Loop(abc.ABC):
         return {}
 
     def with_zeros(self, backward: Backward, carries: Collection[str] = ()) -> Backward:
-        """Its backward function as its options ask for it."""
+        """Have `backward` give zeros for unconnected inputs, if the options ask for that."""
         taken = self.traced[0].step.inputs.union(carries)
 
         def filled(inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
@@ -153,20 +178,4 @@ class Loop(abc.ABC):
             )
             return found | {slot: tf.zeros_like(inputs[slot]) for slot in missing}
 
-        return filled if self.launcher.options.gives_zeros else backward
-
-    @abc.abstractmethod
-    def first_plan(self, inputs: Values) -> Plan | None:
-        """The plan that it would start with, if that could run as a graph instead with no other change."""
-
-    @abc.abstractmethod
-    def __call__(self, inputs: Values) -> Results:
-        """Run it on complete inputs, and bind its gradient."""
-
-    @property
-    @abc.abstractmethod
-    def engine(self) -> LoopEngine:
-        """That of its forward pass."""
-
-    @abc.abstractmethod
-    def summary(self, history: Sequence[Launch]) -> Summary: ...
+        return filled if self.options.gives_zeros else backward

@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.tensors import Count, Values, nonempty, prepend, run_along, shape_of
+from loopgrad._base.tf_private import tf_xla
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._engines.accumulators.basic import Accumulator
 from loopgrad._ir.slots import INDEX, SIZE
 from loopgrad._ir.step import Step
-from loopgrad._lowering.mode import Mode
+from loopgrad._xla.mode import Mode
 
 
 def step_inputs(
@@ -26,7 +26,7 @@ def step_inputs(
         if not tensor.shape.is_fully_defined():
             chunk = tf.gather(tensor, index + tf.range(size))
             # From a tensor with no rows, XLA gathers a single one.
-            is_xla = tf_private.in_xla_context()
+            is_xla = tf_xla.in_xla_context()
             return tf.broadcast_to(chunk, prepend(size, shape_of(tensor)[1:])) if is_xla else chunk
         return run_along(tensor, 0, index, size)
 

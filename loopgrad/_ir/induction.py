@@ -6,7 +6,7 @@ import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
-from loopgrad._ir import ops, shapes, slices
+from loopgrad._ir import ops, reads, shapes
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Gradient, Node
 from loopgrad._ir.slots import CONDITION, INDEX, LENGTH
@@ -55,9 +55,10 @@ class Induction:
     def __init__(self, step: Step, carries: Collection[str], uniform: Collection[str]) -> None:
         self._uniform = uniform
         self.step, self.program, self.moving = step, step.program, {*carries, *step.writes}
-        self._slots = dict(zip(self.program.inputs, self.program.labels))
+        self._slots, self._origin = dict(zip(self.program.inputs, self.program.labels)), self.program.source
         self._outputs = {s: self._origin(name) for s, name in zip(step.outputs, self.program.outputs) if name}
-        operands = (name for node in self.program.nodes if not self._hands_on(node) for name in node.inputs)
+        users = (n for n in self.program.nodes if n.bodies or all(self._origin(o) == o for o in n.outputs))
+        operands = (name for node in users for name in node.inputs)
         self._uses = collections.Counter([*map(self._origin, operands), *self._outputs.values()])
         found = {slot: self._position(self._outputs[slot]) for slot in carries}
         # What a step adds to each counter.
@@ -65,19 +66,8 @@ class Induction:
             slot: new.offset for slot, new in found.items() if new and new.counter == slot and new.offset
         }
 
-    def _hands_on(self, node: Node) -> bool:
-        if node.gradient is not Gradient.BUILT_IN or node.type not in ("Identity", "Reshape"):
-            return False
-        before, after = self.program.value_specs[node.inputs[0]].shape, node.specs[0].shape
-        return node.type == "Identity" or before.rank == after.rank == 0
-
-    def _origin(self, name: str) -> str:
-        while (node := self.program.producers.get(name)) is not None and self._hands_on(node):
-            name = node.inputs[0]
-        return name
-
     def _maker(self, name: str, *types: str) -> Node | None:
-        node = self.program.producers.get(self._origin(name))
+        node = self.program.maker(name)
         return (
             node if node is not None and node.type in types and node.gradient is Gradient.BUILT_IN else None
         )
@@ -100,19 +90,16 @@ class Induction:
 
     def _invariant(self, name: str) -> Step | None:
         """The step that computes only this value, if that is the same in all the steps."""
-        needed, nodes = {name}, []
-        for node in reversed(self.program.nodes):
-            if needed.intersection(node.outputs):
-                if node.kind not in (Kind.PURE, Kind.READ) or node.type.startswith("PyFunc"):
-                    return None
-                needed.update(filter(None, node.inputs))
-                nodes.append(node)
-        if any(slot in self.moving for name, slot in self._slots.items() if name in needed):
+        needed = self.program.before([name])
+        nodes = [node for node in self.program.nodes if not needed.isdisjoint(node.outputs)]
+        if any(node.kind not in (Kind.PURE, Kind.READ) or node.type.startswith("PyFunc") for node in nodes):
+            return None
+        if needed & self.program.named(self.moving):
             return None
         # What the body computes for a carry must not be computed, and perhaps fail, if the body never runs.
         if any(self._outputs.get(slot) in needed for slot in self.moving):
             return None
-        program = dataclasses.replace(self.program, nodes=tuple(reversed(nodes)), outputs=(name,))
+        program = dataclasses.replace(self.program, nodes=tuple(nodes), outputs=(name,))
         return dataclasses.replace(self.step, program=program, outputs=(LENGTH,)).trimmed(())
 
     @functools.cached_property
@@ -164,19 +151,12 @@ class Induction:
         """Those of tensors and lists that the loop leaves alone."""
         found = []
         for node in self.program.nodes:
-            if node.gradient is Gradient.BUILT_IN and (index := self._index(node)) is not None:
+            if (
+                node.gradient is Gradient.BUILT_IN
+                and (index := reads.row_index(node, self.program)) is not None
+            ):
                 found.append(self._access(node.inputs[0], node.outputs[0], index))
         return [access for access in found if access and access.slot not in self.moving]
-
-    def _index(self, node: Node) -> str | None:
-        """The name of the index at which the op takes one row, if that is all that it does."""
-        if node.type == "TensorListGetItem":
-            return node.inputs[1]
-        if node.type == "GatherV2":
-            return node.inputs[1] if self.program.constant(node.inputs[2]) == 0 else None
-        begin = self._maker(node.inputs[1], "Pack") if node.type == "StridedSlice" else None
-        is_row = begin is not None and len(begin.inputs) == 1 and slices.takes_one_row(node.attrs)
-        return begin.inputs[0] if begin and is_row else None
 
     def _setter(self, slot: str, other_uses: int = 0) -> Node | None:
         """The one write to a carried list, if all its rows have one shape."""

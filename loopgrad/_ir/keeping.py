@@ -35,7 +35,7 @@ def placed(program: Program, ways: Keeping) -> Program:
         if node.type != ops.KEEP:
             return [node]
         if (
-            Keeping.IN_STACKS in ways
+            (Keeping.IN_STACKS in ways or (node.seeds and not ways))
             and node.specs[0].shape.is_fully_defined()
             and node.specs[0].dtype in ops.PLAIN
         ):
@@ -56,15 +56,14 @@ def recalled_first(program: Program, all_done: bool) -> Program:
     keeps = [node for node in program.nodes if node.type == ops.KEEP and (all_done or node.effects_done)]
     if not keeps:
         return program
-    by_source = {
-        _source(program, node.inputs[0]): node.outputs[0]
-        for node in keeps
-        if node.inputs and not _is_extreme(program, node.inputs[0])
-    }
+    places = {node.outputs[0]: _made_at(program, node.inputs[0]) for node in keeps if node.inputs}
+    by_source = {place: name for name, (place, maker) in places.items() if not _is_extreme(maker)}
 
     def taken(names: tuple[str, ...]) -> tuple[str, ...]:
         is_made = (name in program.producers and name not in program.origins for name in names)
-        return tuple(by_source.get(_source(program, n), n) if made else n for n, made in zip(names, is_made))
+        return tuple(
+            by_source.get(_made_at(program, n)[0], n) if made else n for n, made in zip(names, is_made)
+        )
 
     first = [dataclasses.replace(node, inputs=(), controls=()) for node in keeps]
     rest = [
@@ -73,26 +72,16 @@ def recalled_first(program: Program, all_done: bool) -> Program:
     return dataclasses.replace(program, nodes=(*first, *rest), outputs=taken(program.outputs))
 
 
-def _is_extreme(program: Program, name: str) -> bool:
-    node = program.producers.get(name)
-    if node is None:
-        return False
-    position = node.outputs.index(name)
-    if node.type in ("Identity", "IdentityN", "StopGradient"):
-        return _is_extreme(program, node.inputs[position])
-    if ops.has(node, ops.CALL):
-        return _is_extreme(node.bodies[0], node.bodies[0].outputs[position])
-    return ops.has(node, ops.EXTREME) or node.type in ("TensorScatterMax", "TensorScatterMin")
+def _made_at(program: Program, name: str) -> tuple[Hashable, Node | None]:
+    """Find where a value is computed, also within calls. All the names of one value give the same place."""
+    name = program.source(name, ops.COPIES)
+    if (node := program.producers.get(name)) is None or not ops.has(node, ops.CALL):
+        return name, node
+    place, inner = _made_at(node.bodies[0], node.bodies[0].outputs[node.outputs.index(name)])
+    return (node.name, place), inner
 
 
-def _source(program: Program, name: str) -> Hashable:
-    """The same for all the names of one value."""
-    node = program.producers.get(name)
-    if node is None:
-        return name
-    position = node.outputs.index(name)
-    if node.type in ("Identity", "IdentityN", "StopGradient") and node.inputs[position]:
-        return _source(program, node.inputs[position])
-    if ops.has(node, ops.CALL):
-        return node.name, _source(node.bodies[0], node.bodies[0].outputs[position])
-    return name
+def _is_extreme(node: Node | None) -> bool:
+    return bool(
+        node and (ops.has(node, ops.EXTREME) or node.type in ("TensorScatterMax", "TensorScatterMin"))
+    )

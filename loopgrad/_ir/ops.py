@@ -57,18 +57,25 @@ class Facts:
     jumps: frozenset[tf.DType] = frozenset()
     # The one input in which it is linear, if no trait says more.
     linear_in: int | None = None
+    # Which axes can be computed in slices, in the notation of `_AXES`.
+    axes: str | None = None
 
 
 # loopgrad's own ops. RECALL stands for a stored op on a second run, and reads the first run's results back.
-# Passes make the others: a run of ops to compile, a value that XLA must compute once, a loop over tiles,
-# a note that a print would have run.
-RECALL, PIECE, PIN, TILES, PRINTED = "Recall", "Piece", "Pin", "Tiles", "Printed"
-# A stored op that gives the count at which a seeded draw starts, and the op that draws from there.
+RECALL = "Recall"
+# Passes write these. The first four hold other ops: a loop over slices, a run of ops to compile, a draw to
+# compile by itself, and the call of a kernel that has been lowered already.
+SPLIT, PIECE, ISOLATED, KERNEL = "Split slices", "Piece", "Isolated", "Kernel"
+# XLA fuses nothing across a barrier, and merges no arithmetic across a fence.
+BARRIER, FENCE = "FusionBarrier", "Fence"
+# The first gives a draw's seed, and the second notes that a print would have run.
+SEED, PRINTED = "Seed", "Printed"
+# An op that gives the count at which a seeded draw starts, and the op that draws from there.
 POSITION, DRAW_AT = "Position", "DrawAt"
 # A tensor that `keep` was given, and what reads it from its stack on a second run.
 KEEP, KEPT = "Keep", "Kept"
 # Stands for offloaded checkpoints, which last as long as its memory. So it must be handed on, never copied.
-RECEIPT = tf.TensorSpec([1], tf.int32)
+TOKEN = tf.TensorSpec([1], tf.int32)
 
 # ANY is for an op that only hands on or measures whatever it is given.
 ANY, NONE = None, frozenset[tf.DType]()
@@ -272,9 +279,44 @@ _TABLE = {
     "WriteHistogramSummary WriteImageSummary WriteRawProtoSummary": Facts(NONE, kind=Kind.ONCE),
     "WriteScalarSummary WriteSummary": Facts(NONE, kind=Kind.ONCE),
     f"{KEEP} {KEPT}": Facts(PLAIN),
-    PIN: Facts(NONE, ELEMENTWISE),
+    f"{BARRIER} {FENCE}": Facts(NONE, ELEMENTWISE),
+}
+# As in einsum, a letter or `...` in a result is mapped, and any other is summed. A term stands for all the
+# operands of a list. `_` is an axis that is needed whole, and `*` stands for any number of those. `#` is an
+# operand that has an entry for each axis of the result. `!` is one that names axes, and `@` is all the axes
+# with those whole. `=` is all the axes with those whole that the op cuts or pads. `axes.py` has a function
+# for the ops whose axes depend on other attributes.
+_AXES = {
+    "BiasAdd": "...c,c->...c",
+    "BiasAddGrad": "...c->c",
+    "BroadcastTo": "...,#->...",
+    "ConcatV2 Cumprod Cumsum ReverseV2": "@,!->@",
+    "AvgPool AvgPool3D MaxPool MaxPoolGrad MaxPoolGradGrad Select": "b*->b*",
+    "AvgPool3DGrad AvgPoolGrad": "#,b*->b*",
+    "Conv2D Conv3D DepthwiseConv2dNative": "b*,*->b*",
+    "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter": "b*,*,b*->*",
+    "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput": "#,*,b*->b*",
+    "Fill": "#,*->...",
+    "L2Loss": "...->",
+    "LogSoftmax Softmax": "..._->..._",
+    "MirrorPad MirrorPadGrad Pad": "=,*->=",
+    "PadV2": "=,*,*->=",
+    "PreventGradient Snapshot": "...->...",
+    "Roll SplitV": "@,*,!->@",
+    "Slice": "=,*,#->=",
+    "SoftmaxCrossEntropyWithLogits": "b_,b_->b,b_",
+    "SparseSoftmaxCrossEntropyWithLogits": "b_,b->b,b_",
+    "Split": "!,@->@",
+    "TopKV2": "..._,*->..._",
 }
 FACTS = {name: facts for names, facts in _TABLE.items() for name in names.split()}
+for _name, _axes in ((name, axes) for names, axes in _AXES.items() for name in names.split()):
+    FACTS[_name] = dataclasses.replace(FACTS.get(_name, Facts(NONE)), axes=_axes)
+# The reductions whose result can be combined from those of slices, each with the op that combines two.
+MONOIDS = {"Sum": "AddV2", "Max": "Maximum", "Min": "Minimum", "All": "LogicalAnd", "Any": "LogicalOr"}
+# For `Program.source`: the ops that hand on a value as it is, and those that hand on its buffer.
+COPIES = frozenset({"Identity", "IdentityN", "StopGradient"})
+VIEWS = COPIES.union(name for name, facts in FACTS.items() if facts.traits & ALIASES)
 _UNKNOWN = Facts(NONE)
 
 

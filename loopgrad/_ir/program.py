@@ -4,15 +4,15 @@ import dataclasses
 import enum
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.frozen import FrozenDict
-from loopgrad._base.tensors import CHECK_NAME
+from loopgrad._base.notes import Mark
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 
@@ -30,18 +30,28 @@ class Gradient(enum.Enum):
         return self in (Gradient.CUSTOM, Gradient.COMPOSED)
 
 
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    """How a `TILES` node runs its bodies: one for a whole tile, and one for a short last tile if any."""
+class Cut(NamedTuple):
+    """An axis of a tensor that is taken in slices."""
 
-    rows: int
-    tile: int
-    # For each input, whether a tile takes only its own rows.
-    cut: tuple[bool, ...]
-    # For each output, whether the tiles' parts are added up, and not put side by side.
-    added: tuple[bool, ...]
-    # A sum whose last axis is no longer than this is added up lane by lane.
-    most_lanes: int
+    axis: int
+    length: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How a `SPLIT` node runs its bodies: one for a whole slice, and one for a short last slice if any.
+
+    The bodies take the node's inputs, and then the results that are reduced, as far as they have come.
+    """
+
+    # Each axis that is cut has so many equal units, and a slice has `size` of them.
+    units: int
+    size: int
+    # For each input, how it is cut. For each output, how it is joined, or else the reduction that gives it.
+    cuts: tuple[Cut | None, ...]
+    joins: tuple[Cut | str, ...]
+    # Whether the one output is added in place to a last input, which the bodies do not take.
+    adds: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,12 +85,7 @@ class Node:
     functions: tuple[Any, ...] = ()
     # For a call of one of loopgrad's compiled kernels, the function that its body was read from.
     kernel: Any = None
-    # What passes add. An expansion gives the op's results by other ops, from the node and its inputs, or
-    # else None.
-    expansion: Callable[..., Any] | None = None
-    # Whether it goes into a compiled function of its own.
-    isolated: bool = False
-    tiling: Tiling | None = None
+    split: Split | None = None
 
     @functools.cached_property
     def has_effects(self) -> bool:
@@ -107,11 +112,11 @@ class Node:
 
     @property
     def is_own_check(self) -> bool:
-        return self.type == "Assert" and self.name.rpartition("/")[2].startswith(CHECK_NAME)
+        return self.type == "Assert" and Mark.CHECK.is_on(self)
 
     @property
     def is_compiled_call(self) -> bool:
-        return self.type == ops.PIECE or self.flag("_XlaMustCompile")
+        return self.type in (ops.PIECE, ops.ISOLATED) or self.flag("_XlaMustCompile")
 
     def flag(self, name: str) -> bool:
         return name in self.attrs and self.attrs[name].b
@@ -122,15 +127,15 @@ class Node:
         return self.inputs[1:] if ops.has(self, ops.BRANCH) else self.inputs
 
 
+def plain_node(name: str, op_type: str, inputs: Sequence[str], spec: tf.TensorSpec, **attrs: Any) -> Node:
+    """Make a pure op with one output, which has the op's name. TensorFlow infers its dtype attributes."""
+    return Node(name, op_type, Kind.PURE, FrozenDict(attrs), tuple(inputs), (name,), (spec,))
+
+
 def constant_node(name: str, value: np.ndarray) -> Node:
-    tensor = tf.make_tensor_proto(value)
-    attrs = {
-        "dtype": tf.compat.v1.AttrValue(type=tensor.dtype),
-        "value": tf.compat.v1.AttrValue(tensor=tensor),
-    }
-    return Node(
-        name, "Const", Kind.PURE, FrozenDict(attrs), (), (name,), (tf.TensorSpec(value.shape, tensor.dtype),)
-    )
+    tensor, attr = tf.make_tensor_proto(value), tf.compat.v1.AttrValue
+    spec = tf.TensorSpec(value.shape, tensor.dtype)
+    return plain_node(name, "Const", (), spec, dtype=attr(type=tensor.dtype), value=attr(tensor=tensor))
 
 
 def _hash(*parts: object) -> str:
@@ -165,7 +170,8 @@ class Program:
 
     def rewritten(self, rewrite: Callable[[Node], Iterable[Node]]) -> "Program":
         """The program with `rewrite(node)` in place of each of its own nodes."""
-        return dataclasses.replace(self, nodes=tuple(new for node in self.nodes for new in rewrite(node)))
+        nodes = tuple(new for node in self.nodes for new in rewrite(node))
+        return self if nodes == self.nodes else dataclasses.replace(self, nodes=nodes)
 
     def walk(self) -> Iterator[Node]:
         """Every node, nested ones included."""
@@ -192,15 +198,54 @@ class Program:
         return made | dict(zip(self.inputs, self.specs))
 
     @functools.cached_property
-    def origins(self) -> dict[str, int]:
-        """For each value that is only an input handed on, that input's position."""
-        origins = {name: position for position, name in enumerate(self.inputs)}
+    def _sources(self) -> dict[str, str]:
+        sources: dict[str, str] = {}
         for node in self.nodes:
             for index, name in enumerate(node.outputs):
-                source = _handed_on(node, index) if name else None
-                if source is not None and source in origins:
-                    origins[name] = origins[source]
-        return origins
+                if name and (source := _handed_on(node, index, self)):
+                    sources[name] = sources.get(source, source)
+        return sources
+
+    def source(self, name: str, through: Collection[str] = ()) -> str:
+        """Find the first name of a value that is handed on with its gradient, or `through` ops of these types."""
+        name = self._sources.get(name, name)
+        while (node := self.producers.get(name)) is not None and node.type in through:
+            name = node.inputs[node.outputs.index(name) if node.type == "IdentityN" else node.type == "Split"]
+            name = self._sources.get(name, name)
+        return name
+
+    def maker(self, name: str, through: Collection[str] = ()) -> Node | None:
+        """Find the node that computes the `source` of a value. An input has none."""
+        return self.producers.get(self.source(name, through))
+
+    @functools.cached_property
+    def origins(self) -> dict[str, int]:
+        """For each value that is only an input handed on, that input's position."""
+        inputs = {name: position for position, name in enumerate(self.inputs)}
+        return inputs | {name: inputs[source] for name, source in self._sources.items() if source in inputs}
+
+    def named(self, labels: Collection[str]) -> set[str]:
+        """Give the names of the inputs that have these labels."""
+        return {name for name, label in zip(self.inputs, self.labels) if label in labels}
+
+    def after(self, names: Iterable[str], stop: frozenset[str] = frozenset()) -> set[str]:
+        """Find these values and all that are computed from them, except by ops that have the traits `stop`."""
+        found = set(names)
+        for node in self.nodes:
+            if not (found.isdisjoint(node.inputs) or ops.has(node, stop)):
+                found.update(filter(None, node.outputs))
+        return found
+
+    def before(self, names: Iterable[str], stop: frozenset[str] = frozenset()) -> set[str]:
+        """Find these values and all that they are computed from, except by ops that have the traits `stop`."""
+        found = set(names) - {""}
+        for node in reversed(self.nodes):
+            if not (found.isdisjoint(node.outputs) or ops.has(node, stop)):
+                found.update(filter(None, node.inputs))
+        return found
+
+    def shapes(self, names: Iterable[str]) -> list[tf.TensorShape]:
+        return [self.value_specs[name].shape for name in names]
 
     @functools.cached_property
     def writes(self) -> frozenset[int]:
@@ -296,9 +341,6 @@ class Program:
             return None
         return np.arange(*values, dtype=values[0].dtype) if node.type == "Range" else values[0]
 
-    def has(self, gradient: Gradient) -> bool:
-        return any(node.gradient is gradient for node in self.walk())
-
     @functools.cached_property
     def has_custom_gradient(self) -> bool:
         return any(node.gradient.is_custom for node in self.walk())
@@ -307,10 +349,13 @@ class Program:
         return self.inputs[position] in self.used
 
 
-def _handed_on(node: Node, index: int) -> str | None:
+def _handed_on(node: Node, index: int, program: Program) -> str | None:
     """The input that output `index` merely repeats, if any."""
-    if node.type in ("Identity", "IdentityN") and node.gradient is Gradient.BUILT_IN:
+    is_scalar = node.type == "Reshape" and node.specs[0].shape == program.shapes(node.inputs)[0] == []
+    if (is_scalar or node.type in ("Identity", "IdentityN")) and node.gradient is Gradient.BUILT_IN:
         return node.inputs[index]
+    if node.split:
+        return None
     bodies = node.bodies[1:] if ops.has(node, ops.LOOP) else node.bodies
     positions = {body.origins.get(body.outputs[index]) for body in bodies}
     position = positions.pop() if len(positions) == 1 else None

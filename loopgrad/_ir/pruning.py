@@ -72,3 +72,10 @@ def _pruned_nested(node: Node, wanted: set[int], done: bool) -> Node:
         inputs=selector + _only(node.arguments, used),
         outputs=_only(node.outputs, wanted),
     )
+
+
+def without_unused(program: Program) -> Program:
+    """Drop the ops that a pass for XLA has left unused. There, only values and effects order the ops."""
+    roots = {node for node in program.nodes if node.has_effects}
+    needed = program.before([*program.outputs, *(name for node in roots for name in node.inputs)])
+    return program.rewritten(lambda node: [node] * (node in roots or not needed.isdisjoint(node.outputs)))

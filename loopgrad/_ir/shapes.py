@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
-from loopgrad._ir import ops, slices
+from loopgrad._ir import ops, reads
 from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import Step
 
@@ -66,7 +66,7 @@ def _resizes(node: Node, program: Program, varying: set[str]) -> bool:
         length = program.value_specs[node.inputs[1]].shape[0]
         if shape is None or shape.rank is None or length is None:
             return True
-        ranges = [cut for cut in slices.cuts(node.attrs, shape.rank, length) if not cut.single]
+        ranges = [cut for cut in reads.cuts(node.attrs, shape.rank, length) if not cut.single]
         strides = program.constant(node.inputs[3])
         return strides is None or any(
             node.specs[0].shape[cut.result_axis] is None

@@ -1,11 +1,16 @@
 """The memory and the arithmetic that a program takes, from its ops and shapes."""
 
+import collections
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from loopgrad._ir import ops
+from loopgrad._base.units import format_bytes
+from loopgrad._ir import loops, ops
+from loopgrad._ir.axes import axes_of
 from loopgrad._ir.program import Node, Program
 
 
@@ -18,62 +23,170 @@ def entries(spec: tf.TensorSpec | tf.Tensor, unknown_length: int = 1) -> int:
 
 
 def size(spec: tf.TensorSpec) -> int:
-    """The bytes of a tensor, with 1 for each unknown length."""
+    """Count the bytes of a tensor, with 1 for each unknown length."""
     return entries(spec) * (8 if spec.dtype in (tf.variant, tf.string, tf.resource) else spec.dtype.size)
 
 
-def peak_bytes(program: Program) -> int:
-    """The most that one run holds at a time, op by op, besides its inputs."""
-    owners = {name: "" for name in program.inputs}
+# An unknown length goes by a name. Lengths that are proved equal have the same one.
+Lengths = tuple[int | str, ...]
+# What an unknown length, and the number of steps of a nested loop that has no bound, are taken to be.
+ASSUMED_LENGTH, ASSUMED_STEPS = 128, 100
+
+
+class Size(collections.Counter[tuple[str, ...]]):
+    """A number of bytes as a polynomial: each product of unknown lengths has its coefficient."""
+
+    def at(self, length: int = ASSUMED_LENGTH) -> int:
+        return sum(count * length ** len(names) for names, count in self.items())
+
+    def times(self, factor: int) -> "Size":
+        return Size({names: count * factor for names, count in self.items()})
+
+    def plus(self, other: "Size", sign: int = 1) -> "Size":
+        return Size(
+            {
+                names: count
+                for names in self.keys() | other.keys()
+                if (count := self[names] + sign * other[names])
+            }
+        )
+
+    def __str__(self) -> str:
+        short = {name: f"n{i}" for i, name in enumerate(sorted(set(itertools.chain(*self))), 1)}
+        return " + ".join(
+            " x ".join([format_bytes(self[names]), *map(short.__getitem__, names)])
+            for names in sorted(self, key=len, reverse=True)
+        )
+
+
+def lengths(program: Program, given: Sequence[Lengths | None] = ()) -> dict[str, Lengths]:
+    """Give each value's lengths. `given` has those of the inputs, for the body of another op."""
+
+    def own(name: str, known: Mapping[int, int | str]) -> Lengths:
+        shape = program.value_specs[name].shape
+        return tuple(
+            known.get(i, f"{name}[{i}]") if n is None else n
+            for i, n in enumerate(shape if shape.rank else ())
+        )
+
+    found = {
+        name: own(name, dict(enumerate(each or ())))
+        for name, each in itertools.zip_longest(program.inputs, given)
+    }
     for node in program.nodes:
-        shares = ops.has(node, ops.ALIASES) or node.type in ("Const", "ReadVariableOp", "IdentityN")
+        axes = None if all(spec.shape.is_fully_defined() for spec in node.specs) else axes_of(node, program)
+        measured = (
+            axes and axes.shape is not None and node.type != "Tile" and program.maker(node.inputs[axes.shape])
+        )
+        by_label = collections.defaultdict(set)
+        for name, labels in zip(node.inputs, axes.inputs if axes else ()):
+            for label, length in zip(labels, found[name]):
+                by_label[label].add(length)
         for position, name in enumerate(node.outputs):
-            source = node.inputs[position if node.type == "IdentityN" else 0] if node.inputs else ""
-            owners[name] = owners.get(source, "") if shares else name
+            places = enumerate(axes.outputs[position] if axes else ())
+            known = {
+                i: min(by_label[label], key=str)
+                for i, label in places
+                if label is not None and len(by_label[label]) == 1
+            }
+            if measured and measured.type == "Shape":
+                known = dict(enumerate(found[measured.inputs[0]]))
+            found[name] = own(name, known) if name else ()
+    return found
+
+
+def peak(program: Program, given: Sequence[Lengths | None] = ()) -> Size:
+    """Estimate the most that one run holds at a time, op by op, besides its inputs."""
+    return _memory(program, given)[0]
+
+
+def peak_bytes(program: Program) -> int:
+    """Give the `peak`, with 1 for each unknown length."""
+    return peak(program).at(1)
+
+
+def _memory(program: Program, given: Sequence[Lengths | None]) -> tuple[Size, list[Size]]:
+    """Give the peak, and what each output holds that the inputs did not. A list holds its elements."""
+    shapes, empty, last = lengths(program, given), Size(), len(program.nodes)
+    owners = {name: program.source(name, ops.VIEWS) for name in program.value_specs}
     last_use = {
         owners[name]: i
         for i, node in enumerate(program.nodes)
         for name in (*node.outputs, *node.inputs)
         if name
     }
-    last_use |= {owners[name]: len(program.nodes) for name in program.outputs if name}
-    live: dict[str, int] = {}
-    peak = 0
+    last_use |= {owners[name]: last for name in program.outputs if name}
+
+    def dense(name: str) -> Size:
+        known = [length for length in shapes[name] if isinstance(length, int)]
+        names = sorted(length for length in shapes[name] if isinstance(length, str))
+        return Size({tuple(names): size(tf.TensorSpec(known, program.value_specs[name].dtype))})
+
+    def content(name: str) -> Size:
+        return held.get(owners[name], empty) if program.value_specs[name].dtype == tf.variant else dense(name)
+
+    held: dict[str, Size] = {}
+    live = most = empty
     for i, node in enumerate(program.nodes):
-        made = {
-            name: size(spec) for name, spec in zip(node.outputs, node.specs) if name and owners[name] == name
-        }
-        # Most elementwise kernels write over an input that nothing else needs.
-        dying = [name for name in live if last_use[name] == i and live[name] in made.values()]
-        reused = live[dying[0]] if dying and not ops.has(node, ops.PRODUCT) and not node.bodies else 0
-        live |= made
-        inner = max((peak_bytes(body) for body in node.bodies), default=0)
-        peak = max(peak, sum(live.values()) + inner - reused)
-        live = {name: held for name, held in live.items() if last_use[name] > i}
-    return peak
+        arguments = [] if node.split else [shapes.get(name) for name in node.arguments]
+        inner = [_memory(body, arguments) for body in node.bodies]
+        steps = (loops.most_steps_of(node, program) or ASSUMED_STEPS) if ops.has(node, ops.LOOP) else 1
+        made = {}
+        for position, name in enumerate(node.outputs):
+            if not name or owners[name] != name or node.type in ("Const", "ReadVariableOp"):
+                continue
+            if node.specs[position].dtype != tf.variant:
+                made[name] = dense(name)
+            elif inner:
+                added = max((each[position] for _, each in inner[ops.has(node, ops.LOOP) :]), key=Size.at)
+                made[name] = added.times(steps).plus(
+                    content(node.inputs[position]) if ops.has(node, ops.LOOP) else empty
+                )
+            else:
+                made[name] = functools.reduce(Size.plus, map(content, node.inputs), empty)
+        dying = [
+            name
+            for name in {owners[name] for name in node.inputs if name}
+            if last_use[name] == i and name in held
+        ]
+        # Most elementwise kernels, and all the ops on lists, write over an input that nothing else needs.
+        is_in_place = ops.has(node, ops.WRITES_LIST) or not (ops.has(node, ops.PRODUCT) or node.bodies)
+        reused = (
+            held[n]
+            for n in dying
+            if is_in_place and (held[n] in made.values() or ops.has(node, ops.WRITES_LIST))
+        )
+        held |= made
+        live = functools.reduce(Size.plus, made.values(), live)
+        during = live.plus(max((each for each, _ in inner), key=Size.at, default=empty))
+        most = max(most, during.plus(max(reused, key=Size.at, default=empty), -1), key=Size.at)
+        for name in (*dying, *(name for name in made if last_use[name] == i)):
+            live = live.plus(held.pop(name), -1)
+    return most, [held.get(owners[name], empty) if name else empty for name in program.outputs]
 
 
 def flops(node: Node, program: Program) -> float:
-    """The arithmetic in a matrix product or a convolution."""
-    if not ops.has(node, ops.PRODUCT) or len(node.inputs) != 2:
+    """Count the arithmetic in a matrix product, a convolution or a gradient of one."""
+    if node.type.startswith(("Conv2D", "Conv3D", "DepthwiseConv")):
+        _, kernel, result = convolved(node, program)
+        channels = (
+            result.shape[-1 if node.attrs["data_format"].s.endswith(b"C") else 1] if result.shape.rank else 1
+        )
+        return 2 * entries(result) * entries(kernel) / (channels or 1)
+    if not ops.has(node, ops.PRODUCT) or (axes := axes_of(node, program)) is None:
         return 0
-    left, right, result = (
-        size(spec) / spec.dtype.size
-        for spec in (*map(program.value_specs.__getitem__, node.inputs), node.specs[0])
-    )
-    shape = node.specs[0].shape
-    if node.type.startswith("Conv"):
-        return 2 * result * right / max((shape[-1] if shape.rank else 1) or 1, 1)
-    # For [m, k] x [k, n], the three sizes multiply to (m k n)^2. A shared batch makes this an overestimate.
-    return 2 * math.sqrt(left * right * result)
+    pairs = zip(itertools.chain(*axes.inputs), itertools.chain(*program.shapes(node.inputs)))
+    return 2 * math.prod({label: length or 1 for label, length in pairs if label is not None}.values())
 
 
-def row_axis(shape: Sequence[int]) -> int:
-    """A tensor's rows lie along its first axis that is longer than 1."""
-    return next((axis for axis, length in enumerate(shape) if length != 1), len(shape))
+def convolved(node: Node, program: Program) -> tuple[tf.TensorSpec, tf.TensorSpec, tf.TensorSpec]:
+    """Give the image, the kernel and the result of a convolution, or of the one whose gradient `node` is."""
+    given = [program.value_specs[name] for name in node.inputs]
+    image = node.specs[0] if "Input" in node.type else given[0]
+    kernel = node.specs[0] if "Filter" in node.type else given[1]
+    return image, kernel, given[2] if "Backprop" in node.type else node.specs[0]
 
 
-def is_broadcast(op_type: str, before: list[int], after: list[int]) -> bool:
-    """Whether an op that takes the shape `before` to `after` only repeats axes of length 1."""
-    tiles = op_type == "Tile" and all(old is not None and old in (1, new) for old, new in zip(before, after))
-    return tiles or op_type == "BroadcastTo"
+def dividing(length: int, most: int) -> int | None:
+    """Find the largest divisor of `length` that is at most `most`, and more than half of it."""
+    return next((near for near in range(most, most // 2, -1) if length % near == 0), None)

@@ -13,7 +13,7 @@ FIRST, LAST = "first", "last"
 # The index of the step at which a pass of derivatives starts.
 ORIGIN = "origin"
 # Whether the shapes of this call are among the few that the loop is compiled for.
-ADMITTED = "admitted"
+USE_XLA = "admitted"
 # Whether a `while_loop` takes another step.
 CONDITION = "condition"
 

@@ -146,27 +146,6 @@ class Step:
         """For a first run that no other will follow."""
         return dataclasses.replace(self, program=keeping.placed(self.program, keeping.Keeping.NONE))
 
-    def returning(self, names: Iterable[str]) -> "Step":
-        """The step that also returns these values. The slot of each is its hash."""
-        names = tuple(names)
-        program = dataclasses.replace(self.program, outputs=self.program.outputs + names)
-        slots = tuple(self.program.hashes[name] for name in names)
-        return dataclasses.replace(self, program=program, outputs=self.outputs + slots)
-
-    def given(self, slots: Collection[str]) -> "Step":
-        """The step that takes as inputs, and does not compute, the values that have these hashes."""
-        program = self.program
-        nodes = [n for n in program.nodes if n.outputs and all(program.hashes[o] in slots for o in n.outputs)]
-        names = tuple(name for node in nodes for name in node.outputs)
-        program = dataclasses.replace(
-            program,
-            nodes=tuple(node for node in program.nodes if node not in nodes),
-            inputs=program.inputs + names,
-            labels=program.labels + tuple(program.hashes[name] for name in names),
-            specs=program.specs + tuple(program.value_specs[name] for name in names),
-        )
-        return dataclasses.replace(self, program=program)
-
 
 def cotangent_slot(step: Step, slot: str) -> str:
     """Where the vector-Jacobian product of `step` takes the cotangent of output `slot`."""

@@ -6,25 +6,24 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base import context
+from loopgrad._base.target import Target
 from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._base.tf_private import tf_xla
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._ir import ops
 from loopgrad._ir.program import Program
 from loopgrad._ir.step import Step, cotangent_slot
-from loopgrad._lowering.mode import Mode
-from loopgrad._planning.target import Target
-from loopgrad._runtime import placement
 from loopgrad._runtime.bind import bind, followed, may_be_differentiated
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import kernel_for
-from loopgrad._runtime.operands import Operands, Results, commit
+from loopgrad._runtime.operands import Operands, Results, commit, host_scope
 from loopgrad._runtime.plan import Engine, Plan
-from loopgrad._tracing.body import in_body
 from loopgrad._tracing.constants import FEW_ENTRIES
 from loopgrad._tracing.derivatives import Given, pull_back
 from loopgrad._tracing.stages import Stage, earlier_slot, stages
 from loopgrad._tracing.trace import TracedStep
+from loopgrad._xla.mode import Mode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +51,8 @@ class Application(Engine):
 
 def _positions(program: Program) -> set[str]:
     """The small inputs that may make an index. XLA aborts on a constant index from behind a barrier."""
-    needed: set[str] = set()
-    for node in reversed(program.nodes):
-        counts = node.bodies or any(spec.dtype.is_integer for spec in node.specs)
-        if (counts or needed.intersection(node.outputs)) and not ops.has(node, ops.MEASURES):
-            needed.update(node.inputs)
+    counts = (n for n in program.nodes if n.bodies or any(spec.dtype.is_integer for spec in n.specs))
+    needed = program.before((name for node in counts for name in node.outputs), ops.MEASURES)
     inputs = zip(program.inputs, program.labels, program.specs)
     small = (
         (name, slot) for name, slot, spec in inputs if 0 < (spec.shape.num_elements() or 0) <= FEW_ENTRIES
@@ -66,7 +62,7 @@ def _positions(program: Program) -> set[str]:
 
 def _behind_barrier(values: Values) -> Values:
     # Compiled by itself, since TensorFlow may reuse the enclosing trace outside XLA.
-    barrier = tf.function(tf_private.optimization_barrier, jit_compile=True, autograph=False)
+    barrier = tf.function(tf_xla.optimization_barrier, jit_compile=True, autograph=False)
     return dict(zip(values, barrier(list(values.values())))) if values else {}
 
 
@@ -74,7 +70,7 @@ def compute(traced: TracedStep, inputs: Values, name: str) -> Results:
     """The step's results, with no gradient."""
     engine, operands = Application(traced.step), Operands(inputs)
     request = Request(leader=Mode.XLA if traced.trace.xla else None)
-    with traced.captures.waiting(), placement.scope_for(traced.step):
+    with traced.captures.waiting(), host_scope(traced.step):
         return kernel_for(Plan.of(engine, operands, Target.current(), request, name, engine.repeats))(
             operands
         )
@@ -83,7 +79,7 @@ def compute(traced: TracedStep, inputs: Values, name: str) -> Results:
 def with_plain_draws(traced: TracedStep, inputs: Values) -> tuple[TracedStep, Values]:
     """Have a function that runs once draw what it would in the caller's graph. The keys join its inputs."""
     # An enclosing `recompute` could not give other seeds to an op within this one's kernel.
-    storing = traced if in_body.get() else traced.with_plain_draws(in_callers_graph=True)
+    storing = traced if context.now().in_body else traced.with_plain_draws(in_callers_graph=True)
     return storing, (inputs | traced.stream_keys()) if storing is traced else inputs
 
 
@@ -100,7 +96,7 @@ def apply(traced: TracedStep, inputs: Values, name: str) -> Values:
     if not traced.step.order:
         traced, inputs = with_plain_draws(traced, inputs)
     step, outputs, inputs = traced.step, Values(), traced.complete(inputs)
-    with placement.scope_for(step):
+    with host_scope(step):
         results = compute(traced, inputs, name)
         for stage in stages(traced) if may_be_differentiated(inputs) else ():
             taken = {

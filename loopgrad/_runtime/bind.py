@@ -1,6 +1,5 @@
 """Binds computed results and a backward function into one differentiable op."""
 
-import contextvars
 import copy
 import threading
 from collections.abc import Callable, Collection
@@ -8,20 +7,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base import context
 from loopgrad._base.tensors import Values, is_differentiable, shape_of
+from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_settings, tf_tapes, tf_xla
 from loopgrad._ir.program import Gradient
 from loopgrad._ir.slots import rows_slot
 from loopgrad._runtime.operands import Results
 from loopgrad._tracing import derivatives
-from loopgrad._tracing.body import in_body
 from loopgrad._tracing.reader import GradientRule
 
 # backward(inputs, kept, cotangents, wanted) -> gradients. What has no cotangent or gradient is absent.
 Backward = Callable[[Values, Results, Values, frozenset[str]], Values]
 
-# Whether it is `tf.gradients` that asks for a gradient. The graph must not change under its walk.
-walking_graph = contextvars.ContextVar("walking_graph", default=False)
 
 _LOST_GRADIENT = (
     "a loopgrad op lost its gradient, as happens when a tape stands outside tf.vectorized_map. "
@@ -31,14 +28,14 @@ _LOST_GRADIENT = (
 
 def watched(inputs: Values) -> frozenset[str]:
     """The inputs that an active tape follows."""
-    if not tf_private.tape_is_active():
+    if not tf_tapes.tape_is_active():
         return frozenset()
-    return frozenset(s for s, t in inputs.items() if is_differentiable(t.dtype) and tf_private.is_watched(t))
+    return frozenset(s for s, t in inputs.items() if is_differentiable(t.dtype) and tf_tapes.is_watched(t))
 
 
 def _moving(inputs: Values) -> frozenset[str]:
     """The inputs that an active forward accumulator follows."""
-    return frozenset(s for s, t in inputs.items() if is_differentiable(t.dtype) and tf_private.has_tangent(t))
+    return frozenset(s for s, t in inputs.items() if is_differentiable(t.dtype) and tf_tapes.has_tangent(t))
 
 
 def followed(inputs: Values) -> frozenset[str]:
@@ -72,7 +69,7 @@ def bind(
     """
     if not may_be_differentiated(inputs):
         return results
-    with tf_private.without_op_callbacks():
+    with tf_settings.without_op_callbacks():
         return _Op(inputs, differentiable, backward, gradient).record(results, kept)
 
 
@@ -87,7 +84,7 @@ def _parsed(encoded: tf.Tensor) -> tf.Tensor:
 def _sparse(gradient: tf.Tensor, counts: tf.Tensor) -> tf.IndexedSlices:
     """Take the rows that have been gathered. An optimizer leaves the others alone."""
     shape, is_taken = tf.stack(shape_of(gradient)), tf.not_equal(counts, 0)
-    if tf_private.in_xla_context() or in_body.get() or derivatives.is_differentiating():
+    if tf_xla.in_xla_context() or context.now().in_body or context.now().varying:
         # XLA needs a fixed shape. The other rows are zeros, and may be added to any row that was taken.
         first = tf.argmax(tf.concat([is_taken, [False]], 0), output_type=tf.int32)
         return tf.IndexedSlices(gradient, tf.where(is_taken, tf.range(tf.size(counts)), first), shape)
@@ -105,7 +102,7 @@ class _Op:
         self.inputs, self.results, self.backward, self.gradient = inputs, list(results), backward, gradient
         self.sources = [slot for slot, tensor in inputs.items() if is_differentiable(tensor.dtype)]
         self.watched, self.moving = watched(inputs), _moving(inputs)
-        self.device = tf_private.current_device()
+        self.device = tf_settings.current_device()
         self.kept = Results({})
         self.encoded: dict[int, tf.Tensor] = {}
         self.like: list[tf.Tensor] = []
@@ -119,7 +116,7 @@ class _Op:
 
         self.results = [slot for slot in self.results if is_differentiable(computed.outputs[slot].dtype)]
         sources = [self.inputs[slot] for slot in self.sources]
-        with tf_private.stop_recording():
+        with tf_tapes.stop_recording():
             constants = tf.nest.map_structure(_constant, computed)
             if not self.results or not sources:
                 return constants
@@ -129,37 +126,35 @@ class _Op:
         # Forward mode needs cotangents of the results' shapes, and calls the backward function right away.
         self.like = results if self.moving else []
         bound = with_outputs(results)
-        tf_private.record_operation("Loopgrad", results, sources, self._for_tape, self._tangents)
+        tf_tapes.record_operation("Loopgrad", results, sources, self._for_tape, self._tangents)
         if len(results) > 1:
             bound = with_outputs([self._gate(slot, result) for slot, result in zip(self.results, results)])
-        if not tf.executing_eagerly() and not tf_private.in_xla_context():
+        if not tf.executing_eagerly() and not tf_xla.in_xla_context():
             # Nothing but an exported gradient uses these, so otherwise they never run.
             lists = (t for t in tf.nest.flatten((self.inputs, self.kept)) if t.dtype == tf.variant)
-            with tf_private.stop_recording():
+            with tf_tapes.stop_recording():
                 self.encoded = {id(tensor): tf.io.serialize_tensor(tensor) for tensor in lists}
         return bound
 
     def _graph_op(self, results: list[tf.Tensor], sources: list[tf.Tensor]) -> list[tf.Tensor]:
         """The op whose gradient `tf.gradients`, enclosing functions and SavedModel will call."""
 
-        @tf_private.own_code
+        @tf_settings.own_code
         def rule(op: tf.Operation | None, *cotangents: Any) -> list[Any]:
             # Export passes no op, and keeps one gradient function for whatever is asked of it later.
             this = self._exported() if op is None else self
             wanted = derivatives.varying_among({slot: self.inputs[slot] for slot in self.sources})
-            token = walking_graph.set(True)
-            try:
-                wanted = frozenset(self.sources) if wanted is None else wanted
-                found = this.gradients(this.given(cotangents), wanted)
-            finally:
-                walking_graph.reset(token)
+            with context.changed(walking_graph=True):
+                found = this.gradients(
+                    this.given(cotangents), frozenset(self.sources) if wanted is None else wanted
+                )
             return [None] * len(results) + found
 
         results = [
             t if t.dtype == tf.variant else tf.raw_ops.PreventGradient(input=t, message=_LOST_GRADIENT)
             for t in results
         ]
-        with tf_private.exported_gradient("IdentityN", GradientRule(rule, self.gradient), "Loopgrad"):
+        with tf_gradients.exported_gradient("IdentityN", GradientRule(rule, self.gradient), "Loopgrad"):
             return tf.identity_n(results + sources)[: len(results)]
 
     def _mapped(self, change: Callable[[tf.Tensor], tf.Tensor]) -> "_Op":
@@ -182,13 +177,13 @@ class _Op:
             self.arrived.add((threading.get_ident(), slot))
             return [arguments[-1]]
 
-        with tf_private.stop_recording():
+        with tf_tapes.stop_recording():
             # The gradient of a tf.while_loop reads past an Identity, so a second one would miss the gate.
-            in_loop = tf_private.in_control_flow()
+            in_loop = tf_graphs.in_control_flow()
             gated = tf.raw_ops.IdentityN(input=[result])[0] if in_loop else tf.raw_ops.Identity(input=result)
         if not tf.executing_eagerly():
-            tf_private.set_gradient_rule(gated.op, GradientRule(note, Gradient.TRUSTED))
-        tf_private.record_operation("LoopgradResult", [gated], [result], note, lambda tangent: [tangent])
+            tf_gradients.set_gradient_rule(gated.op, GradientRule(note, Gradient.TRUSTED))
+        tf_tapes.record_operation("LoopgradResult", [gated], [result], note, lambda tangent: [tangent])
         return gated
 
     def given(self, cotangents: tuple[Any, ...]) -> Values:
@@ -202,9 +197,9 @@ class _Op:
 
     def gradients(self, cotangents: Values, wanted: frozenset[str], sparse: bool = True) -> list[Any]:
         # Where the forward pass ran, since another device's kernels may draw, round or pick signs otherwise.
-        with tf.device(None), tf.device(self.device), tf_private.promotion(False):
+        with tf.device(None), tf.device(self.device), tf_settings.promotion(False):
             found = self.backward(self.inputs, self.kept, cotangents, wanted) if cotangents and wanted else {}
-            if sparse and not tf_private.is_vectorizing():
+            if sparse and not tf_settings.is_vectorizing():
                 found |= {
                     s: _sparse(g, found[rows_slot(s)]) for s, g in found.items() if rows_slot(s) in found
                 }
@@ -221,7 +216,7 @@ class _Op:
         # that, so it has no tangents for them, and does not come back here.
         op = self._mapped(tf.identity)
         tangents = tuple(map(tf.identity, tangents))
-        with tf_private.idle_accumulators():
+        with tf_tapes.idle_accumulators():
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(cotangents)
                 gradients = op.gradients(dict(zip(self.results, cotangents)), self.moving, sparse=False)

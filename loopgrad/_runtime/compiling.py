@@ -2,23 +2,21 @@
 
 import dataclasses
 import functools
-import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.tf_private import tf_xla
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import Step
-from loopgrad._lowering import assertions, meaning, portable_draws
-from loopgrad._lowering.mode import Mode
-from loopgrad._planning import costs
-from loopgrad._planning.target import Target
+from loopgrad._xla.meaning import assertions, obstacles
+from loopgrad._xla.meaning.draws import changes_draw
+from loopgrad._xla.mode import Mode
 
 # Stands for each unknown length when XLA is tried.
 _SAMPLE_LENGTH = 24
@@ -26,20 +24,18 @@ _UNCOMPILED_INPUTS = {tf.variant: "this use of a TensorArray", tf.string: "strin
 _deferred = functools.lru_cache(64)(assertions.deferred)
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     # True, False or "auto".
     jit_compile: bool | str = False
-    # About how often the steps run, if that is known.
-    runs: int | None = 1
-    # A reason of the caller's why "auto" must not compile.
+    # Why "auto" cannot compile the engine, and why the planner would rather it did not.
     obstacle: str | None = None
+    objection: str | None = None
     # How the kernel ran whose values this one computes again, if there is one.
     leader: Mode | None = None
     # Whether the caller will carry out the prints that a compiled kernel only notes.
     may_print: bool = False
-    # Whether the input ADMITTED says at run time if its unknown shapes are worth compiling for.
-    has_admission: bool = False
+    # Whether the input USE_XLA says at run time if its unknown shapes are worth compiling for.
+    may_decline: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +47,11 @@ class Decision:
     fallback: Mode | None = None
 
 
-def decide(
-    steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Request, target: Target
-) -> Decision:
-    """For a kernel that runs these steps, and whose inputs have these specs."""
+def decide(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Request) -> Decision:
+    """Find the mode of a kernel that runs these steps, and whose inputs have these specs."""
     jit_compile, leader = request.jit_compile, request.leader
     # TensorFlow compiles the gradient of a compiled function, but does not always say so while tracing it.
-    if tf_private.in_xla_context() or leader == Mode.XLA:
+    if tf_xla.in_xla_context() or leader == Mode.XLA:
         _refuse_uncompilable(steps)
         return Decision(Mode.XLA, "the enclosing function is compiled")
     if jit_compile is False:
@@ -71,8 +65,8 @@ def decide(
             )
         return Decision(Mode.COMPILED, "jit_compile=True")
     against = request.obstacle or _against_compiling(steps, specs, request)
-    if leader is None or all(meaning.is_smooth(*found) for found in _interpreted(steps)):
-        against, otherwise = against or _not_worth_compiling(steps, request.runs, target), Mode.GRAPH
+    if leader is None or all(obstacles.is_smooth(*found) for found in _interpreted(steps)):
+        against, otherwise = against or request.objection, Mode.GRAPH
     elif leader == Mode.GRAPH:
         return Decision(Mode.GRAPH, against or "the gradient has to round as the forward pass did")
     else:
@@ -85,7 +79,7 @@ def decide(
 def problem(function: Any) -> str | None:
     """Try XLA's front end on the whole loop. The body alone would hide shapes that depend on the index."""
     try:
-        program = tf_private.compiler_ir(function, "hlo", _SAMPLE_LENGTH)
+        program = tf_xla.compiler_ir(function, "hlo", _SAMPLE_LENGTH)
     except (ValueError, tf.errors.OpError) as error:
         missing = re.search(r"on XLA_\w+: (\w+) \(", str(error))
         return (
@@ -101,7 +95,7 @@ def _interpreted(steps: Sequence[Step]) -> Iterator[tuple[Node, Program]]:
     """The nodes that are not compiled anyway, each with the program that holds it."""
     programs = [_deferred(step.program) for step in steps]
     for program in programs:
-        for node in (node for node in program.nodes if not node.expansion):
+        for node in program.nodes:
             yield node, program
             programs += () if node.flag("_XlaMustCompile") else node.bodies
 
@@ -129,12 +123,12 @@ def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], re
     for node, _ in nodes:
         if node.kind in (Kind.ONCE, Kind.STORED) and not node.is_own_check:
             return f"XLA would drop or reject the {node.type} op"
-        if portable_draws.changes_draw(node):
+        if changes_draw(node):
             return f"XLA would change the numbers that {node.type} draws"
         if node.type.startswith("PyFunc"):
             return "the body runs Python code"
     for node, owner in nodes:
-        if reason := meaning.obstacle(node, owner):
+        if reason := obstacles.obstacle(node, owner):
             return reason
     # Otherwise they are loopgrad's own: the checkpoints of a forward pass that is a graph.
     taken = {step.specs[slot].dtype for step in steps for slot in step.inputs if slot in step.specs}
@@ -143,7 +137,7 @@ def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], re
             return f"XLA cannot take {name}" if dtype in taken else "the forward pass is not compiled"
     if any(spec.shape.rank is None for spec in specs):
         return "a rank is unknown"
-    if not (request.has_admission or all(spec.shape.is_fully_defined() for spec in specs)):
+    if not (request.may_decline or all(spec.shape.is_fully_defined() for spec in specs)):
         return "some shapes are unknown, and XLA would compile again for each"
     # XLA needs both branches, and all the steps, to agree on shapes. Trying one set of lengths proves
     # nothing.
@@ -155,15 +149,3 @@ def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], re
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return "a tf.compat.v1 graph gives no way to try it first"
     return None
-
-
-def is_too_short(steps: Sequence[Step], runs: int | None, target: Target) -> bool:
-    seconds = math.inf if runs is None else runs * max(costs.graph_seconds(s.program, target) for s in steps)
-    return tf.executing_eagerly() and seconds < target.seconds_worth_compiling
-
-
-def _not_worth_compiling(steps: Sequence[Step], runs: int | None, target: Target) -> str | None:
-    if is_too_short(steps, runs, target):
-        return "the loop is too short to repay compiling"
-    slow = None if target.on_gpu else costs.slow_op(steps[0].program, target)
-    return slow and f"XLA is slower at this {slow} on a CPU"

@@ -10,10 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Values, after
+from loopgrad._base.tf_private import tf_graphs, tf_values
 from loopgrad._runtime.operands import Operands, Results
-from loopgrad._tracing.reader import KERNEL_PREFIX
 
 
 class Donation:
@@ -28,14 +28,14 @@ class Donation:
     def eagerly(self, operands: Operands, owner: Values) -> tuple[Any, list[tf.Tensor]]:
         """A function and its arguments. The checkpoints are taken out of `operands` and their `owner`."""
         owner.clear()
-        handles = {s: tf_private.anonymous_variable(operands.checkpoints.pop(s)) for s in self._specs}
+        handles = {s: tf_values.anonymous_variable(operands.checkpoints.pop(s)) for s in self._specs}
         return self._from_variables, tf.nest.flatten((handles, operands))
 
     def in_graph(self, operands: Operands) -> Results:
         """For a compiled function. To all that reads the graph again, this is a plain call of it."""
         function, plain = self._functions
-        results = tf_private.call_without_effects(function, tf.nest.flatten(operands))
-        tf_private.stand_in(results[0].op, plain)
+        results = tf_graphs.call_without_effects(function, tf.nest.flatten(operands))
+        tf_graphs.stand_in(results[0].op, plain)
         return tf.nest.pack_sequence_as(function.structured_outputs, results)
 
     def _read(self, handles: Values) -> Values:
@@ -74,9 +74,7 @@ class Donation:
         from_variables = self._from_variables
 
         def donating(operands: Operands) -> Results:
-            handles = {
-                slot: tf_private.anonymous_variable(operands.checkpoints[slot]) for slot in self._specs
-            }
+            handles = {slot: tf_values.anonymous_variable(operands.checkpoints[slot]) for slot in self._specs}
             results = from_variables(handles, self._without_donated(operands))
             return results._replace(checkpoints=results.checkpoints | self._read(handles))
 
@@ -87,7 +85,7 @@ class Donation:
 
 
 def _traced(function: Callable[..., Results], *specs: Any, compiled: bool = False) -> Any:
-    function.__name__ = KERNEL_PREFIX + function.__name__
+    function.__name__ = Mark.KERNEL.value + function.__name__
     with tf.init_scope():
         return tf.function(function, autograph=False, jit_compile=compiled or None).get_concrete_function(
             *specs

@@ -4,12 +4,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradError
 from loopgrad._base.tensors import Values, after, is_inexact
+from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_xla
 
 
-def spoilt_unless(holds: tf.Tensor, values: Values) -> Values:
+def nan_unless(holds: tf.Tensor, values: Values) -> Values:
     """For a kernel. Where nothing can raise, NaN is all that tells of a failure."""
     inexact = {slot: tensor for slot, tensor in values.items() if is_inexact(tensor.dtype)}
     return values | {s: tf.where(holds, t, tf.constant(float("nan"), t.dtype)) for s, t in inexact.items()}
@@ -17,9 +17,9 @@ def spoilt_unless(holds: tf.Tensor, values: Values) -> Values:
 
 def required(holds: tf.Tensor, error: type[LoopgradError], message: list[Any], values: Values) -> Values:
     """`values`, once `holds` has been found true. `message` is text and scalar tensors in turn."""
-    if tf_private.in_xla_context():
+    if tf_xla.in_xla_context():
         return values
-    with tf_private.stop_recording(), tf_private.without_op_callbacks():
+    with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
         if not tf.executing_eagerly():
             # As a user's assertion, which an enclosing compiled loop raises with its message.
             return after([tf.raw_ops.Assert(condition=holds, data=message)], values)

@@ -10,21 +10,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.cache import Cache
+from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import after, check
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes, tf_xla
 from loopgrad._emitting import nodes
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Prints
 from loopgrad._emitting.optionals import HeldOptionalError
-from loopgrad._ir.slots import ADMITTED
-from loopgrad._lowering.mode import Mode
+from loopgrad._ir.slots import USE_XLA
 from loopgrad._runtime import compiling
 from loopgrad._runtime.compiling import Decision
 from loopgrad._runtime.donation import Donation
 from loopgrad._runtime.operands import Operands, Results
 from loopgrad._runtime.plan import Plan
-from loopgrad._tracing.reader import KERNEL_PREFIX, Reader
+from loopgrad._tracing.reader import Reader
+from loopgrad._xla.mode import Mode
 
 _INVALID = (
     "In the body of a loopgrad loop an index is out of range, an integer is divided by zero or raised to "
@@ -45,9 +46,9 @@ class Kernel:
             each = iter(tensors)
             operands = Operands._make({slot: next(each) for slot in group} for group in plan.signature)
             with contextlib.nullcontext() if xla else nodes.unclustered():
-                return plan.engine.emit(operands, Emitter(mode, plan.target))
+                return plan.engine.emit(operands, Emitter(mode, plan.target, plan.steps_in_flight))
 
-        flat.__name__ = KERNEL_PREFIX + re.sub(r"\W", "_", plan.name, flags=re.ASCII)
+        flat.__name__ = Mark.KERNEL.value + re.sub(r"\W", "_", plan.name, flags=re.ASCII)
         self.function = tf.function(
             flat,
             autograph=False,
@@ -59,7 +60,7 @@ class Kernel:
     def scratch_bytes(self) -> int:
         """For a compiled kernel. Finding out takes as long as compiling it."""
         with tf.init_scope():
-            return tf_private.scratch_bytes(self.function)
+            return tf_xla.scratch_bytes(self.function)
 
     def content(self) -> object:
         """All that it does, free of the names of its ops."""
@@ -82,7 +83,7 @@ class Kernel:
         return [tensor for group in self._arguments(operands) for tensor in group.values()]
 
     def _plainly(self, operands: Operands) -> Results:
-        scope = tf_private.unfolded if Mode.XLA in self.mode else nodes.unclustered
+        scope = tf_graphs.unfolded if Mode.XLA in self.mode else nodes.unclustered
         with contextlib.nullcontext() if tf.executing_eagerly() else scope():
             return self.function(*self._flat(operands))
 
@@ -98,18 +99,18 @@ class Kernel:
         return self._plainly(operands)
 
     def unchecked(self, operands: Operands, in_place: bool = False) -> Results:
-        """The results, with the verdict of the compiled checks among them.
+        """The results, with the checks_passed of the compiled checks among them.
 
         With `in_place` it writes over the checkpoints that it is given. An eager call empties their dict.
         """
-        with tf_private.stop_recording(), tf_private.without_op_callbacks():
+        with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
             if self.mode != Mode.COMPILED:
                 return self._called(operands, in_place)
             shapes = (spec.shape for group in self.plan.signature for spec in group.values())
-            if ADMITTED not in operands.values or all(shape.is_fully_defined() for shape in shapes):
+            if USE_XLA not in operands.values or all(shape.is_fully_defined() for shape in shapes):
                 return self._asserted(operands, in_place)
             return tf.cond(
-                operands.values[ADMITTED],
+                operands.values[USE_XLA],
                 lambda: self._asserted(operands, in_place),
                 lambda: self._declined(operands),
             )
@@ -117,7 +118,8 @@ class Kernel:
     def _asserted(self, operands: Operands, in_place: bool) -> Results:
         """If an assertion has failed, a graph repeats the work, and raises with its message and data."""
         if not (
-            self.function.structured_outputs.verdict and any(s.has_assertions for s in self.plan.engine.steps)
+            self.function.structured_outputs.checks_passed
+            and any(s.has_assertions for s in self.plan.engine.steps)
         ):
             return self._called(operands, in_place)
         results = self._called(operands, in_place=False)
@@ -125,13 +127,15 @@ class Kernel:
         def repeated() -> tf.Tensor:
             return after(tf.nest.flatten(self.as_graph(operands)), tf.constant(False))
 
-        return results._replace(verdict=(tf.cond(results.verdict[0], lambda: tf.constant(True), repeated),))
+        return results._replace(
+            checks_passed=(tf.cond(results.checks_passed[0], lambda: tf.constant(True), repeated),)
+        )
 
     def _declined(self, operands: Operands) -> Results:
         """A graph's results, in the form of the compiled ones."""
         like = self.function.structured_outputs
         return self.as_graph(operands)._replace(
-            verdict=tuple(tf.constant(True) for _ in like.verdict),
+            checks_passed=tuple(tf.constant(True) for _ in like.checks_passed),
             prints=tuple(Prints.none() for _ in like.prints),
         )
 
@@ -143,7 +147,7 @@ def _interruptibly(function: Any, arguments: list[tf.Tensor]) -> Results:
     """Python notices Ctrl-C only in its main thread, and not while that waits for TensorFlow."""
     if threading.current_thread() is not threading.main_thread():
         return function(*arguments)
-    manager, device = tf_private.CancellationManager(), tf_private.current_device()
+    manager, device = tf_functions.CancellationManager(), tf_settings.current_device()
 
     def run() -> Results:
         with tf.device(device):
@@ -162,10 +166,10 @@ def _interruptibly(function: Any, arguments: list[tf.Tensor]) -> Results:
 
 def checked(results: Results) -> Results:
     """Raise at run time, outside the compiled part, if a check inside it failed."""
-    if not results.verdict:
+    if not results.checks_passed:
         return results
-    with tf_private.stop_recording(), tf_private.without_op_callbacks():
-        return after([check(results.verdict[0], _INVALID)], results._replace(verdict=()))
+    with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
+        return after([check(results.checks_passed[0], _INVALID)], results._replace(checks_passed=()))
 
 
 kernels: Cache[Kernel] = Cache(128, Kernel.content)
@@ -178,7 +182,7 @@ def kernel_for(plan: Plan) -> Kernel:
 def _built(plan: Plan) -> Kernel:
     decision = plan.decision
     # Outside the caller's graph, which the cache must not keep, and with its tapes paused.
-    with tf.init_scope(), tf_private.without_op_callbacks(), tf_private.promotion(False):
+    with tf.init_scope(), tf_settings.without_op_callbacks(), tf_settings.promotion(False):
         if decision.fallback is None:
             return Kernel(plan, decision.mode, decision.reason)
         try:

@@ -1,14 +1,17 @@
 """What a kernel takes and gives."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base import context
+from loopgrad._base.target import Target
 from loopgrad._base.tensors import NO_VALUES, Values
+from loopgrad._base.tf_private import tf_xla
 from loopgrad._emitting.frame import Effects, Prints
-from loopgrad._tracing.body import in_body
+from loopgrad._ir.step import Step
 from loopgrad._tracing.trace import TracedStep
 
 
@@ -32,7 +35,7 @@ class Results(NamedTuple):
     layout: Values = NO_VALUES
     # Whether the checks in compiled code have held. It is empty if there are none, or they have been acted
     # on.
-    verdict: tuple[tf.Tensor, ...] = ()
+    checks_passed: tuple[tf.Tensor, ...] = ()
     prints: tuple[Prints, ...] = ()
 
     @classmethod
@@ -41,7 +44,14 @@ class Results(NamedTuple):
             slot: tf.raw_ops.TensorListStack(input_handle=log, element_shape=-1, element_dtype=dtype)
             for (slot, dtype), log in effects.logs.items()
         }
-        return cls(outputs, effects.variables, logs, verdict=effects.verdict, prints=effects.prints, **rest)
+        return cls(
+            outputs,
+            effects.variables,
+            logs,
+            checks_passed=effects.checks_passed,
+            prints=effects.prints,
+            **rest,
+        )
 
 
 def commit(traced: Sequence[TracedStep], inputs: Values, results: Results) -> Values:
@@ -50,5 +60,15 @@ def commit(traced: Sequence[TracedStep], inputs: Values, results: Results) -> Va
     overwritten = {step.program.labels[i] for step in steps for i in step.program.overwrites}
     increased = {slot: inputs[slot] for step in steps for slot in step.writes if slot not in overwritten}
     replaced = {step.program.labels[i] for step in steps for i in step.program.replaces}
-    edited = {} if tf_private.in_xla_context() else {slot: inputs[slot] for slot in overwritten - replaced}
-    return traced[0].captures.commit(results.variables, increased, edited, results.outputs, in_body.get())
+    edited = {} if tf_xla.in_xla_context() else {slot: inputs[slot] for slot in overwritten - replaced}
+    return traced[0].captures.commit(
+        results.variables, increased, edited, results.outputs, context.now().in_body
+    )
+
+
+HOST = "/device:CPU:0"
+
+
+def host_scope(step: Step) -> contextlib.AbstractContextManager[Any]:
+    """Keep a step on the host if it has a log. That is a list of strings, which TensorFlow cannot copy to a GPU."""
+    return tf.device(HOST) if step.logs and Target.current().on_gpu else contextlib.nullcontext()

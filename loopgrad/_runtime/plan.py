@@ -7,11 +7,11 @@ from typing import ClassVar
 import tensorflow as tf
 
 from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.target import Target
 from loopgrad._base.tensors import spec_of, with_length
 from loopgrad._emitting.emitter import Emitter
-from loopgrad._ir.slots import ADMITTED
+from loopgrad._ir.slots import USE_XLA
 from loopgrad._ir.step import Step
-from loopgrad._planning.target import Target
 from loopgrad._runtime import compiling
 from loopgrad._runtime.compiling import Decision, Request
 from loopgrad._runtime.operands import Operands, Results
@@ -57,6 +57,7 @@ class Plan:
     opaque: bool
     # A tf.compat.v1 graph gets other control flow.
     in_v1_graph: bool
+    steps_in_flight: int = 1
 
     @classmethod
     def of(
@@ -68,16 +69,16 @@ class Plan:
         name: str,
         opaque: bool = False,
     ) -> "Plan":
-        """For a call in the current graph, or eagerly."""
+        """Make the plan for a call in the current graph, or for an eager one."""
         values = {slot: spec_of(t) for slot, t in operands.values.items() if slot in engine.inputs}
         for slot in engine.any_length.intersection(values):
             values[slot] = with_length(None, values[slot])
         groups = operands._replace(values=values)
         signature = [FrozenDict({slot: spec_of(group[slot]) for slot in sorted(group)}) for group in groups]
-        request = dataclasses.replace(request, has_admission=ADMITTED in operands.values)
+        request = request._replace(may_decline=USE_XLA in operands.values)
         specs = [spec for group in signature for spec in group.values()]
         # Once a loop is inlined, the optimizer takes a variable of unknown rank to keep its first one.
         opaque |= any(spec.shape.rank is None for step in engine.steps for spec in step.output_specs.values())
-        decision = compiling.decide(engine.steps, specs, request, target)
+        decision = compiling.decide(engine.steps, specs, request)
         in_v1_graph = not tf.compat.v1.executing_eagerly_outside_functions()
         return cls(engine, Operands._make(signature), decision, target, name, opaque, in_v1_graph)

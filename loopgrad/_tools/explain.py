@@ -7,17 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._api.converting import plain_loops
-from loopgrad._api.functions import require_function
-from loopgrad._base import source, tf_private
-from loopgrad._base.scopes import set_to
-from loopgrad._engines import call_sites
+from loopgrad._base import context, source
+from loopgrad._base.functions import require_function
+from loopgrad._base.tf_private import tf_graphs, tf_xla
+from loopgrad._base.units import format_bytes
+from loopgrad._convert import plain_loops
 from loopgrad._engines.loop import Summary
 from loopgrad._ir import sizes
-from loopgrad._lowering.mode import Mode
-from loopgrad._planning.units import format_bytes
+from loopgrad._planner import call_sites
+from loopgrad._planner.call_sites import LEFT
 from loopgrad._tools import tensorflow_loops, unrolled
 from loopgrad._tools.tables import Report, Table
+from loopgrad._tracing.calls import TRACED_CALL
+from loopgrad._xla.mode import Mode
 
 _LARGEST_SHOWN = 3
 
@@ -95,7 +97,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     def call(*args: Any) -> None:
         fn(*args)
 
-    with set_to(call_sites.for_gradient, True):
+    with context.changed(for_gradient=True):
         graph = tf.function(call).get_concrete_function(*args).graph
     return Explanation(list(_loops(graph)), (*_recomputed(graph), *unrolled.notes(graph)))
 
@@ -107,14 +109,14 @@ def _loops(graph: tf.Graph, compiled: bool = False) -> Iterator[Loop]:
             yield from _loops(found.site.loop.traced[0].trace.graph, loop.compiled)
         elif found.is_plain_loop:
             stored = [] if found.is_under_custom_gradient else tensorflow_loops.stored(found.op)
-            if stored or not tf_private.is_gradient_loop(found.op):
+            if stored or not tf_graphs.is_gradient_loop(found.op):
                 yield _describe_plain(found, stored, compiled)
 
 
 def _recomputed(graph: tf.Graph) -> Iterator[str]:
     calls = (found.op for found in call_sites.find(graph.get_operations()))
     lines = collections.Counter(
-        source.line_of(op) for op in calls if getattr(op, "loopgrad_call", "") == "recompute"
+        source.line_of(op) for op in calls if (call := TRACED_CALL.of(op)) and call.kind == "recompute"
     )
     for line, count in lines.items():
         yield (
@@ -124,37 +126,49 @@ def _recomputed(graph: tf.Graph) -> Iterator[str]:
 
 
 def _describe(site: call_sites.CallSite, line: str, enclosed: bool) -> Loop:
-    summary, kernels = site.loop.summary(site.history), [launch.kernel for launch in site.history]
+    summary, kernels = site.loop.summary(site.history), [built.kernel for built in site.history]
+    schedule = site.loop.choices.schedule
     reasons = dict.fromkeys(kernel.reason for kernel in kernels)
     return Loop(
         name=kernels[0].plan.name,
         source=line,
         steps=summary.steps,
         predicted_bytes=site.working_bytes
-        if summary.has_bounded_memory and site.unknown_shape is None and site.kept_bytes is not None
+        if not (schedule and schedule.stored is None)
+        and site.unknown_shape is None
+        and site.kept_bytes is not None
         else None,
         body_runs=summary.backward_runs,
         compiled=enclosed or all(Mode.XLA in kernel.mode for kernel in kernels),
-        notes=(f"Plan: {summary.plan}.", f"XLA: {'; '.join(reasons)}.", *_tiers(site, summary), *site.notes),
+        notes=(
+            f"Plan: {summary.plan}.",
+            f"XLA: {'; '.join(reasons)}.",
+            *_sizes(site, summary),
+            *site.notes,
+            f"Choices: {site.loop.choices}.",
+        ),
         offloaded_bytes=summary.offloaded_bytes,
         kept_bytes=site.kept_bytes,
     )
 
 
-def _tiers(site: call_sites.CallSite, summary: Summary) -> Iterator[str]:
-    if summary.offload and summary.offloaded_bytes is None:
-        yield f"Offloaded: a checkpoint a segment {summary.offload}, each written once and read once."
-    elif summary.offload:
+def _sizes(site: call_sites.CallSite, summary: Summary) -> Iterator[str]:
+    offload = site.loop.choices.schedule and site.loop.choices.schedule.offload
+    if site.unknown_shape is not None and (peak := sizes.peak(site.loop.traced[0].step.program)):
+        yield f"A step holds about {peak}, where each n is a length that is unknown while tracing."
+    if offload and summary.offloaded_bytes is None:
+        yield f"Offloaded: a checkpoint a segment {offload}, each written once and read once."
+    elif offload:
         size = format_bytes(summary.offloaded_bytes)
-        yield f"Offloaded: {size} {summary.offload}. Traffic: {size} written and {size} read."
+        yield f"Offloaded: {size} {offload}. Traffic: {size} written and {size} read."
     if site.kept_bytes != 0:
         yield f"Kept by loopgrad.keep: {format_bytes(site.kept_bytes)}."
 
 
 def _advice(found: call_sites.Found, name: str) -> str:
-    for holder in (tf_private.subgraphs(found.op)[1], *found.callers):
-        if hasattr(holder, "loopgrad_left"):
-            return f"Left by convert. {holder.loopgrad_left.reason}"
+    for holder in (tf_graphs.subgraphs(found.op)[1], *found.callers):
+        if left := LEFT.of(holder):
+            return f"Left by convert. {left.reason}"
     if found.is_under_custom_gradient:
         return "It is under a custom gradient, so there is nothing to gain."
     convert = "loopgrad.keras.convert" if name == "Keras RNN" else "loopgrad.convert"
@@ -163,8 +177,8 @@ def _advice(found: call_sites.Found, name: str) -> str:
 
 def _describe_plain(found: call_sites.Found, stored: list[tf.Tensor], enclosed: bool) -> Loop:
     op = found.op
-    name = "gradient of a loop" if tf_private.is_gradient_loop(op) else plain_loops.maker(op)
-    steps = plain_loops.steps(op.inputs, *tf_private.subgraphs(op))
+    name = "gradient of a loop" if tf_graphs.is_gradient_loop(op) else plain_loops.maker(op)
+    steps = plain_loops.steps(op.inputs, *tf_graphs.subgraphs(op))
     known = all(tensor.shape.is_fully_defined() for tensor in stored)
     each = sum(map(sizes.size, stored))
     total = each * steps if known and steps is not None else None
@@ -182,6 +196,4 @@ def _describe_plain(found: call_sites.Found, stored: list[tf.Tensor], enclosed: 
         ),
         _advice(found, name),
     ]
-    return Loop(
-        name, source.line_of(op), steps, total, 0, enclosed or tf_private.is_compiled(op), tuple(notes)
-    )
+    return Loop(name, source.line_of(op), steps, total, 0, enclosed or tf_xla.is_compiled(op), tuple(notes))

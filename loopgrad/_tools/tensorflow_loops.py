@@ -2,9 +2,8 @@
 
 import tensorflow as tf
 
-from loopgrad._api.converting.plain_loops import unaliased
-from loopgrad._base import tf_private
 from loopgrad._base.tensors import is_differentiable
+from loopgrad._base.tf_private import tf_gradients, tf_graphs
 from loopgrad._ir import ops, sizes
 from loopgrad._tracing import reader
 
@@ -26,7 +25,7 @@ def _read_by_gradient(body: tf.Graph) -> list[tf.Tensor]:
         if is_differentiable(output.dtype) and unaliased(output).op.type != "TensorListPushBack"
     ]
     try:
-        scratch, gradients = tf_private.gradient_of_body(body, carries)
+        scratch, gradients = tf_gradients.gradient_of_body(body, carries)
     except LookupError:  # The loop has no gradient.
         return []
     needed = reader.ancestors([gradient.op for gradient in gradients], set())
@@ -40,8 +39,8 @@ def _read_by_gradient(body: tf.Graph) -> list[tf.Tensor]:
 
 def stored(op: tf.Operation) -> list[tf.Tensor]:
     """The tensors that each step keeps for the gradient, largest first."""
-    _, body = tf_private.subgraphs(op)
-    if tf_private.is_gradient_loop(op):
+    _, body = tf_graphs.subgraphs(op)
+    if tf_graphs.is_gradient_loop(op):
         kept = [push.inputs[1] for push in body.get_operations() if push.type == "TensorListPushBack"]
     else:
         kept = _read_by_gradient(body)
@@ -56,3 +55,10 @@ def stored(op: tf.Operation) -> list[tf.Tensor]:
         and tensor.dtype not in (tf.variant, tf.resource)
     ]
     return sorted(found, key=sizes.size, reverse=True)
+
+
+def unaliased(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor whose buffer this one shares."""
+    while ops.has(tensor.op, ops.ALIASES):
+        tensor = tensor.op.inputs[0]
+    return tensor

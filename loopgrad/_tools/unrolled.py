@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from loopgrad._base import source, tf_private
+from loopgrad._base import source
+from loopgrad._base.tf_private import tf_graphs
 from loopgrad._tracing import reader
 
 _MANY_OPS = 1000
@@ -30,5 +31,5 @@ def notes(graph: tf.Graph) -> Iterator[str]:
                 "with a tf.TensorArray in place of a list, or use loopgrad.scan."
             )
     for op in filter(reader.is_transparent, operations):
-        for inner in tf_private.subgraphs(op):
+        for inner in tf_graphs.subgraphs(op):
             yield from notes(inner)

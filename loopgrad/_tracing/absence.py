@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.tensors import is_differentiable, is_inexact
+from loopgrad._base.tf_private import tf_gradients, tf_graphs
 from loopgrad._ir import ops
 from loopgrad._ir.program import Gradient
 from loopgrad._tracing import reader
@@ -71,7 +71,7 @@ _ALWAYS = _Value(frozenset([None]), True)
 
 def _gate(is_open: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     gated = tf.raw_ops.SelectV2(condition=is_open, t=tensor, e=tf.zeros([], tensor.dtype))
-    tf_private.set_gradient_rule(gated.op, _GATE_RULE)
+    tf_gradients.set_gradient_rule(gated.op, _GATE_RULE)
     return gated
 
 
@@ -83,7 +83,7 @@ _GATE_RULE = reader.GradientRule(
 
 def is_gate(op: tf.Operation) -> bool:
     """Tell whether `op` is a gate. The cotangent that it hands on is absent whenever it is closed."""
-    return tf_private.gradient_rule(op) is _GATE_RULE
+    return tf_gradients.gradient_rule(op) is _GATE_RULE
 
 
 def gated(
@@ -122,7 +122,7 @@ def gated(
         is_zero = is_additive
         for i, value in taken.items():
             if not value.is_zero and (is_last_chance or value.flags != union):
-                tf_private.replace_input(op, i, zeroed(op.inputs[i]))
+                tf_graphs.replace_input(op, i, zeroed(op.inputs[i]))
             else:
                 is_zero &= value.is_zero
         if is_gate(op):

@@ -1,23 +1,22 @@
 """Calls the user's body under `tf.function`, and makes a step of its graph."""
 
 import contextlib
-import contextvars
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base import context
 from loopgrad._base.errors import LoopgradValueError, UnsupportedError
 from loopgrad._base.tensors import Values
+from loopgrad._base.tf_private import tf_graphs, tf_tapes, tf_xla
 from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.slots import INDEX
 from loopgrad._tracing import eager_arrays, escapes, list_reads, reader, sharing
 from loopgrad._tracing.captures import Captures
 from loopgrad._tracing.trace import Trace, TracedStep, View, warn_of_not_keeping
 
-in_body = contextvars.ContextVar("in_body", default=False)
 # TensorFlow's errors about tracing, which would puzzle someone who never asked for any.
 _CAUSES = (
     (
@@ -50,13 +49,13 @@ def _concrete(function: Callable[..., Any], specs: list[tf.TensorSpec], xla: boo
     # fails on conditionals and TensorArrays, and spoils nested functions and loops. Finding it is slow.
     try:
         concrete = traced()
-        if not tf_private.sees_tangents(concrete.graph):
+        if not tf_tapes.sees_tangents(concrete.graph):
             return concrete
-        accumulators = tf_private.active_accumulators()
+        accumulators = tf_tapes.active_accumulators()
     except Exception:
-        if not (accumulators := tf_private.tape_is_active() and tf_private.active_accumulators()):
+        if not (accumulators := tf_tapes.tape_is_active() and tf_tapes.active_accumulators()):
             raise
-    with tf_private.paused(accumulators):
+    with tf_tapes.paused(accumulators):
         return traced()
 
 
@@ -101,17 +100,20 @@ def trace_step(
         slots[:] = outputs
         return list(outputs.values())
 
-    token = in_body.set(True)
+    @context.changed(in_body=True)
+    def trace() -> Any:
+        return _concrete(flat, list(specs.values()), xla)
+
     try:
         try:
-            concrete = _concrete(flat, list(specs.values()), xla)
+            concrete = trace()
         except NotImplementedError:
             with eager_arrays.readable(body):
-                concrete = _concrete(flat, list(specs.values()), xla)
+                concrete = trace()
         reached = list(escapes.reachable(body))
-        if tapes := [value for value, _, _ in reached if tf_private.is_recording_tape(value)]:
+        if tapes := [value for value, _, _ in reached if tf_tapes.is_recording_tape(value)]:
             with _unstoppable(tapes), eager_arrays.readable(body):
-                concrete = _concrete(flat, list(specs.values()), xla)
+                concrete = trace()
             reached = list(escapes.reachable(body))
     except (ValueError, TypeError, NotImplementedError) as error:
         for symptom, kind, cause in _CAUSES:
@@ -119,7 +121,6 @@ def trace_step(
                 raise kind(cause) from error
         raise
     finally:
-        in_body.reset(token)
         pending.clear()
     graph = concrete.graph
     concrete.set_external_captures([])
@@ -140,16 +141,16 @@ def step_of(
     keeping: Keeping = Keeping.ANY,
 ) -> TracedStep:
     """The step between these tensors of a body's graph, which is loopgrad's to change from now on."""
-    tf_private.refuse_export(graph.saving_errors)
+    tf_graphs.refuse_export(graph.saving_errors)
     if INDEX in inputs:  # It is a loop.
-        is_nested = in_body.get() or tf_private.in_control_flow()
+        is_nested = context.now().in_body or tf_graphs.in_control_flow()
         list_reads.gather_instead(graph, is_nested)
     stateful = [op for op in graph.get_operations() if reader.may_have_effects(op)]
-    xla = xla or tf_private.in_xla_context()
+    xla = xla or tf_xla.in_xla_context()
     view = View(inputs, outputs, stateful, set(stateful), keeping & Keeping.IN_STACKS if xla else keeping)
     trace = Trace(graph, view, captures, xla)
     if keeping and any(reader.is_keep(node) for node in trace.body.step.program.walk()):
         warn_of_not_keeping("under XLA on an unknown shape, or within a further tf.while_loop")
     sharing.refuse_callbacks(trace.body.step, captures)
-    sharing.refuse_second_handles(trace.body.step, captures, in_body.get())
+    sharing.refuse_second_handles(trace.body.step, captures, context.now().in_body)
     return TracedStep(trace.body.step, trace.body.sources, trace, lambda: view)

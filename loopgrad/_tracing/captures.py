@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.tensors import Values, after, is_inexact
+from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_values
 from loopgrad._ir import ops
 from loopgrad._ir.slots import later_slot
 
@@ -73,7 +73,7 @@ class Captures:
         if not self.is_variable(slot):
             return external
         if slot in self.variables:
-            tf_private.variable_accessed(self.variables[slot])
+            tf_values.variable_accessed(self.variables[slot])
         with self.waiting():
             value = tf.raw_ops.ReadVariableOp(resource=external, dtype=self._value_specs[slot].dtype)
         value.set_shape(self._value_specs[slot].shape)
@@ -115,7 +115,7 @@ class Captures:
 
 
 def _write_changes(handle: tf.Tensor, old: tf.Tensor, new: tf.Tensor) -> tf.Operation | None:
-    with tf_private.stop_recording(), tf_private.without_op_callbacks():
+    with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
         if is_inexact(new.dtype):  # By their bits, which tell -0.0 from 0.0, and not NaN from itself.
             changed = tf.reduce_any(tf.not_equal(tf.bitcast(old, tf.uint8), tf.bitcast(new, tf.uint8)), -1)
         else:
@@ -128,7 +128,7 @@ def _write_changes(handle: tf.Tensor, old: tf.Tensor, new: tf.Tensor) -> tf.Oper
 
 def _add_difference(handle: tf.Tensor, old: tf.Tensor, new: tf.Tensor) -> tf.Operation | None:
     """What rounding leaves over is added too, so that a variable which nobody else writes ends at `new`."""
-    with tf_private.stop_recording(), tf_private.without_op_callbacks():
+    with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
         if not is_inexact(new.dtype):
             return tf.raw_ops.AssignAddVariableOp(resource=handle, value=new - old)
         # Equal infinities differ by NaN, and a difference may overflow.

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Iterator
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.cache import Cache
 from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Program
@@ -52,11 +52,11 @@ def data(inputs: Iterable[tf.Tensor]) -> list[tf.Tensor]:
 def hide(constant: tf.Tensor, body: Collection[tf.Operation]) -> tf.Operation:
     """Have the ops of the `body` take `constant` through an op that nothing folds."""
     uses = [(op, i) for op in constant.consumers() for i, t in enumerate(op.inputs) if t is constant]
-    with constant.graph.as_default(), tf_private.stop_recording(), tf_private.without_op_callbacks():
+    with constant.graph.as_default(), tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
         hidden = tf.compat.v1.placeholder_with_default(constant, constant.shape)
     for op, position in uses:
         if op in body:
-            tf_private.replace_input(op, position, hidden)
+            tf_graphs.replace_input(op, position, hidden)
     return hidden.op
 
 
@@ -69,6 +69,6 @@ def visible(graph: tf.Graph, inputs: Iterable[tf.Tensor]) -> tuple[bytes, ...]:
 def _nested(graph: tf.Graph) -> Iterator[tf.Tensor]:
     for op in graph.get_operations():
         if ops.facts_of(op.type).kind is Kind.NESTED:
-            for inner in tf_private.subgraphs(op):
+            for inner in tf_graphs.subgraphs(op):
                 yield from (tensor for tensor in inner.inputs if tensor.op.type == "Const")
                 yield from _nested(inner)

@@ -1,6 +1,5 @@
 """Vector-Jacobian and Jacobian-vector products of a step, as steps."""
 
-import contextvars
 import dataclasses
 import os
 import traceback
@@ -9,20 +8,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import source, tf_private
+from loopgrad._base import context, source
 from loopgrad._base.errors import LoopgradError, UnsupportedError
 from loopgrad._base.tensors import Values, dimension, is_differentiable, shape_of
+from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_settings, tf_xla
 from loopgrad._ir.program import Gradient
 from loopgrad._ir.slots import INDEX, ORIGIN, rows_slot
 from loopgrad._ir.step import Step, cotangent_slot, count_slots, gradient_slot, tangent_slot
 from loopgrad._tracing import absence, connections, patches, reader
 from loopgrad._tracing.absence import Presence
 from loopgrad._tracing.trace import TracedStep, View
-
-# While a body is differentiated: its graph, and the tensors in it that the wanted inputs reach.
-_varying: contextvars.ContextVar[tuple[tf.Graph, set[str]] | None] = contextvars.ContextVar(
-    "varying", default=None
-)
 
 
 class NoGradientError(LoopgradError, LookupError, NotImplementedError):
@@ -85,7 +80,7 @@ def pull_back(
 
     def build(view: View) -> tuple[Part, ...]:
         outputs = [view.outputs[seed.slot] for seed in seeds]
-        with tf_private.without_op_callbacks():
+        with tf_settings.without_op_callbacks():
             cotangents = [seed.cotangent(step, view) for seed in seeds]
         path = set(reader.ancestors([output.op for output in outputs], {cut.op for cut in view.cuts}))
         reads = {s: patches.accesses(view.inputs[s], path, outputs) if s in patched else [] for s in slots}
@@ -220,12 +215,14 @@ def _gradients(
     before = reader.ancestors([output.op for output in outputs], set())
     path = _with_nested([op for op in before if any(tensor.name in varying for tensor in op.inputs)])
     for op in path:
-        if op.type in _OWN_GRADIENTS and tf_private.gradient_rule(op) is None:
-            tf_private.set_gradient_rule(op, reader.GradientRule(_OWN_GRADIENTS[op.type], Gradient.BUILT_IN))
+        if op.type in _OWN_GRADIENTS and tf_gradients.gradient_rule(op) is None:
+            tf_gradients.set_gradient_rule(
+                op, reader.GradientRule(_OWN_GRADIENTS[op.type], Gradient.BUILT_IN)
+            )
     graph, has_custom = outputs[0].graph, any(reader.gradient_of(op).is_custom for op in path)
-    known, token = len(graph.get_operations()), _varying.set((graph, varying))
+    known = len(graph.get_operations())
     try:
-        with tf_private.promotion(has_custom):
+        with context.changed(varying=(graph, varying)), tf_settings.promotion(has_custom):
             gradients = tf.gradients(
                 list(outputs), list(sources), list(cotangents), stop_gradients=list(stops)
             )
@@ -239,8 +236,6 @@ def _gradients(
             "such as that of tanh in float64, closes over a tensor from outside the body. Pass that tensor "
             "through tf.identity inside the branch."
         ) from error
-    finally:
-        _varying.reset(token)
     if not (any(flags) or any(map(absence.is_gate, path))):
         return gradients
     named = {cotangent.name: flag for cotangent, flag in zip(cotangents, flags or [None] * len(cotangents))}
@@ -261,14 +256,14 @@ def _dense(gradient: Any) -> Any:
 def _with_nested(path: list[tf.Operation]) -> list[tf.Operation]:
     for op in path:
         if reader.is_transparent(op):
-            path += [inner for graph in tf_private.subgraphs(op) for inner in graph.get_operations()]
+            path += [inner for graph in tf_graphs.subgraphs(op) for inner in graph.get_operations()]
     return path
 
 
 def _update_slice_gradient(op: tf.Operation, cotangent: tf.Tensor) -> list[tf.Tensor | None]:
     """Under XLA, TensorFlow writes the gradient of a slice with an op that has none of its own."""
     _, update, start = op.inputs
-    rest = tf_private.update_slice(cotangent, tf.zeros_like(update), start)
+    rest = tf_xla.update_slice(cotangent, tf.zeros_like(update), start)
     part = tf.slice(cotangent, start, tf.shape(update, start.dtype))
     part.set_shape(update.shape)
     return [rest, part, None]
@@ -303,12 +298,7 @@ def _named(error: LookupError, path: Sequence[tf.Operation]) -> LookupError:
 
 def varying_among(inputs: Values) -> frozenset[str] | None:
     """Which inputs of an op within a body need a gradient, if that body is being differentiated now."""
-    current = _varying.get()
+    current = context.now().varying
     if current is None or any(tensor.graph is not current[0] for tensor in inputs.values()):
         return None
     return frozenset(slot for slot, tensor in inputs.items() if tensor.name in current[1])
-
-
-def is_differentiating() -> bool:
-    """Tell whether the ops being made belong to the derivative of a body."""
-    return _varying.get() is not None

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.tensors import is_inexact
+from loopgrad._base.tf_private import tf_tapes, tf_values
 from loopgrad._ir import ops
 from loopgrad._tracing import escapes
 
@@ -35,9 +35,9 @@ def listed(elements: Sequence[tf.Tensor | None], element_shape: Any, dtype: tf.D
         ]
 
     def linear(*items: tf.Tensor) -> list[tf.Tensor]:
-        with tf_private.stop_recording():
+        with tf_tapes.stop_recording():
             flow = build(*items)
-        tf_private.record_operation("LoopgradList", [flow], list(items), split, linear)
+        tf_tapes.record_operation("LoopgradList", [flow], list(items), split, linear)
         return [flow]
 
     items = written.values()
@@ -48,7 +48,7 @@ def listed(elements: Sequence[tf.Tensor | None], element_shape: Any, dtype: tf.D
 def readable(body: Any) -> Iterator[None]:
     """Meanwhile, the eager arrays that `body` can reach also take a symbolic index."""
     arrays = [array for array, _, _ in escapes.reachable(body) if isinstance(array, tf.TensorArray)]
-    arrays = [array for array in arrays if tf_private.eager_elements(array) is not None]
+    arrays = [array for array in arrays if tf_values.eager_elements(array) is not None]
     for array in arrays:
         vars(array).update(_readers(array))
     try:
@@ -59,7 +59,7 @@ def readable(body: Any) -> Iterator[None]:
 
 
 def _readers(array: tf.TensorArray) -> dict[str, Callable[..., tf.Tensor]]:
-    elements = tf_private.eager_elements(array) or []
+    elements = tf_values.eager_elements(array) or []
     written = [element.shape for element in elements if element is not None]
     shape = written[0] if len(set(written)) == 1 else array.element_shape
     # Outside the body, where a tape sees it. XLA can take a dense tensor.
@@ -69,7 +69,7 @@ def _readers(array: tf.TensorArray) -> dict[str, Callable[..., tf.Tensor]]:
 
     def reader(name: str) -> Callable[..., tf.Tensor]:
         def read(*args: Any, **kwargs: Any) -> tf.Tensor:
-            if not tf.executing_eagerly() and tf_private.has_cleared_elements(array):
+            if not tf.executing_eagerly() and tf_values.has_cleared_elements(array):
                 raise UnsupportedError(
                     "The body reads a TensorArray of which an element has been read and cleared already. "
                     "Make it with clear_after_read=False."
@@ -77,7 +77,7 @@ def _readers(array: tf.TensorArray) -> dict[str, Callable[..., tf.Tensor]]:
             if is_dense and not tf.executing_eagerly():
                 return _gathered(rows, *args, **kwargs)
             # Another thread may use the array eagerly.
-            own = array if tf.executing_eagerly() else tf_private.array_with_flow(array, rows, shape)
+            own = array if tf.executing_eagerly() else tf_values.array_with_flow(array, rows, shape)
             return getattr(tf.TensorArray, name)(own, *args, **kwargs)
 
         return read

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import source, tf_private
+from loopgrad._base import source
 from loopgrad._base.cache import Cache
 from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.tf_private import tf_graphs
 from loopgrad._tracing import reader
 
 # The search starts at the body and goes outwards. These bound its cost on every eager call.
@@ -98,6 +99,6 @@ def reachable(
 
 
 def _is_within(inner: tf.Graph, graph: tf.Graph) -> bool:
-    while inner is not graph and tf_private.is_function_graph(inner):
+    while inner is not graph and tf_graphs.is_function_graph(inner):
         inner = inner.outer_graph
     return inner is graph

@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.tensors import dimension, element
-from loopgrad._ir import ops, slices
+from loopgrad._ir import ops, reads
 from loopgrad._ir.program import Gradient
 from loopgrad._tracing import reader
 
@@ -71,54 +72,33 @@ def accesses(whole: tf.Tensor, path: set[tf.Operation], outputs: Sequence[tf.Ten
     return found
 
 
-def _is_constant(tensor: tf.Tensor) -> bool:
-    return tf.get_static_value(tensor) is not None
-
-
 def _access(op: tf.Operation, shape: tf.TensorShape) -> Access | None:
-    if not (ops.has(op, ops.INDEXES) or op.type == "TensorListGetItem") or _is_constant(op.inputs[1]):
+    if len(op.inputs) < 2 or tf.get_static_value(op.inputs[1]) is not None:
         return None
-    result, index = op.outputs[0], op.inputs[1]
-    if op.type == "StridedSlice":
-        return _strided_slice(op, shape.rank)
-    if op.type == "Slice":
-        starts = [element(index, axis) for axis in range(shape.rank)]
-        whole = [size is not None and size == result.shape[axis] for axis, size in enumerate(shape)]
-        axes = tuple(axis for axis in range(shape.rank) if not whole[axis])
-        return Access(result, axes, lambda: [_run(starts[a], result, a) for a in axes]) if axes else None
+    result, index, attrs = op.outputs[0], op.inputs[1], op.node_def.attr
+    shapes = [shape, *(tensor.shape for tensor in (*op.inputs[1:], result))]
+    parts = reads.parts(op.type, attrs, shapes, lambda position: tf.get_static_value(op.inputs[position]))
+    strides = tf.get_static_value(op.inputs[3]) if op.type == "StridedSlice" else np.ones(shape.rank, int)
+    # A patch at an ignored index would be out of range.
+    if not parts or strides is None or (strides <= 0).any() or reads.ignores_bad_indices(attrs):
+        return None
+    axes = tuple(part.axis for part in parts)
     if op.type.endswith("GatherNd"):
-        depth = index.shape[-1] if index.shape.rank else 0
-        # A patch at an ignored index would be out of range.
-        if not depth or slices.ignores_bad_indices(op.node_def.attr):
-            return None
-        return Access(result, tuple(range(depth)), None)
-    if op.type != "TensorListGetItem" and op.get_attr("batch_dims"):
-        return None
-    axis = tf.get_static_value(op.inputs[2]) if op.type == "GatherV2" else 0
-    return None if axis is None else Access(result, (int(axis) % shape.rank,), lambda: [index], [index])
+        return Access(result, axes, None)
+    if not op.type.endswith("Slice"):
+        return (
+            None
+            if "batch_dims" in attrs and attrs["batch_dims"].i
+            else Access(result, axes, lambda: [index], [index])
+        )
 
-
-def _run(start: tf.Tensor, result: tf.Tensor, axis: int, stride: int = 1) -> tf.Tensor:
-    return tf.cast(start, tf.int64) + stride * tf.range(dimension(result, axis), dtype=tf.int64)
-
-
-def _strided_slice(op: tf.Operation, rank: int) -> Access | None:
-    whole, begin = op.inputs[:2]
-    strides = tf.get_static_value(op.inputs[3])
-    if strides is None or (strides <= 0).any():
-        return None
-    cuts = slices.cuts(op.node_def.attr, rank, len(strides))
-    cuts = [c for c in cuts if c.single or not (c.from_start and c.to_end and strides[c.position] == 1)]
-
-    def entries(cut: slices.Cut) -> tf.Tensor:
-        length = tf.cast(dimension(whole, cut.axis), tf.int64)
-        start = tf.cast(element(begin, cut.position), tf.int64)
-        start = tf.where(start < 0, start + length, start)
-        if cut.single:
+    def entries(part: reads.Part) -> tf.Tensor:
+        start = tf.cast(element(index, part.position), tf.int64)
+        start = tf.where(start < 0, start + tf.cast(dimension(op.inputs[0], part.axis), tf.int64), start)
+        if part.single:
             return start
-        start = 0 if cut.from_start else tf.maximum(start, 0)
-        return _run(start, op.outputs[0], cut.result_axis, int(strides[cut.position]))
+        steps = tf.range(dimension(result, part.result_axis), dtype=tf.int64)
+        return (0 if part.from_start else tf.maximum(start, 0)) + int(strides[part.position]) * steps
 
-    pickers = [element(begin, cut.position) for cut in cuts if cut.single]
-    axes = tuple(cut.axis for cut in cuts)
-    return Access(op.outputs[0], axes, lambda: [entries(cut) for cut in cuts], pickers) if cuts else None
+    pickers = [element(index, part.position) for part in parts if part.single]
+    return Access(result, axes, lambda: [entries(part) for part in parts], pickers)

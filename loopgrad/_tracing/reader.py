@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import spec_of
+from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_values
 from loopgrad._emitting import streams
 from loopgrad._ir import keeping, ops
 from loopgrad._ir.keeping import Keeping
@@ -17,14 +18,6 @@ from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Gradient, Node, Program, constant_node
 from loopgrad._ir.pruning import pruned
 from loopgrad._tracing import refusals, seeded_draws
-
-# Starts the name of each function that loopgrad traces for an op of its own.
-KERNEL_PREFIX = "loopgrad_kernel_"
-# Names the function that admits a loop's shapes to compiling. Within another body, it admits none.
-ADMISSION = KERNEL_PREFIX + "admission"
-
-# Names the Identity ops that `keep` makes.
-KEEP_NAME = "loopgrad_keep"
 
 # These describe the op's place in its old graph, or a gradient that has been taken already.
 _STALE_ATTRS = frozenset(
@@ -78,16 +71,16 @@ def may_have_effects(op: tf.Operation) -> bool:
 
 
 def is_keep(op: tf.Operation | Node) -> bool:
-    return op.type == "Identity" and op.name.rpartition("/")[2].startswith(KEEP_NAME)
+    return op.type == "Identity" and Mark.KEEP.is_on(op)
 
 
 def gradient_of(op: tf.Operation) -> Gradient:
     if ops.has(op, ops.CALL):
-        return Gradient.TRUSTED if KERNEL_PREFIX in op.get_attr("f").name else Gradient.BUILT_IN
-    if (rule := tf_private.gradient_rule(op)) is not None:
+        return Gradient.TRUSTED if Mark.KERNEL.is_on(op.get_attr("f")) else Gradient.BUILT_IN
+    if (rule := tf_gradients.gradient_rule(op)) is not None:
         return rule.origin if isinstance(rule, GradientRule) else Gradient.CUSTOM
     if "_gradient_op_type" in op.node_def.attr:
-        return Gradient.TRUSTED if tf_private.has_tensorflows_custom_gradient(op) else Gradient.CUSTOM
+        return Gradient.TRUSTED if tf_gradients.has_tensorflows_custom_gradient(op) else Gradient.CUSTOM
     return Gradient.BUILT_IN if op.type in _RAW_OPS or op.type.startswith("Xla") else Gradient.CUSTOM
 
 
@@ -99,7 +92,9 @@ def is_transparent(op: tf.Operation) -> bool:
 class Reader:
     """Reads views of one body's graph, and numbers its sites alike in all of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, refuses: bool = True) -> None:
+        # Whether an op that cannot be replayed raises.
+        self._refuses = refuses
         self._sites: dict[Hashable, int] = {}
         self._nodes: dict[tf.Operation, Node] = {}
         # The ops that only hide a constant from gradient functions. A program has the constant itself.
@@ -150,9 +145,10 @@ class Reader:
         )
 
     def _node(self, op: tf.Operation, path: tuple[str, ...], derived: bool, runs_once: bool) -> Node:
-        if op.type == "PartitionedCall" and ADMISSION in op.get_attr("f").name:
+        if op.type == "PartitionedCall" and Mark.SHAPES.is_on(op.get_attr("f")):  # A nested loop is a graph.
             return dataclasses.replace(constant_node(op.outputs[0].name, np.array(False)), name=op.name)
-        kind, path, attrs = refusals.accepted_kind(op), (*path, op.name), op.node_def.attr
+        kind = refusals.accepted_kind(op) if self._refuses else ops.kind_of(op.type, op.op_def.is_stateful)
+        path, attrs = (*path, op.name), op.node_def.attr
         if is_keep(op) and not derived:
             kind = Kind.KEPT
         if kind is Kind.WRITE and derived:
@@ -164,7 +160,7 @@ class Reader:
         bodies: tuple[Program, ...] = ()
         functions: tuple[Any, ...] = ()
         if kind is Kind.NESTED:
-            graphs = tf_private.subgraphs(op)
+            graphs = tf_graphs.subgraphs(op)
             runs_once &= ops.has(op, ops.CALL) and not (
                 "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
             )
@@ -174,7 +170,7 @@ class Reader:
             kept = {name: attrs[name] for name in _NESTED_ATTRS if name in attrs}
         else:
             kept = {name: attr for name, attr in attrs.items() if name not in _STALE_ATTRS}
-            functions = _old_style_functions(op, kept)
+            functions = _old_style_functions(op, kept) if self._refuses else ()
         seeds, site = _given_seeds(op) if kind is Kind.DRAW else None, 0
         if kind in (Kind.STORED, Kind.KEPT) or (kind is Kind.DRAW and not seeds):
             site = self._site(_stream(op, path))
@@ -205,7 +201,7 @@ class Reader:
             derived=derived,
             gradient=gradient_of(op),
             functions=functions,
-            kernel=tf_private.called_function(op) if _calls_compiled_kernel(op) else None,
+            kernel=tf_graphs.called_function(op) if _calls_compiled_kernel(op) else None,
         )
 
 
@@ -216,11 +212,11 @@ def _calls_compiled_kernel(op: tf.Operation) -> bool:
 
 def _old_style_functions(op: tf.Operation, attrs: Mapping[str, Any]) -> tuple[Any, ...]:
     """The `Defun`s that `op` runs. They are carried along whole, so they must have no effects."""
-    names = tf_private.function_names(attrs)
-    functions = [tf_private.old_style_function(name, op.graph) for name in names]
+    names = tf_graphs.function_names(attrs)
+    functions = [tf_graphs.old_style_function(name, op.graph) for name in names]
     if any(function is None or function.definition.signature.is_stateful for function in functions):
         raise refusals.refusal(op, "runs a function that loopgrad cannot see into. Move it out.")
-    called = None if op.type in _RAW_OPS else tf_private.old_style_function(op.type, op.graph)
+    called = None if op.type in _RAW_OPS else tf_graphs.old_style_function(op.type, op.graph)
     return (*functions, called) if called else tuple(functions)
 
 
@@ -234,10 +230,10 @@ def _given_seeds(op: tf.Operation) -> tuple[int, int] | None:
     seeds = op.get_attr("seed"), op.get_attr("seed2")
     # Under a global seed, each function numbers its other ops from 0. A loaded one does not say how far.
     is_loaded = not op.traceback
-    count = len(op.graph.get_operations()) if is_loaded else tf_private.automatic_seeds(op.graph)
-    count *= not op.name.rpartition("/")[2].startswith(streams.COUNTER_NAME)
+    count = len(op.graph.get_operations()) if is_loaded else tf_graphs.automatic_seeds(op.graph)
+    count *= not (Mark.COUNTER.is_on(op) or tf_graphs.GIVEN_SEED.of(op))
     # TensorFlow turns the seeds (0, 0) into (0, 2^31 - 1).
-    is_given = seeds[0] == tf_private.DEFAULT_GRAPH_SEED or not 0 <= seeds[1] % tf.int32.max < count
+    is_given = seeds[0] == tf_graphs.DEFAULT_GRAPH_SEED or not 0 <= seeds[1] % tf.int32.max < count
     return seeds if is_given and seeds != (0, 0) else None
 
 
@@ -267,10 +263,10 @@ def _program(
         labels=tuple(inputs),
         specs=tuple(input_spec(tensor) for tensor in inputs.values()),
         outputs=tuple(tensor.name for tensor in outputs),
-        handle_data=FrozenDict({t.name: data for t in tensors if (data := tf_private.handle_data(t))}),
+        handle_data=FrozenDict({t.name: data for t in tensors if (data := tf_values.handle_data(t))}),
     )
 
 
 def input_spec(tensor: tf.Tensor) -> tf.TensorSpec:
     """A variable's handle stands for its value."""
-    return (tensor.dtype == tf.resource and tf_private.variable_spec(tensor)) or spec_of(tensor)
+    return (tensor.dtype == tf.resource and tf_values.variable_spec(tensor)) or spec_of(tensor)

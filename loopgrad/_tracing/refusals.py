@@ -2,8 +2,9 @@
 
 import tensorflow as tf
 
-from loopgrad._base import source, tf_private
+from loopgrad._base import source
 from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.tf_private import tf_functions
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 
@@ -18,7 +19,7 @@ _WAYS_OUT = {
 
 def accepted_kind(op: tf.Operation) -> Kind:
     """The kind of `op`. Raises if it cannot be replayed."""
-    if (op.type.startswith("CudnnRNN") and op.get_attr("dropout") == 0) or tf_private.PythonKernel.runs_in(
+    if (op.type.startswith("CudnnRNN") and op.get_attr("dropout") == 0) or tf_functions.PythonKernel.runs_in(
         op
     ):
         return Kind.PURE

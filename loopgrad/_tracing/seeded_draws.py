@@ -1,7 +1,7 @@
 """Gives a seeded op the plain program's numbers where its runs cannot be counted ahead.
 
 The op then keeps a state of its own in the forward pass, and becomes a stored op. Of a uniform or a normal
-draw only the position of the generator is stored, from which both passes compute the numbers.
+draw only the position of the generator is kept, as by `keep`, from which both passes compute the numbers.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from loopgrad._base.frozen import FrozenDict
 from loopgrad._emitting import streams
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
-from loopgrad._ir.program import Node, Program
+from loopgrad._ir.program import Node, Program, plain_node
 
 # The seeds that replace those which TensorFlow has handed out in a body, in order.
 Seeds = tuple[tuple[int, int], ...]
@@ -47,19 +47,14 @@ def stored(node: Node, site_of: Callable[[Hashable], int], seeds: Seeds = ()) ->
         attrs = {name: tf.compat.v1.AttrValue(i=seed) for name, seed in zip(("seed", "seed2"), pair)}
         return [dataclasses.replace(log, attrs=FrozenDict({**node.attrs, **attrs}))]
     name, spec = f"{node.name} position", tf.TensorSpec([], tf.int64)
-    position = Node(
-        name,
-        ops.POSITION,
-        Kind.STORED,
-        FrozenDict(),
-        node.inputs[:1],
-        (name,),
-        (spec,),
-        site=log.site,
-        seeds=pair,
+    position = dataclasses.replace(
+        plain_node(f"{name} now", ops.POSITION, node.inputs[:1], spec), kind=Kind.ONCE, seeds=pair
+    )
+    keep = dataclasses.replace(
+        plain_node(name, ops.KEEP, [position.name], spec), kind=Kind.KEPT, site=log.site, seeds=pair
     )
     kind = FrozenDict({"draw": tf.compat.v1.AttrValue(s=node.type.encode())})
     draw = dataclasses.replace(
         log, type=ops.DRAW_AT, kind=Kind.PURE, attrs=kind, inputs=(name, *node.inputs), site=0, seeds=pair
     )
-    return [position, draw]
+    return [position, keep, draw]

@@ -7,9 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import source, tf_private
+from loopgrad._base import source
 from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.tensors import check
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_values, tf_xla
 from loopgrad._ir.step import Step
 from loopgrad._tracing import escapes
 from loopgrad._tracing.captures import Captures
@@ -27,7 +28,7 @@ _WRAPPED = ("fget", "__func__")
 def _outermost(handle: tf.Tensor) -> tf.Tensor:
     """Follow a handle out of the functions that have captured it."""
     while tf.is_symbolic_tensor(handle):
-        captures = handle.graph.captures if tf_private.is_function_graph(handle.graph) else ()
+        captures = handle.graph.captures if tf_graphs.is_function_graph(handle.graph) else ()
         outer = [external for external, internal in captures if internal is handle]
         if not (outer or handle.op.type == "Identity"):
             break
@@ -38,7 +39,7 @@ def _outermost(handle: tf.Tensor) -> tf.Tensor:
 def _origin(handle: tf.Tensor) -> tuple[str, object]:
     """Tell how a handle was made, and what sets it apart from all other variables that were made so."""
     handle = _outermost(handle)
-    if any(handle is _outermost(argument) for argument in tf_private.variable_arguments()):
+    if any(handle is _outermost(argument) for argument in tf_values.variable_arguments()):
         # A function is traced again if two of its arguments are one variable.
         return "argument", id(handle)
     if tf.is_symbolic_tensor(handle):
@@ -51,7 +52,7 @@ def doubtful_pairs(
     written: Collection[tf.Tensor], handles: Iterable[tf.Tensor]
 ) -> list[tuple[tf.Tensor, ...]]:
     """Find the pairs of handles that may stand for one written variable, in this call or a later one."""
-    specs = {id(h): (h, spec) for h in handles if written and (spec := tf_private.variable_spec(h))}
+    specs = {id(h): (h, spec) for h in handles if written and (spec := tf_values.variable_spec(h))}
     origins = {key: _origin(handle) for key, (handle, _) in specs.items()}
     return [
         (specs[first][0], specs[second][0])
@@ -67,7 +68,7 @@ def refuse_second_handles(step: Step, captures: Captures, is_nested: bool) -> No
     handles = [captures.externals[slot] for slot in step.specs if captures.is_variable(slot)]
     for pair in doubtful_pairs([captures.externals[slot] for slot in step.writes], handles):
         # Only a CPU has an op that looks at a handle. XLA itself refuses two handles of one variable.
-        is_checked = not (is_nested or tf_private.in_xla_context())
+        is_checked = not (is_nested or tf_xla.in_xla_context())
         if _origin(pair[0]) == _origin(pair[1]) or (is_checked and tf.config.list_logical_devices("GPU")):
             raise UnsupportedError(TWO_HANDLES)
         if is_checked:
@@ -116,7 +117,7 @@ def refuse_callbacks(step: Step, captures: Captures) -> None:
     """Raise if a stateful `tf.numpy_function` in the body can get at one of the body's variables."""
     variables = {id(variable) for variable in captures.variables.values()}
     for node in (node for node in step.program.walk() if node.type == "PyFunc" and variables):
-        for value in _used_by(tf_private.numpy_function_of(node.attrs["token"].s)):
+        for value in _used_by(tf_functions.numpy_function_of(node.attrs["token"].s)):
             if id(value) in variables:
                 raise UnsupportedError(
                     f"The body uses {value.name}, and so may its tf.numpy_function. The loop works on a copy "

@@ -10,13 +10,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._base.tf_private import tf_graphs
 from loopgrad._tracing import reader
 from loopgrad._tracing.trace import TracedStep, View
-
-# Has the place of its result among them all.
-_CUT_NAME = "loopgrad_cut_{}_"
 
 
 def with_cuts(results: Values) -> Values:
@@ -26,8 +24,8 @@ def with_cuts(results: Values) -> Values:
         is_made_here = tf.is_symbolic_tensor(tensor) and tensor.graph is graph and tensor.op.inputs
         is_differentiable = is_made_here and is_inexact(tensor.dtype)
         if is_differentiable and len(results) > 1 and tensor.consumers():
-            results[slot] = tf.identity(tensor, _CUT_NAME.format(place))
-            tf_private.reroute(tensor, results[slot])
+            results[slot] = tf.identity(tensor, f"{Mark.CUT.value}_{place}_")
+            tf_graphs.reroute(tensor, results[slot])
     return results
 
 
@@ -40,7 +38,7 @@ def _cuts(view: View) -> Values:
     """Find the cut behind each result that has one, in the order in which they are computed."""
     found: dict[tf.Operation, str] = {}
     for place, (slot, tensor) in enumerate(view.outputs.items()):
-        while tensor.op.type == "Identity" and _CUT_NAME.format(place) not in tensor.op.name:
+        while tensor.op.type == "Identity" and f"{Mark.CUT.value}_{place}_" not in tensor.op.name:
             tensor = tensor.op.inputs[0]
         if tensor.op.type == "Identity":
             found[tensor.op] = slot

@@ -17,18 +17,18 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.cache import Cache
 from loopgrad._base.errors import LoopgradWarning, UnsupportedError
 from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.target import Target
 from loopgrad._base.tensors import Count, Values, shape_of
+from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes, tf_values, tf_xla
 from loopgrad._emitting import draws, streams
 from loopgrad._ir import ops
 from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.program import Gradient, Program
 from loopgrad._ir.slots import rows_slot
 from loopgrad._ir.step import Step
-from loopgrad._planning.target import Target
 from loopgrad._tracing import connections, constants, reader, seeded_draws
 from loopgrad._tracing.captures import Captures
 
@@ -100,8 +100,8 @@ class Trace:
         self._original, self._reader = set(self.own_operations), reader.Reader()
         # Only one thread at a time may add to the graph.
         self.lock = threading.RLock()
-        self.automatic_seeds = tf_private.automatic_seeds(graph)
-        weakref.finalize(self, tf_private.release_captures, graph)
+        self.automatic_seeds = tf_graphs.automatic_seeds(graph)
+        weakref.finalize(self, tf_graphs.release_captures, graph)
         program = self._program(view)
         # The body's digest, before any of its constants became an input.
         self.digest = program.digest
@@ -112,7 +112,7 @@ class Trace:
         self.body, self.draws = self._reading(program, view, 0), dict(self._reader.draws)
 
         # Bodies share their derivatives, unless Python code has a say in them.
-        is_shared = not (self._has_custom_gradient or program.has(Gradient.TRUSTED))
+        is_shared = all(node.gradient is Gradient.BUILT_IN for node in program.walk())
         self.derivatives = shared_derivatives if is_shared else Cache(64, Reading.comparable)
         self.identity = is_shared and (self.body, constants.visible(graph, view.inputs.values()), xla)
         # The constants whose values are no part of the identity, until they are hidden from gradients.
@@ -128,10 +128,10 @@ class Trace:
                 "variables are. Read it before the loop and close over the tensor."
             )
         for external, internal in self.graph.captures:
-            value_spec = tf_private.variable_spec(internal) if internal.dtype == tf.resource else None
+            value_spec = tf_values.variable_spec(internal) if internal.dtype == tf.resource else None
             view.inputs[self.captures.slot(external, value_spec)] = internal
         self.captures.adopt(self.graph.variables)
-        self.captures.controls |= {id(op): op for op in tf_private.outside_controls(self.graph)}
+        self.captures.controls |= {id(op): op for op in tf_graphs.outside_controls(self.graph)}
 
     def _program(self, view: View) -> Program:
         self._add_captures(view)
@@ -170,13 +170,13 @@ class Trace:
         known = len(self.graph.get_operations())
 
         def run() -> Any:
-            context = tf_private.xla_context() if self.xla else contextlib.nullcontext()
-            with self.graph.as_default(), context, tf.name_scope(f"derivative{known}/"):
+            scope = tf_xla.xla_context() if self.xla else contextlib.nullcontext()
+            with self.graph.as_default(), scope, tf.name_scope(f"derivative{known}/"):
                 description = build(view)
                 view.outputs = {slot: tf.identity(tensor) for slot, tensor in view.outputs.items()}
             return description
 
-        if tf_private.sees_tangents(self.graph) or any(map(tf_private.has_tangent, view.inputs.values())):
+        if tf_tapes.sees_tangents(self.graph) or any(map(tf_tapes.has_tangent, view.inputs.values())):
             # Forward accumulators would follow the new ops, and nested ones crash on some. They belong to
             # their thread. Stopping them here would stop a custom gradient's own tape too.
             with ThreadPoolExecutor(1) as pool:
@@ -202,8 +202,8 @@ class Trace:
                 if handle.name in slots:
                     with self.graph.as_default():
                         later = view.add_input(self.captures.later(slots[handle.name]), _HANDLE)
-                    tf_private.copy_handle_data(handle, later)
-                    tf_private.replace_input(op, position, later)
+                    tf_values.copy_handle_data(handle, later)
+                    tf_graphs.replace_input(op, position, later)
 
 
 @dataclasses.dataclass(eq=False)
@@ -254,7 +254,7 @@ class TracedStep:
         """
         found = list(seeded_draws.seeded(self.step.program, is_counted))
         # XLA ignores seeds, and a vectorized op draws for all the examples at once.
-        if all(is_plain for _, is_plain in found) or self.trace.xla or tf_private.is_vectorizing():
+        if all(is_plain for _, is_plain in found) or self.trace.xla or tf_settings.is_vectorizing():
             return self
         # A log of results would move the whole step to the host, whose kernels draw other numbers.
         if Target.current().on_gpu and not all(node.type in streams.TYPES for node, _ in found):
@@ -275,14 +275,14 @@ class TracedStep:
         step = self.step
         handed_out = self._seeds_of_caller() if steps is None else ()
         # XLA ignores seeds, and a vectorized op draws for all the examples at once.
-        if not step.streams or tf_private.in_xla_context() or tf_private.is_vectorizing():
+        if not step.streams or tf_xla.in_xla_context() or tf_settings.is_vectorizing():
             return {}
         seeds = {slot: (n.attrs["seed"].i, n.attrs["seed2"].i) for slot, n in step.streams.items()}
         own = frozenset(
             s for s, n in step.streams.items() if handed_out and not n.seeds and n in step.program.nodes
         )
         seeds |= {slot: handed_out[seeds[slot][1] % tf.int32.max] for slot in own}
-        with tf_private.stop_recording():
+        with tf_tapes.stop_recording():
             return streams.keys(seeds, own, 1 if steps is None else steps, reverse)
 
     def complete(self, values: Values) -> Values:

@@ -11,10 +11,10 @@ import keras
 import tensorflow as tf
 
 from loopgrad._api.attention import Attention, attention
-from loopgrad._api.custom.override import is_overriding
-from loopgrad._api.loops.options import shared_options
-from loopgrad._base import tf_private
+from loopgrad._api.options import shared_options
+from loopgrad._base import context
 from loopgrad._base.tensors import shape_of
+from loopgrad._base.tf_private import tf_settings
 from loopgrad._engines.attention.blocks import Band
 from loopgrad._engines.attention.dropout import Dropout
 from loopgrad.keras._backend import require_tensorflow
@@ -61,7 +61,7 @@ def _is_unchanged(layer: Any) -> bool:
 
 def _takes_over(layer: Any) -> bool:
     # An op of loopgrad's loses its gradient when it is vectorized, as by `TimeDistributed`.
-    return _is_unchanged(layer) and not (tf_private.is_vectorizing() or is_overriding())
+    return _is_unchanged(layer) and not (tf_settings.is_vectorizing() or context.now().overrides)
 
 
 def _compute_mask(layer: Any, plain: Callable[..., Any], /, *args: Any, **masks: Any) -> Any:
@@ -78,7 +78,7 @@ def _stock(layer: Any) -> Any:
     return next(stock for stock in _STOCK if isinstance(layer, stock))
 
 
-@tf_private.own_code
+@tf_settings.own_code
 def _attended(
     layer: Any,
     jit_compile: bool | str,

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from loopgrad._api.converting.convert import checked_conversion, run_converted
-from loopgrad._api.converting.interception import Conversion
-from loopgrad._base import tf_private
+from loopgrad._api.convert import checked_conversion
 from loopgrad._base.errors import LoopgradTypeError
-from loopgrad._engines import call_sites
+from loopgrad._base.tf_private import tf_settings
+from loopgrad._convert.interception import Conversion
+from loopgrad._convert.running import run_converted
+from loopgrad._planner import call_sites
 from loopgrad.keras import _eager_loops, _effects
 from loopgrad.keras._backend import require_tensorflow
 from loopgrad.keras._stock import Patch
@@ -83,5 +84,5 @@ def _may_be_differentiated(conversion: Conversion) -> bool:
     if call_sites.expects_gradient():
         return True
     steps = keras.Model.predict_step, keras.Model.test_step, keras.Model.export
-    is_inference = tf_private.is_exporting() or any(map(tf_private.frame_of, steps))
+    is_inference = tf_settings.is_exporting() or any(map(tf_settings.frame_of, steps))
     return not is_inference and (conversion.strict or conversion.memory_limit is not None)

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from loopgrad._api.cross_entropy import CrossEntropy
-from loopgrad._api.loops.options import positive_or_word
+from loopgrad._api.options import positive_or_word
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
 from loopgrad.keras import _sample_weights
 from loopgrad.keras._accuracy import Accuracy

@@ -3,7 +3,6 @@
 The user's Python has to run at each step of such a call, so a layer that holds any of it stays as it is.
 """
 
-import contextvars
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +10,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from loopgrad._api.converting.interception import Conversion
-from loopgrad._base import tf_private
-from loopgrad._base.scopes import set_to
+from loopgrad._base import context
+from loopgrad._base.target import Target
+from loopgrad._base.tf_private import tf_tapes
+from loopgrad._convert.interception import Conversion
+from loopgrad._convert.leaving import CONVERTED_BYTES
 from loopgrad._ir import sizes
-from loopgrad._planning.target import Target
 from loopgrad.keras._steps import Steps
 from loopgrad.keras._stock import Patch, is_stock
 
@@ -39,12 +39,9 @@ class _Call:
             self.conversion.warn(f"{message} {_ADVICE}", f"{message} {_ADVICE}")
 
 
-_current: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("eager_call", default=None)
-
-
 def run(model: Any, call: Callable[[], Any], conversion: Conversion, has_attention: bool) -> Any:
     """Run `call`, the model's own Python, with the loops of its recurrent layers converted."""
-    if not tf_private.tape_is_active():
+    if not tf_tapes.tape_is_active():
         return call()
     layers = [layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN)]
     for layer in layers:
@@ -56,7 +53,7 @@ def run(model: Any, call: Callable[[], Any], conversion: Conversion, has_attenti
     for layer in layers:
         if not (_is_convertible(layer) or type(layer).__module__.startswith("loopgrad.")):
             current.report(f"An eager call leaves '{layer.name}' as it is, since it runs code of your own.")
-    with set_to(_current, current):
+    with context.changed(keras_call=current):
         return call()
 
 
@@ -74,7 +71,7 @@ def _inner_loop(
     mask: Any,
     training: Any = False,
 ) -> Any:
-    current, target = _current.get(), Target.current()
+    current, target = context.now().keras_call, Target.current()
     cudnn = getattr(layer, "use_cudnn", False)
     is_left = (
         current is None
@@ -82,7 +79,7 @@ def _inner_loop(
         or layer.unroll
         or cudnn is True
         or (cudnn and target.on_gpu)
-        or _stored_bytes(sequences, initial_state) < target.converted_bytes
+        or _stored_bytes(sequences, initial_state) < CONVERTED_BYTES
     )
     if is_left or current is None:
         return plain(sequences=sequences, initial_state=initial_state, mask=mask, training=training)

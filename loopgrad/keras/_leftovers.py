@@ -4,9 +4,8 @@ import os
 
 import tensorflow as tf
 
-from loopgrad._api.custom import attachments
 from loopgrad._base import source
-from loopgrad._tracing import escapes
+from loopgrad._tracing import attachments, escapes
 
 
 def register() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from loopgrad._api.custom.recompute import recompute
+from loopgrad._api.recompute import recompute
 from loopgrad._base.errors import LoopgradTypeError
 from loopgrad.keras import _effects
 from loopgrad.keras._backend import require_tensorflow

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from loopgrad._api.loops.options import parsed_offload
+from loopgrad._api.options import parsed_offload
 from loopgrad.keras import _effects
 from loopgrad.keras._backend import require_tensorflow
 from loopgrad.keras._steps import Steps

@@ -6,15 +6,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.errors import LoopgradValueError
 from loopgrad._base.tensors import at_least_single
+from loopgrad._base.tf_private import tf_settings
 from loopgrad.keras._stock import runs_stock_methods
 
 
 def _arguments(*methods: Any) -> dict[str, Any] | None:
     """Find the variables of the first of these methods that is running with weights that no loss takes."""
-    frame = next(filter(None, (tf_private.frame_of(inspect.unwrap(method)) for method in methods)), None)
+    frame = next(filter(None, (tf_settings.frame_of(inspect.unwrap(method)) for method in methods)), None)
     if frame is None or frame.f_locals["sample_weight"] is None:
         return None
     model = frame.f_locals["self"]

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from loopgrad._api.loops.scan import scan
+from loopgrad._api.scan import scan
 from loopgrad.keras import _effects
 
 

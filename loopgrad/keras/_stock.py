@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from loopgrad._api.functions import signature_of
+from loopgrad._base.functions import signature_of
 
 _FOLDERS = tuple(os.path.dirname(module.__file__) + os.sep for module in (keras, tf))
 # Keras wraps these methods on every object. They do not run in the call of a built layer.

@@ -10,10 +10,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from loopgrad._base import tf_private
-from loopgrad._engines import call_sites
+from loopgrad._base.tf_private import tf_settings
+from loopgrad._convert.leaving import CONVERTED_BYTES
 from loopgrad._ir import sizes
-from loopgrad._planning.target import Target
+from loopgrad._planner import call_sites
 from loopgrad.keras._attention import spare_scores
 from loopgrad.keras._recompute import recomputed
 from loopgrad.keras._stock import Patch
@@ -37,12 +37,12 @@ def slim(model: Any, jit_compile: bool | str) -> bool:
 def _call(layer: Any, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     tensors = [leaf for leaf in tf.nest.flatten((args, kwargs)) if isinstance(leaf, tf.Tensor)]
     if all(tensor.shape.is_fully_defined() for tensor in tensors):
-        pays = max(map(sizes.size, tensors), default=0) >= Target.current().converted_bytes
+        pays = max(map(sizes.size, tensors), default=0) >= CONVERTED_BYTES
     else:
         # Within `recompute`, a loop of unknown shapes is not compiled.
         pays = not isinstance(layer, _ATTENTION)
     # An op of loopgrad's loses its gradient when it is vectorized, as by `TimeDistributed`.
-    is_possible = not (tf.executing_eagerly() or tf_private.is_vectorizing())
+    is_possible = not (tf.executing_eagerly() or tf_settings.is_vectorizing())
     if pays and is_possible and call_sites.expects_gradient() and not kwargs.get("return_attention_scores"):
         return recomputed(layer, plain, args, kwargs)
     return plain(*args, **kwargs)

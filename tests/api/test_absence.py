@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, MAIN_MODES, Plain, agrees, assert_close, gradient, normal, tangent
+from forcing import AS_IF_LARGE, forced
+from harness import MAIN_MODES, Plain, agrees, assert_close, gradient, normal, tangent
 
 import loopgrad
-from loopgrad._planning.target import thresholds_of
 
 SQUARES = tf.constant([1, 4, 9, 16, 25, 0], tf.float64)
 ZERO, HALF = (tf.constant(value, tf.float64) for value in (0, 0.5))
@@ -31,7 +31,7 @@ def test_an_unused_carry_in_segments_and_to_second_order(mode):
     def program(lib, w, xs):
         return lib.scan(lambda h, x: (h + (w * x) ** 0.5, h), ZERO, xs)[1]
 
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         agrees(program, HALF, SQUARES, mode=mode, order=2)
 
 
@@ -118,7 +118,7 @@ def test_an_optimizer_leaves_the_rows_that_were_not_gathered(loop, wrap):
         return tape.gradient(loss, table)
 
     table = tf.Variable(normal(4, 2))
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         found = wrap(lambda: slopes(loopgrad, table))()
     assert isinstance(found, tf.IndexedSlices) and set(found.indices.numpy()) == {0, 1}
     assert_close(*map(tf.convert_to_tensor, (found, slopes(Plain, table))))

@@ -1,23 +1,21 @@
 """`attention`, in blocks of three queries and keys, against the dense computation."""
 
-import dataclasses
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from forcing import forced
 from harness import MAIN_MODES, MODES, Plain, agrees, assert_close, normal, tangent, taped
 
 import loopgrad
-from loopgrad._planning.target import Target, thresholds_of
 
 Q, K, V = normal(2, 7, 4, 3), normal(2, 8, 2, 3), normal(2, 8, 2, 5)
-SMALL = Target(cpu_attention_side=3, patched_entries=0)
+SMALL = dict(cpu_side=3, least_patched=0)
 
 
 @pytest.fixture(autouse=True)
 def small_blocks():
-    with thresholds_of(SMALL):
+    with forced(SMALL):
         yield
 
 
@@ -60,7 +58,7 @@ def test_random_shapes(seed):
         normal(batch, queries, key_heads * group, 2),
         *(normal(batch, keys, key_heads, n) for n in (2, 3)),
     )
-    with thresholds_of(dataclasses.replace(SMALL, cpu_attention_side=side)):
+    with forced(SMALL, cpu_side=side):
         agrees(
             lambda lib, *args: lib.attention(*args, random_mask(*mask), is_causal=is_causal),
             *operands,
@@ -133,7 +131,7 @@ def test_no_examples_or_no_keys(axis, mode):
 def test_causal_attention_skips_blocks():
     def explained(length, **options):
         x = tf.TensorSpec([1, length, 2, 64])
-        with thresholds_of(Target()):
+        with forced():
             return loopgrad.explain(lambda x: loopgrad.attention(x, x, x, **options), x).loops[0]
 
     full, causal, long = explained(2048), explained(2048, is_causal=True), explained(16384)

@@ -4,12 +4,12 @@ import threading
 
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, MODES, assert_close, gradient, normal, taped
+from forcing import AS_IF_LARGE, forced
+from harness import MODES, assert_close, gradient, normal, taped
 from tensorflow.python.ops import while_v2
 
 import loopgrad
-from loopgrad._api.converting import adoption
-from loopgrad._planning.target import Target, thresholds_of
+from loopgrad._convert import adoption
 
 XS, W = normal(7, 2), normal(2)
 pytestmark = pytest.mark.filterwarnings("error::loopgrad.LoopgradWarning")
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error::loopgrad.LoopgradWarning")
 
 @pytest.fixture(autouse=True)
 def small_loops_matter():
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         yield
 
 
@@ -250,8 +250,8 @@ def test_a_lagged_array_under_xla_stays_unless_it_is_small():
 
     expected = taped(tf.function(fn))(W)
     assert_close(MODES["xla"](loopgrad.convert(fn, strict=True), [W], [], 1), expected)
-    large = Target(converted_bytes=0, most_stored_rows=0, stored_array_bytes=0)
-    with pytest.warns(loopgrad.LoopgradWarning, match="Under XLA"), thresholds_of(large):
+    large = dict(converted_bytes=0, most_stored_rows=0, stored_array_bytes=0)
+    with pytest.warns(loopgrad.LoopgradWarning, match="Under XLA"), forced(large):
         assert_close(MODES["xla"](loopgrad.convert(fn), [W], [], 1), expected)
 
 
@@ -275,7 +275,7 @@ def under_custom_gradient(xs, w):
     ],
 )
 def test_loops_that_are_left_silently(fn, reason):
-    with thresholds_of(Target()):
+    with forced():
         (note,) = notes(loopgrad.convert(fn, strict=True), XS, W)
     assert "Left by convert" in note and reason in note
 
@@ -300,7 +300,7 @@ def test_loops_share_a_limit():
             x = tf.cos(x)
         return x
 
-    with thresholds_of(Target()):
+    with forced():
         free, limited = (
             [
                 loop.predicted_bytes

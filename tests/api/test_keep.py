@@ -5,17 +5,17 @@ import functools
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, Plain, agrees, assert_close, gradient, normal, reachable_ops, tangent, taped
+from forcing import AS_IF_LARGE, forced
+from harness import Plain, agrees, assert_close, gradient, normal, reachable_ops, tangent, taped
 
 import loopgrad
-from loopgrad._planning.target import Target, thresholds_of
 
 ARGS = normal(7, 2), normal(2)
 
 
 @pytest.fixture(autouse=True)
 def as_if_large():
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         yield
 
 
@@ -175,7 +175,7 @@ def test_explain_and_a_limit_count_it():
                 lambda h, _: (tf.reduce_sum(mark(tf.exp(h * x))), None), 0.0, length, **options
             )
 
-        with thresholds_of(Target()):
+        with forced():
             return loopgrad.explain(loop, tf.ones([500])).loops[0]
 
     plain, kept = report(tf.identity), report(loopgrad.keep)
@@ -201,5 +201,5 @@ def test_the_jacobian_of_a_carry_that_is_not_computed_from_the_last(is_kept, opt
             ys = lib.scan(body, normal(3, seed=1), normal(7, 3), **options)[1]
         return tape.jacobian(ys, w)
 
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         assert_close(jacobian(loopgrad), jacobian(Plain))

@@ -7,12 +7,13 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, Plain, agrees, assert_close, gradient, graph_gradient, normal, tangent, taped
+from forcing import AS_IF_LARGE, forced
+from harness import Plain, agrees, assert_close, gradient, graph_gradient, normal, tangent, taped
 
 import loopgrad
-from loopgrad._api.loops import counting, recognition, while_loop
 from loopgrad._engines.accumulators.basic import StackedTerms
-from loopgrad._planning.target import Target, thresholds_of
+from loopgrad._planner import counting, recognition
+from loopgrad._tracing import over
 
 
 def _countdown():
@@ -51,7 +52,7 @@ def test_a_loop_with_no_counter_is_not_cut_short(monkeypatch):
     def root(square):
         return loopgrad.while_loop(lambda i: i * i < square, lambda i: [i + 1], [0])[0]
 
-    for module in counting, recognition, while_loop:
+    for module in counting, recognition, over:
         monkeypatch.setattr(module, "MOST_STEPS", 10)
     assert root(100) == 10
     with pytest.raises(tf.errors.InvalidArgumentError, match="Nest two loops"):
@@ -114,7 +115,7 @@ def test_an_index_that_a_gather_repeats_counts_twice():
             found += tf.reduce_sum(rows.gather([i, i]))
         return found
 
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         assert_close(gradient(total, tf.ones([20])), np.full(20, 2))
 
 
@@ -154,7 +155,7 @@ def test_convert_leaves_a_loop_whose_callback_may_write_its_variable():
 
         return tf.while_loop(lambda i, _: (i < 6) & ~stop, body, (0, x))[1]
 
-    with thresholds_of(AS_IF_LARGE), pytest.warns(loopgrad.LoopgradWarning, match="numpy_function"):
+    with forced(AS_IF_LARGE), pytest.warns(loopgrad.LoopgradWarning, match="numpy_function"):
         assert doubled(tf.constant(1.0)) == 8
 
 
@@ -284,7 +285,7 @@ def test_a_variable_that_is_both_an_argument_and_closed_over():
     with pytest.raises(tf.errors.InvalidArgumentError, match="second handle"):
         function(closed)
     assert closed == 1
-    with thresholds_of(AS_IF_LARGE), pytest.warns(loopgrad.LoopgradWarning, match="second handle"):
+    with forced(AS_IF_LARGE), pytest.warns(loopgrad.LoopgradWarning, match="second handle"):
         converted = loopgrad.convert(lambda given: seen(tf, given))
         assert converted(other) == 7
     converted(closed)
@@ -298,7 +299,7 @@ def test_convert_takes_a_loop_whose_gradient_is_for_a_constant():
         end = tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, h * rate), (0, 1.0))[1]
         return tf.gradients(end, rate)[0]
 
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         assert slope() == 0.75
         assert "Converted from tf.while_loop." in loopgrad.explain(slope).loops[0].notes
 
@@ -311,7 +312,7 @@ def test_a_converted_function_that_is_called_plainly_and_then_vectorized():
     def results(function):
         return function(normal(3)), taped(lambda xs: tf.vectorized_map(function, xs))(normal(2, 3))
 
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         assert_close(results(loopgrad.convert(_settling)), results(tf.function(_settling)))
 
 
@@ -332,7 +333,7 @@ def test_threads_take_the_first_gradient_together():
 @pytest.mark.parametrize("later", ["tape", "function", "export"])
 def test_checkpoints_are_stored_only_once_a_gradient_is_asked_for(later, tmp_path):
     x, module = normal(3), tf.Module()
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         module.function = loopgrad.convert(_settling).get_concrete_function(x)
         calls = [
             node.attr["f"].func.name for node in module.function.function_def.node_def if "f" in node.attr
@@ -354,7 +355,7 @@ def test_a_loop_that_another_thread_may_stop():
 
     with pytest.raises(loopgrad.LoopgradError, match="waits for stop"):
         doubled(loopgrad, 1.0)
-    with thresholds_of(AS_IF_LARGE), pytest.warns(loopgrad.LoopgradWarning, match="waits for"):
+    with forced(AS_IF_LARGE), pytest.warns(loopgrad.LoopgradWarning, match="waits for"):
         assert loopgrad.convert(lambda x: doubled(tf, x))(tf.constant(1.0)) == 8
 
 
@@ -450,7 +451,7 @@ def test_a_sum_keeps_its_order_in_segments_that_run_side_by_side(monkeypatch):
 
         return lib.while_loop(lambda i, _: i < 41, body, (0, 1e8))[1]
 
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         found = tf.function(lambda *args: program(loopgrad, *args))(CANCELLING[:41], tf.ones([8]))
     assert stacked and found == program(tf, CANCELLING[:41], tf.ones([8])) == 50
 
@@ -473,6 +474,6 @@ def test_a_generous_cap_on_checkpoints_runs_in_segments():
         return lib.while_loop(lambda h: h[0] > 1e-3, lambda h: [tf.sin(h) / 2], [x], checkpoints=10**6)[0]
 
     x = tf.abs(normal(3)) + 0.5
-    with thresholds_of(Target(reserved_bytes=0, segment_steps=4, segment_bytes=0)):
-        assert "segments" in loopgrad.explain(lambda x: halved(loopgrad, x), x).loops[0].notes[0]
+    with forced(reserved_bytes=0, block_steps=4, block_bytes=0):
+        assert "compiled blocks" in loopgrad.explain(lambda x: halved(loopgrad, x), x).loops[0].notes[0]
         agrees(halved, x, mode="function")

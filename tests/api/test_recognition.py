@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, MODES, Plain, agrees, assert_close, gradient, normal, tangent
+from forcing import AS_IF_LARGE, forced
+from harness import MODES, Plain, agrees, assert_close, gradient, normal, tangent
 
 import loopgrad
-from loopgrad._api.loops import lists
-from loopgrad._planning.target import thresholds_of
+from loopgrad._planner import lists
 
 XS, W, TABLE = normal(7, 2), normal(2), normal(5, 2)
 
@@ -133,7 +133,7 @@ SOME_MODES = ["eager", "function", "tape outside", "unknown shapes", "v1 graph",
 @pytest.mark.parametrize("mode", SOME_MODES)
 @pytest.mark.parametrize("program", [recurrent, independent, early_exit])
 def test_slices_stacks_and_sums(program, mode):
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         agrees(program, XS, W, mode=mode, order=2 if mode in ("eager", "unknown shapes") else 1)
 
 
@@ -237,7 +237,7 @@ def test_a_tensor_that_is_read_at_the_counter_and_whole():
 
         return lib.while_loop(lambda i, _: i < 4, body, (0, xs[0]))[1]
 
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         agrees(program, XS, order=2)
 
 
@@ -408,7 +408,7 @@ def test_arrays_that_are_no_stacks_compile(name):
 
         return lib.while_loop(lambda i, *_: i < 5, body, (0, w, new()))[2].stack()
 
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         agrees(program, XS, W)
         agrees(program, XS, W, mode="function", order=2)
     assert explained(program, XS, W).compiled
@@ -429,7 +429,7 @@ def rows_of_any_width(row, index=lambda i: i, size=4):
 @pytest.mark.parametrize("last_only", [False, True])
 def test_rows_of_an_unknown_shape_compile(last_only):
     program = rows_of_any_width(lambda i, h: h * h, *([lambda i: 0, 1] if last_only else []))
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         agrees(program, XS, mode="unknown shapes", order=2)
     assert explained(program, tf.TensorSpec([None, None], tf.float64)).compiled
 

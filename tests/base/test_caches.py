@@ -6,7 +6,7 @@ import tensorflow as tf
 from harness import LOOPS, assert_close, gradient, normal
 
 import loopgrad
-from loopgrad._base import cache
+from loopgrad._base import cache, context
 from loopgrad._runtime.kernel import kernels
 from loopgrad._tracing import constants
 
@@ -15,7 +15,7 @@ SCALAR = [tf.TensorSpec([])]
 
 @pytest.fixture(autouse=True)
 def verifying():
-    with cache.verifying():
+    with context.changed(verifies_caches=True):
         yield
 
 

@@ -11,11 +11,11 @@ import conftest
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, LOOPS, REDUCERS, Plain, assert_close, gradient, normal, taped
+from forcing import AS_IF_LARGE, forced
+from harness import LOOPS, REDUCERS, Plain, assert_close, gradient, normal, taped
 
 import loopgrad
-from loopgrad._base import tf_private
-from loopgrad._planning.target import thresholds_of
+from loopgrad._base.tf_private import tf_settings
 
 
 def everything(lib, x, w):
@@ -43,7 +43,7 @@ def the_same_gradients_after(switch):
     expected = taped(functools.partial(everything, Plain))(*arguments)
     switch()
     assert_close(taped(ours)(*arguments), expected)
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         assert_close(tf.function(taped(ours))(*arguments), expected)
 
 
@@ -81,7 +81,7 @@ def numpy_promotion(mode):
     # The user's own code still promotes: in a body, in a gradient function, and in another thread.
     assert_close(gradient(lambda x: loopgrad.map_loop(doubled, x), ones), np.full(2, 2.0))
     products = []
-    with tf_private.promotion(False):
+    with tf_settings.promotion(False):
         thread = threading.Thread(target=lambda: products.append(ones * two))
         thread.start()
         thread.join()

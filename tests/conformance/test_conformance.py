@@ -5,12 +5,12 @@ import inspect
 
 import programs
 import pytest
-from harness import AS_IF_LARGE, MAIN_MODES, MODES, agrees
+from forcing import AS_IF_LARGE, forced
+from harness import MAIN_MODES, MODES, agrees
 from programs import ARGUMENTS, PROGRAMS, numpy_op
 
 import loopgrad
-from loopgrad._base import cache
-from loopgrad._planning.target import thresholds_of
+from loopgrad._base import context
 
 # These report on functions and are not differentiated. Each has a test file of its own.
 REPORTS = {"check_gradients", "compare", "explain", "profile"}
@@ -38,8 +38,8 @@ def setting(request):
     """When strict, each cache hit is built again and compared, and small tensors take the fast paths."""
     with contextlib.ExitStack() as settings:
         if request.param == "strict":
-            settings.enter_context(cache.verifying())
-            settings.enter_context(thresholds_of(AS_IF_LARGE))
+            settings.enter_context(context.changed(verifies_caches=True))
+            settings.enter_context(forced(AS_IF_LARGE))
         yield request.param
 
 

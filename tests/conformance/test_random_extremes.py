@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, MODES, Plain, assert_close, normal, taped
+from forcing import AS_IF_LARGE, forced
+from harness import MODES, Plain, assert_close, normal, taped
 
 import loopgrad
-from loopgrad._planning.target import Target, thresholds_of
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
 
@@ -18,7 +18,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10
 @pytest.fixture(params=SEEDS)
 def rng(request):
     rng = random.Random(f"{request.function.__name__} {request.param}")
-    with thresholds_of(AS_IF_LARGE if rng.random() < 0.6 else Target(converted_bytes=0)):
+    with forced(AS_IF_LARGE if rng.random() < 0.6 else dict(converted_bytes=0)):
         yield rng
     tf.random.set_seed(None)
 

@@ -129,7 +129,10 @@ def test_a_fault_fails(monkeypatch, fault, words):
 @pytest.mark.slow
 def test_a_process_that_dies_fails_its_seed_and_the_rest_go_on():
     results = list(workers.results([3, 4], processes=1, timeout=120, run=os._exit))
-    assert [(result.seed, result.outcome.verdict) for result in results] == [(3, "failed"), (4, "failed")]
+    assert [(result.seed, result.outcome.verdict) for result in results] == [
+        (3, "failed"),
+        (4, "failed"),
+    ]
     assert "exit code 4" in results[1].outcome.detail
 
 

@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, assert_close, normal, taped
+from forcing import AS_IF_LARGE, forced
+from harness import assert_close, normal, taped
 
 import loopgrad
-from loopgrad._planning.target import thresholds_of
 
 XS = normal(5, 3)
 # Steps that overlap draw in any order, so the plain loop itself repeats only if it takes one at a time.
@@ -20,7 +20,7 @@ scan, foldl, foldr, map_fn, while_loop = (
 
 @pytest.fixture(autouse=True)
 def as_if_large():
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         yield
     tf.random.set_seed(None)
 
@@ -230,3 +230,48 @@ def test_sibling_loops_and_repeated_or_loaded_functions_draw_as_they_do_in_tenso
 
     found, expected = (calls(tf.function(functools.partial(program, f))) for f in (loopgrad.map_loop, map_fn))
     assert_close(found, expected)
+
+
+def _sometimes_noisy(x):
+    return tf.cond(x[0] > -0.5, lambda: x * tf.random.normal([3], dtype=x.dtype), lambda: x + 0.0)
+
+
+@pytest.mark.parametrize(
+    "body", [_sometimes_noisy, lambda x: x * tf.cast(tf.random.categorical(tf.zeros([1, 99]), 3)[0], x.dtype)]
+)
+def test_stored_draws_keep_the_order_of_the_steps(body):
+    xs = normal(20, 3)
+    ours, plain = (tf.function(functools.partial(loop, body)) for loop in (loopgrad.map_loop, map_fn))
+    for _ in range(10):
+        assert_close(calls(ours, [xs]), calls(plain, [xs]))
+
+
+def test_a_draw_in_a_branch_can_be_vectorized_or_compiled_later():
+    tf.random.set_seed(3)
+    with tf.GradientTape() as tape:
+        tape.watch(XS)
+        ys = loopgrad.map_loop(_sometimes_noisy, XS)
+    assert_close(tf.einsum("ijkl,kl->ij", tape.jacobian(ys, XS), XS), ys)
+    block, loop = (
+        tf.function(f)
+        for f in (loopgrad.recompute(_sometimes_noisy), lambda xs: loopgrad.map_loop(_sometimes_noisy, xs))
+    )
+    block(XS[0]), loop(XS)
+    for later in (
+        tf.function(lambda xs: tf.vectorized_map(block, xs)),
+        tf.function(lambda xs: loop(xs), jit_compile=True),
+    ):
+        assert np.array_equal(np.all(later(XS) == XS, 1), XS[:, 0] <= -0.5)
+
+
+@pytest.mark.parametrize("seeds", [(None, 0), (0, None), (1, None, None)])
+def test_recompute_tells_a_small_seed_from_an_automatic_one(seeds):
+    def program(wrap, xs):
+        block = wrap(lambda xs: [xs * tf.random.normal([3], dtype=xs.dtype, seed=seed) for seed in seeds])
+        return tf.random.normal([2]), block(xs), tf.random.normal([2])
+
+    ours, plain = (
+        tf.function(functools.partial(program, wrap)) for wrap in (loopgrad.recompute, lambda f: f)
+    )
+    for seed in 0, 3:
+        assert_close(calls(ours, seed=seed), calls(plain, seed=seed))

@@ -1,20 +1,19 @@
 """Chunks that are taken in parts, and segments that run side by side."""
 
-import dataclasses
 import re
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, agrees, assert_close, normal, taped
+from forcing import AS_IF_LARGE, forced
+from harness import agrees, assert_close, normal, taped
 
 import loopgrad
 from loopgrad._base.cache import Cache
-from loopgrad._engines.sweep import parts
-from loopgrad._planning.target import thresholds_of
+from loopgrad._engines.sweep.engine import Sweep
 from loopgrad._runtime import kernel
 
-IN_PARTS = dataclasses.replace(
+IN_PARTS = dict(
     AS_IF_LARGE, fewest_product_rows=2, parted_caches=100, cached_bytes=1, library_reduction=10**6
 )
 
@@ -76,14 +75,13 @@ MIXING = {
 @pytest.fixture
 def part_sizes(monkeypatch):
     """The rows that a step takes at once, by the order of the derivative, as kernels are built."""
-    sizes, smaller_step = {}, parts.smaller_step
+    sizes, emit = {}, Sweep.emit
 
-    def noting(step, sliced, accumulators, chunk, target):
-        found = smaller_step(step, sliced, accumulators, chunk, target)
-        sizes.setdefault(step.order, found[1] if found else chunk)
-        return found
+    def noting(sweep, *rest):
+        sizes[sweep.whole.order] = sweep.chunk
+        return emit(sweep, *rest)
 
-    monkeypatch.setattr(parts, "smaller_step", noting)
+    monkeypatch.setattr(Sweep, "emit", noting)
     monkeypatch.setattr(kernel, "kernels", Cache(8, kernel.Kernel.content))
     return sizes
 
@@ -97,7 +95,7 @@ def product_then(rest, stacked):
 def test_a_chunk_is_taken_in_parts_only_if_no_result_can_tell(name, part_sizes):
     program = product_then((ROW_BY_ROW | MIXING)[name], stacked=len(name) % 2)
     arguments, size = (normal(12, 6), normal(6, 6)), 2 if name in ROW_BY_ROW else 6
-    with thresholds_of(IN_PARTS):
+    with forced(IN_PARTS):
         agrees(program, *arguments, mode="function")
         assert part_sizes == {0: size, 1: size}
         assert has_products_of(2, lambda *a: program(loopgrad, *a), *arguments) == (name in ROW_BY_ROW)
@@ -106,7 +104,7 @@ def test_a_chunk_is_taken_in_parts_only_if_no_result_can_tell(name, part_sizes):
 def test_a_softmax_and_its_gradient_are_taken_in_parts(part_sizes):
     program = product_then(lambda t, w: tf.nn.softmax(t) * t, stacked=True)
     arguments = normal(12, 6, dtype=np.float32), normal(6, 6, dtype=np.float32)
-    with thresholds_of(IN_PARTS):
+    with forced(IN_PARTS):
         agrees(program, *arguments, mode="function", tolerance=1e-4)
     assert part_sizes == {0: 3, 1: 3}
 
@@ -114,7 +112,7 @@ def test_a_softmax_and_its_gradient_are_taken_in_parts(part_sizes):
 @pytest.mark.quick_cases("a column as labels")
 @pytest.mark.parametrize("name", UNPROVED)
 def test_a_chunk_that_escapes_the_proof_is_right(name):
-    with thresholds_of(IN_PARTS):
+    with forced(IN_PARTS):
         agrees(product_then(UNPROVED[name], stacked=True), normal(12, 6), normal(6, 6), mode="function")
 
 
@@ -124,7 +122,7 @@ def test_a_chunk_that_counts_its_slices_keeps_their_numbers():
             lambda i: tf.sin(tf.cast(i, w.dtype)[:, None] @ w), 12, chunk_size=6, jit_compile=True
         )
 
-    with thresholds_of(IN_PARTS):
+    with forced(IN_PARTS):
         agrees(program, normal(1, 6), mode="function", order=2)
 
 
@@ -133,7 +131,7 @@ def test_a_chunk_finds_what_it_has_kept():
         keep = loopgrad.keep if lib is loopgrad else tf.identity
         return by_chunks(lib, lambda r: tf.sin((r - keep(tf.reduce_mean(r, 0))) @ w), rows, stacked=True)
 
-    with thresholds_of(IN_PARTS):
+    with forced(IN_PARTS):
         agrees(lambda lib, w: program(lib, normal(12, 6), w), normal(6, 6), mode="function")
 
 
@@ -150,7 +148,7 @@ def in_flight(function, *args):
     return max(node.attr["parallel_iterations"].i for node in nodes if "While" in node.op)
 
 
-SIDE_BY_SIDE = dataclasses.replace(AS_IF_LARGE, cores=3, cached_bytes=200)
+SIDE_BY_SIDE = dict(AS_IF_LARGE, cores=3, cached_bytes=200)
 
 
 @pytest.mark.slow
@@ -158,13 +156,13 @@ SIDE_BY_SIDE = dataclasses.replace(AS_IF_LARGE, cores=3, cached_bytes=200)
     ("mode", "reduction"), [("eager", "sum"), ("function", "max"), ("tape outside", "mean")]
 )
 def test_segments_side_by_side(mode, reduction):
-    with thresholds_of(SIDE_BY_SIDE):
+    with forced(SIDE_BY_SIDE):
         agrees(lambda *args: energy(*args, reduction), normal(30, 3), mode=mode)
 
 
 @pytest.mark.slow
 def test_segments_side_by_side_add_up_in_order():
-    with thresholds_of(SIDE_BY_SIDE):
+    with forced(SIDE_BY_SIDE):
         points = normal(64, 3, dtype=np.float32)
         assert in_flight(lambda x: energy(loopgrad, x), points) == 3
         function = tf.function(taped(lambda x: energy(loopgrad, x)))
@@ -181,5 +179,5 @@ def test_segments_that_write_a_variable_run_one_at_a_time():
         return loopgrad.reduce_loop(body, points, chunk_size=4)
 
     calls = tf.Variable(0, dtype=tf.int64)
-    with thresholds_of(SIDE_BY_SIDE):
+    with forced(SIDE_BY_SIDE):
         assert in_flight(counted, normal(64, 3)) == 1

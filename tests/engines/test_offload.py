@@ -14,8 +14,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from forcing import AS_IF_LARGE, forced
 from harness import (
-    AS_IF_LARGE,
     Plain,
     agrees,
     assert_close,
@@ -28,14 +28,13 @@ from harness import (
 )
 
 import loopgrad
-from loopgrad._planning.target import Target, thresholds_of
 from loopgrad._runtime.offloading import files
 
 
 @pytest.fixture(autouse=True)
 def short_segments():
     """Transfers cost nothing, unless a test says otherwise."""
-    with thresholds_of(Target(**vars(AS_IF_LARGE) | {"seconds_per_transfer": 0})):
+    with forced(AS_IF_LARGE, seconds_per_transfer=0):
         yield
 
 
@@ -96,7 +95,7 @@ def test_derivatives(program, mode, order, options, tmp_path):
 @pytest.mark.parametrize("program", [scan, until])
 def test_slow_transfers_give_longer_binomial_segments(program, jit_compile, tmp_path):
     program = functools.partial(program, offload=tmp_path, checkpoints=3, jit_compile=jit_compile)
-    with thresholds_of(Target(**vars(AS_IF_LARGE) | {"seconds_per_transfer": 2e-4})):
+    with forced(AS_IF_LARGE, seconds_per_transfer=2e-4):
         agrees(program, normal(17, 2), ARGS[1], mode="function", order=2)
         (loop,) = loopgrad.explain(functools.partial(program, loopgrad), *ARGS).loops
     assert "each binomial with 2" in loop.notes[0] and loop.compiled == (jit_compile == "auto")
@@ -334,7 +333,7 @@ def test_export_refuses_a_directory_and_keeps_host_checkpoints_on_the_device(tmp
 @pytest.mark.slow
 def test_explain_and_a_limit_count_only_what_stays(tmp_path):
     def run(**options):
-        with thresholds_of(Target()):
+        with forced():
             loop = lambda u: loopgrad.scan(lambda u, _: (tf.sin(u), None), u, 4096, **options)  # noqa: E731
             return loopgrad.explain(loop, tf.TensorSpec([500, 500])).loops[0]
 

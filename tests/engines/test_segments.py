@@ -1,7 +1,6 @@
 """Loops that stay compiled although they assert, print, or have unknown lengths and shapes."""
 
 import contextlib
-import dataclasses
 import functools
 import signal
 import threading
@@ -9,16 +8,16 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, LOOPS, Plain, agrees, assert_close, gradient, normal, reachable_ops, taped
+from forcing import AS_IF_LARGE, forced
+from harness import LOOPS, Plain, agrees, assert_close, gradient, normal, reachable_ops, taped
 
 import loopgrad
-from loopgrad._planning.target import Target, thresholds_of
 from loopgrad._runtime.kernel import kernels
 
 
 @pytest.fixture(autouse=True)
 def short_segments():
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         yield
 
 
@@ -112,7 +111,7 @@ def test_shapes_that_keep_changing_go_on_as_a_graph():
         x = normal(256 * size, dtype=np.float32)
         return bool(np.any(function(x) != total(x, jit_compile=False)))
 
-    with thresholds_of(Target(seconds_worth_compiling=0, most_compiled_shapes=2)):
+    with forced(seconds_worth_compiling=0, most_compiled_shapes=2):
         for function in (total, tf.function(total, input_signature=[tf.TensorSpec([None])])):
             assert [ran_compiled(function, size) for size in (1, 2, 3, 4, 2, 1, 3)] == [1, 1, 0, 0, 1, 1, 0]
 
@@ -135,7 +134,7 @@ def test_a_limit_with_only_the_length_unknown():
     def run(xs):
         return loopgrad.scan(lambda h, x: (tf.sin(h + x), None), xs[0], xs, memory_limit=100_000)[0]
 
-    with thresholds_of(Target()):
+    with forced():
         (loop,) = loopgrad.explain(run, tf.TensorSpec([None, 1000])).loops
     assert loop.compiled and 50_000 < loop.predicted_bytes <= 100_000
 
@@ -206,7 +205,7 @@ def test_a_rare_print_is_compiled_and_prints_once(reverse, capfd):
 
         return loopgrad.scan(step, x, 13, reverse=reverse)[0]
 
-    with thresholds_of(Target(segment_bytes=0)):
+    with forced(block_bytes=0):
         assert is_compiled(run, tf.constant(0.0))
         assert tf.function(lambda x: gradient(run, x))(tf.constant(0.0)) == 1
     order = list(range(13))[:: -1 if reverse else 1]
@@ -220,7 +219,7 @@ def test_a_generous_bound_reserves_nothing():
         options = {"checkpoints": "all", "maximum_iterations": 200_000}
         return loopgrad.while_loop(lambda x: x[0] < 1000, lambda x: [2 * x], [x], **options)[0]
 
-    with thresholds_of(Target()):
+    with forced():
         function = tf.function(lambda x: gradient(run, x))
         assert_close(function(tf.ones([500])), np.full(500, 1024.0))
         assert is_compiled(run, tf.ones([500]))
@@ -256,7 +255,7 @@ def test_ctrl_c_stops_an_eager_loop_that_would_run_for_hours(jit_compile):
 
         return loopgrad.scan(step, tf.ones([10_000]), steps, jit_compile=jit_compile)
 
-    with thresholds_of(Target()):
+    with forced():
         with pressing_ctrl_c(), pytest.raises(KeyboardInterrupt):
             run(10**8)
         assert count == 0
@@ -298,7 +297,7 @@ def test_a_large_table_keeps_its_gradient_in_place(rows, in_segments):
         return loopgrad.scan(lambda h, token: (tf.sin(h + table[token]), None), table[0], tokens)[0]
 
     (loop,) = loopgrad.explain(run, tf.TensorSpec([rows, 8]), tf.TensorSpec([None], tf.int32)).loops
-    assert ("compiled segments" in loop.notes[0]) == in_segments
+    assert ("compiled blocks" in loop.notes[0]) == in_segments
 
 
 @pytest.mark.slow
@@ -316,7 +315,7 @@ def test_one_kernel_serves_every_length_of_independent_steps(chunk_size):
         args = normal(length, 2), w
         assert_close(function(*args), taped(lambda *args: program(Plain, *args))(*args))
     for loop in loopgrad.explain(lambda *args: program(loopgrad, *args), *specs).loops:
-        assert loop.compiled and "in compiled segments" in loop.notes[0]
+        assert loop.compiled and "in compiled blocks" in loop.notes[0]
 
 
 def test_eager_sweeps_of_many_lengths_share_their_kernels():
@@ -396,7 +395,7 @@ def test_a_small_array_that_is_read_and_written_is_compiled(mode, options):
 
 def test_a_large_array_that_is_read_and_written_shares_its_rows_between_checkpoints():
     args = normal(7, 2), normal(2)
-    with thresholds_of(Target(most_stored_rows=2, stored_array_bytes=0)):
+    with forced(most_stored_rows=2, stored_array_bytes=0):
         agrees(_ring, *args, mode="function")
         assert not is_compiled(lambda *args: _ring(loopgrad, *args), *args)
 
@@ -408,13 +407,13 @@ def test_one_kernel_serves_every_count_of_rows_of_an_unknown_width(closure_bytes
         return lib.reduce_loop(lambda rows: tf.sin(rows[..., None] * w), xs, chunk_size=2)
 
     specs = tf.TensorSpec([None, None], tf.float64), tf.TensorSpec([3], tf.float64)
-    with thresholds_of(dataclasses.replace(AS_IF_LARGE, segmented_closure_bytes=closure_bytes)):
+    with forced(AS_IF_LARGE, blocked_closure_bytes=closure_bytes):
         function = tf.function(taped(functools.partial(total, loopgrad)), input_signature=specs)
         for shape in (1, 2), (9, 2), (6, 3):
             args = normal(*shape), normal(3)
             assert_close(function(*args), taped(functools.partial(total, Plain))(*args))
         (loop,) = loopgrad.explain(functools.partial(total, loopgrad), *specs).loops
-    assert loop.compiled and "segments" in loop.notes[0]
+    assert loop.compiled and "compiled blocks" in loop.notes[0]
 
 
 @pytest.mark.slow
@@ -426,7 +425,7 @@ def test_a_traced_gradient_that_works_in_place_can_be_mapped(mapped, options):
 
     batch = normal(3, 7, 2)
     spec = tf.TensorSpec([None if options["checkpoints"] == "auto" else 7, 2], tf.float64)
-    with thresholds_of(Target(in_place_bytes=0, segment_steps=2, segment_bytes=0)):
+    with forced(in_place_bytes=0, block_steps=2, block_bytes=0):
         function = tf.function(functools.partial(single, loopgrad)).get_concrete_function(spec)
     assert "VarHandleOp" in reachable_ops(function)
     assert_close(mapped(function, batch), tf.stack([single(Plain, xs) for xs in batch]))

@@ -1,22 +1,21 @@
 """Steps in pairs, and segments that grow into the room of their checkpoints."""
 
-import dataclasses
 import re
 
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, Plain, agrees, assert_close, normal, taped
+from forcing import AS_IF_LARGE, forced
+from harness import Plain, agrees, assert_close, normal, taped
 
 import loopgrad
-from loopgrad._engines.recurrence.recurrence import Recurrence
-from loopgrad._planning.target import thresholds_of
+from loopgrad._planner.recurrences import Planner
 
-SMALL = dataclasses.replace(AS_IF_LARGE, paired_ops=200, segmented_eager_steps=10**6)
+SMALL = dict(AS_IF_LARGE, paired_ops=200, blocked_eager_steps=10**6)
 
 
 @pytest.fixture(autouse=True)
 def as_if_large():
-    with tf.device("CPU"), thresholds_of(SMALL):
+    with tf.device("CPU"), forced(SMALL):
         yield
 
 
@@ -88,13 +87,13 @@ def test_a_run_of_one_step_takes_no_pair(steps):
 @pytest.mark.slow
 @pytest.mark.parametrize("steps", [2, 4, 6, 9, 12])
 def test_short_segments_take_all_their_pairs(steps):
-    with thresholds_of(dataclasses.replace(SMALL, tapered_bytes=2**40, sum_block=64)):
+    with forced(SMALL, tapered_bytes=2**40, sum_run=64):
         agrees(leapfrog, *arguments(steps), mode="function")
 
 
 @pytest.mark.slow
-def test_a_pool_grows_if_segments_hold_more_than_was_expected(monkeypatch):
-    monkeypatch.setattr(Recurrence, "only_added", lambda self, varying: frozenset(self.carries[:1]))
+def test_what_finds_no_room_in_the_pool_gets_a_list_of_its_own(monkeypatch):
+    monkeypatch.setattr(Planner, "_only_added", lambda self: frozenset(self.recurrence.carries[:1]))
 
     def program(lib, u, speed, forcing):
         return lib.scan(lambda c, x: ((tf.sin(c[1] * speed + x), c[0] * c[1]), None), (u, u), forcing)[0]
@@ -128,7 +127,7 @@ def test_segments_taper_only_where_the_checkpoints_may_be_overwritten():
 @pytest.mark.slow
 def test_tapered_segments_take_less_memory():
     def needed(**thresholds):
-        with thresholds_of(dataclasses.replace(SMALL, **thresholds)):
+        with forced(SMALL, **thresholds):
             function = taped(lambda *args: leapfrog(loopgrad, *args)[0])
             return (
                 loopgrad.explain(function, normal(32, 32), normal(32, 32), normal(2048))
@@ -147,7 +146,7 @@ def test_xla_copies_no_carry_within_the_steps():
             step = lambda u, _: (u + speed * tf.sin(tf.roll(u, 1, 0)), None)  # noqa: E731
             return loopgrad.scan(step, u, 64)[0]
 
-        with thresholds_of(dataclasses.replace(SMALL, **thresholds)):
+        with forced(SMALL, **thresholds):
             function = tf.function(taped(program), jit_compile=True)
             text = function.experimental_get_compiler_ir(normal(16, 16), normal(16, 16))("optimized_hlo")
         innermost = [body for body in text.split("\n\n") if " while(" not in body and "ENTRY" not in body]

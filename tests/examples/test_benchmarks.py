@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from forcing import forced
 
 import loopgrad
 from benchmarks import (
@@ -29,7 +30,6 @@ from benchmarks.contenders import BASELINE, CONTENDERS, DEFAULT
 from benchmarks.records import Record
 from benchmarks.runner import Case, Runner, cases, check, fails_the_run
 from benchmarks.workloads import WORKLOADS
-from loopgrad._planning.target import Target, thresholds_of
 
 pytestmark = pytest.mark.slow
 
@@ -150,7 +150,7 @@ PAIRS = everyday.CASES | unchanged.CASES
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_pairs_agree(name):
-    with thresholds_of(Target(converted_bytes=0)):
+    with forced("converting"):
         plain, ours = (PAIRS[name](lib, True)() for lib in (tf, loopgrad))
     np.testing.assert_allclose(ours, plain, rtol=1e-3, atol=1e-5)
 

@@ -8,12 +8,13 @@ import dataclasses
 import tempfile
 from collections.abc import Callable
 
+import forcing
 import tensorflow as tf
+from forcing import forced
 from harness import REDUCERS
 
 import loopgrad
 from fuzz.ops import OPS, untouched
-from loopgrad._planning.target import Target, thresholds_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +156,7 @@ def _while_loop(lib, program, xs, init, body):
     if lib is not loopgrad or not is_converted(program):
         return run(lib.while_loop, **options)
     bound = options.pop("maximum_iterations", None)
-    with thresholds_of(dataclasses.replace(Target.current(), converted_bytes=0)):
+    with forced(forcing.settings, "converting"):
         return lib.convert(untouched(lambda: run(tf.while_loop, maximum_iterations=bound)), **options)()
 
 

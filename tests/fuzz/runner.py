@@ -6,6 +6,7 @@ import traceback
 
 import harness
 import numpy as np
+from forcing import AS_IF_LARGE, forced
 
 import loopgrad
 from fuzz.generator import calls_for
@@ -13,8 +14,7 @@ from fuzz.interpreter import Call
 from fuzz.modes import MODES
 from fuzz.ops import OPS
 from fuzz.program import listing
-from loopgrad._base import cache
-from loopgrad._planning.target import thresholds_of
+from loopgrad._base import cache, context
 
 TOLERANCE = 1e-8
 
@@ -65,9 +65,9 @@ def _check(program, kept):
     try:
         with contextlib.ExitStack() as settings:
             if program.as_if_large:
-                settings.enter_context(thresholds_of(harness.AS_IF_LARGE))
+                settings.enter_context(forced(AS_IF_LARGE))
             if program.verifying:
-                settings.enter_context(cache.verifying())
+                settings.enter_context(context.changed(verifies_caches=True))
             actual = _in_mode(program, call)
     except Exception as error:
         return _judge(program, error)

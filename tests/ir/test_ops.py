@@ -45,7 +45,12 @@ def test_the_registry_of_stateful_ops():
 def test_each_op_stands_once_and_exists():
     names = [name for group in ops._TABLE for name in group.split()]
     assert len(names) == len(set(names))
-    assert [name for name in names if op_def_registry.get(name) is None] == [ops.KEEP, ops.KEPT, ops.PIN]
+    assert [name for name in ops.FACTS if op_def_registry.get(name) is None] == [
+        ops.KEEP,
+        ops.KEPT,
+        ops.BARRIER,
+        ops.FENCE,
+    ]
 
 
 def test_each_draw_and_use_of_a_variable_can_be_emitted():

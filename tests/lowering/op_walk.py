@@ -7,13 +7,13 @@ import types
 import numpy as np
 import tensorflow as tf
 
+from loopgrad._base.target import Target
 from loopgrad._emitting import nodes
 from loopgrad._emitting.frame import Effects, Frame, Handle
 from loopgrad._ir.pruning import pruned
-from loopgrad._lowering.mode import Mode
-from loopgrad._lowering.passes import lowered
-from loopgrad._planning.target import Target
 from loopgrad._tracing.reader import Reader
+from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import lowered
 
 SIDE = 24
 INDICES = [
@@ -135,7 +135,7 @@ def replayed(programs, names, compiled=True):
             frame = Frame({}, Effects({"variable": inputs["m"]}, {}, {}, (inputs["true"],)), {}, compiled)
             arguments = [*(inputs[name] for name in names), Handle("variable")]
             results = nodes.emit(lowered(program, mode, target), arguments, frame)
-            found.append((results, *frame.effects.verdict))
+            found.append((results, *frame.effects.checks_passed))
         return found
 
     @tf.function(jit_compile=compiled, autograph=False)

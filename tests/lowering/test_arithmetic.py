@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, Plain, agrees, assert_close, gradient, normal
+from forcing import AS_IF_LARGE, forced
+from harness import Plain, agrees, assert_close, gradient, normal
 
 import loopgrad
-from loopgrad._planning.target import thresholds_of
 
 # Each takes a tensor, and a second operand if it has one. These round correctly, so they must agree exactly.
 EXACT = {
@@ -176,5 +176,5 @@ def test_a_kept_extreme_is_not_compared_with_what_is_made_again(extreme):
         return lib.map_loop(body, xs)
 
     arguments = (normal(*shape, seed=i, dtype=np.float32) for i, shape in enumerate([[20, 16], [16], [16]]))
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         agrees(program, *arguments, mode="function", tolerance=1e-4)

@@ -12,7 +12,7 @@ from op_cases import CASES
 
 import loopgrad
 from loopgrad._ir import ops
-from loopgrad._lowering import meaning
+from loopgrad._xla.meaning import obstacles
 
 # Their terms cancel, so the rounding is that of the largest result, or of 1.
 CANCELLING = (
@@ -57,7 +57,7 @@ def walk(names, dtype):
     allowed = [
         (case, program)
         for case, program in zip(cases, programs)
-        if not any(meaning.obstacle(node, owner) for node, owner in program.walk_with_owners())
+        if not any(obstacles.obstacle(node, owner) for node, owner in program.walk_with_owners())
     ]
     met = {name for (name, _, _), program in allowed if name in {node.type for node in program.walk()}}
     assert set(names) - met <= {"NoOp", "DisableCopyOnRead"}  # These have no result, and are pruned.
@@ -237,8 +237,10 @@ IN_BODIES = {
 @pytest.mark.quick_cases("loops")
 @pytest.mark.parametrize("name", IN_BODIES)
 def test_control_flow_and_draws(name, monkeypatch):
-    met, obstacle = set(), meaning.obstacle
-    monkeypatch.setattr(meaning, "obstacle", lambda node, owner: met.add(node.type) or obstacle(node, owner))
+    met, obstacle = set(), obstacles.obstacle
+    monkeypatch.setattr(
+        obstacles, "obstacle", lambda node, owner: met.add(node.type) or obstacle(node, owner)
+    )
 
     def run(jit_compile):
         tf.random.set_seed(0)

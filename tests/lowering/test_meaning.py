@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, Plain, assert_close, gradient, normal, taped
+from forcing import AS_IF_LARGE, forced
+from harness import Plain, assert_close, gradient, normal, taped
 
 import loopgrad
-from loopgrad._lowering import checks, meaning
-from loopgrad._planning.target import thresholds_of
 from loopgrad._tracing.reader import Reader
+from loopgrad._xla.meaning import checks, obstacles
 
 NAN = float("nan")
 
@@ -145,7 +145,7 @@ def test_a_division_by_zero_is_not_lost_in_a_tile():
     def body(x):
         return tf.reduce_sum(7 // (x[:, None] - tf.range(40)), 1)
 
-    with thresholds_of(AS_IF_LARGE), pytest.raises(tf.errors.InvalidArgumentError):
+    with forced(AS_IF_LARGE), pytest.raises(tf.errors.InvalidArgumentError):
         mapped(body, tf.reshape(tf.range(39, 55), [2, 8]))
 
 
@@ -199,7 +199,7 @@ def test_ignored_indices_give_zeros_and_get_no_gradient(jit_compile):
 
     # In older releases TensorFlow's own gradient raises.
     order = 0 if tf.__version__.startswith("2.18") else 1
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         found = taped(lambda table: program(loopgrad, table), order=order)(normal(3, 2))
     assert_close(found, taped(lambda table: program(Plain, table), order=order)(normal(3, 2)))
 
@@ -226,7 +226,7 @@ def test_indices_of_unknown_rank(name, jit_compile):
     expected = taped(lambda *args: program(Plain, *args))(x, indices)
     specs = [tf.TensorSpec(x.shape, x.dtype), tf.TensorSpec(None, tf.int32)]
     function = tf.function(taped(lambda *args: program(loopgrad, *args)), input_signature=specs)
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         assert_close(function(x, indices), expected)
     with pytest.raises(tf.errors.InvalidArgumentError):
         function(x, indices + 3)
@@ -283,7 +283,7 @@ def test_a_write_does_what_the_real_op_does(name, jit_compile):
             return zero
 
         try:
-            with thresholds_of(AS_IF_LARGE):
+            with forced(AS_IF_LARGE):
                 lib.map_loop(body, 1, jit_compile=jit_compile)
         except (tf.errors.InvalidArgumentError, ValueError):
             return None
@@ -314,7 +314,7 @@ FLOAT, INTEGER = tf.TensorSpec([2, 2]), tf.TensorSpec([2, 2], tf.int32)
     "fn", [tf.abs, tf.sign, tf.nn.relu, tf.reduce_max, tf.argmax, lambda x: x > 0, lambda x: tf.cast(x, bool)]
 )
 def test_what_jumps_for_floats_is_smooth_for_integers(fn):
-    assert not meaning.is_smooth(*last_node(fn, FLOAT)) and meaning.is_smooth(*last_node(fn, INTEGER))
+    assert not obstacles.is_smooth(*last_node(fn, FLOAT)) and obstacles.is_smooth(*last_node(fn, INTEGER))
 
 
 @pytest.mark.parametrize(
@@ -332,7 +332,7 @@ def test_what_jumps_for_floats_is_smooth_for_integers(fn):
     ],
 )
 def test_which_ops_are_smooth(fn, smooth):
-    assert meaning.is_smooth(*last_node(fn, FLOAT)) == smooth
+    assert obstacles.is_smooth(*last_node(fn, FLOAT)) == smooth
 
 
 @pytest.mark.parametrize(

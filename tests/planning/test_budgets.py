@@ -9,8 +9,8 @@ import tensorflow as tf
 from harness import agrees, normal
 
 import loopgrad
-from loopgrad._planning import units
-from loopgrad._planning.binomial import plain_steps
+from loopgrad._base import units
+from loopgrad._schedules.binomial import plain_steps
 
 POINTS = normal(2048, 3)
 
@@ -256,7 +256,7 @@ def test_steps_with_several_large_reductions_run_in_short_segments():
         )
 
     loop = only_loop(likelihood, tf.TensorSpec([2**22 + 5]), tf.TensorSpec([20]))
-    assert loop.compiled and "compiled segments" in loop.notes[0]
+    assert loop.compiled and "compiled blocks" in loop.notes[0]
 
 
 UNCOUNTED = {
@@ -276,4 +276,4 @@ def test_a_generous_cap_on_checkpoints_is_not_reserved():
         return loopgrad.while_loop(lambda x: x[0] > 1e-6, lambda x: [x / 2], [x], checkpoints=10**6)[0]
 
     assert loopgrad.explain(halved, tf.ones([1000])).loops[0].predicted_bytes < 20e6
-    assert "segments" in loopgrad.explain(halved, tf.ones([10**6])).loops[0].notes[0]
+    assert "compiled blocks" in loopgrad.explain(halved, tf.ones([10**6])).loops[0].notes[0]

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 import pytest
 
-from loopgrad._planning.binomial import Binomial, plain_steps
-from loopgrad._planning.online import Online
-from loopgrad._planning.reversible import Reversible
-from loopgrad._planning.segments import KeepAll, Periodic, TwoLevel, best_period
-from loopgrad._planning.tapered import Tapered
+from loopgrad._schedules.binomial import Binomial, plain_steps
+from loopgrad._schedules.online import Online
+from loopgrad._schedules.reversible import Reversible
+from loopgrad._schedules.segments import KeepAll, Periodic, TwoLevel, best_period
+from loopgrad._schedules.tapered import Tapered
 
 
 class Simulator:
@@ -223,7 +223,7 @@ class PoolSimulator(Simulator):
 @pytest.mark.parametrize(("saved", "held"), [(1, 1), (2, 1), (1, 3), (7, 2)])
 def test_tapered_segments_overwrite_only_the_checkpoints_that_are_done_with(saved, held):
     for steps in [*range(1, 50), 2048]:
-        schedule = Tapered.of(steps, saved, held, False, frozenset())
+        schedule = Tapered.of(steps, saved, held, False)
         executor = PoolSimulator(schedule, steps, saved, held)
         end, pool, layout = schedule.forward(executor, 0, steps)
         assert end == steps and schedule.backward(executor, steps, pool, layout, steps)[0] == 0

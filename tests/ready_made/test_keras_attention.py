@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from forcing import forced
 from harness import assert_close, normal, reachable_ops, taped
 
 import loopgrad
-from loopgrad._planning.target import Target, thresholds_of
 
 X, Y = (normal(2, n, 4, dtype=np.float32) for n in (7, 5))
 PRESENT = tf.constant([[0, 1, 1, 1, 1], [1, 1, 1, 0, 0]]) > 0
@@ -15,7 +15,7 @@ PRESENT = tf.constant([[0, 1, 1, 1, 1], [1, 1, 1, 0, 0]]) > 0
 
 @pytest.fixture(autouse=True)
 def small_blocks():
-    with thresholds_of(Target(cpu_attention_side=3, converted_bytes=0)):
+    with forced(cpu_side=3, converted_bytes=0):
         yield
 
 
@@ -144,7 +144,7 @@ def test_dropout_follows_the_seed_and_training():
 def test_dropout_drops_the_weights_that_the_stock_layer_drops(kind, dtype, length, tolerance):
     x, y = (normal(2, n, 4, dtype=dtype) for n in (7, length))
     stock, ours = pair(kind, x, y, dropout=0.3, seed=1, dtype=dtype)
-    with thresholds_of(Target(cpu_attention_side=4, converted_bytes=0)):
+    with forced(cpu_side=4, converted_bytes=0):
         for _ in range(2):
             assert_close(results(ours, x, y, training=True), results(stock, x, y, training=True), tolerance)
 

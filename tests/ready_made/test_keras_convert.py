@@ -6,10 +6,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, assert_close
+from forcing import AS_IF_LARGE, forced
+from harness import assert_close
 
 import loopgrad
-from loopgrad._planning.target import thresholds_of
 from loopgrad._runtime import kernel
 
 layers = keras.layers
@@ -21,7 +21,7 @@ Y = X[:, 0, :1]
 
 @pytest.fixture(autouse=True)
 def small_loops_matter():
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         yield
 
 

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, assert_close, normal, reachable_ops, taped
+from forcing import AS_IF_LARGE, forced
+from harness import assert_close, normal, reachable_ops, taped
 
 import loopgrad
-from loopgrad._planning.target import thresholds_of
 from loopgrad.keras import _steps, convert
 
 layers = keras.layers
@@ -27,7 +27,7 @@ def scans(monkeypatch):
     monkeypatch.setattr(
         _steps, "scan", lambda *args, **options: calls.append(options) or scan(*args, **options)
     )
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         yield calls
 
 

@@ -3,11 +3,11 @@
 import pytest
 import tensorflow as tf
 import tensorflow_probability as tfp
-from harness import AS_IF_LARGE, assert_close, normal, taped
+from forcing import AS_IF_LARGE, forced
+from harness import assert_close, normal, taped
 from tensorflow_probability.python.mcmc.internal import leapfrog_integrator
 
 import loopgrad
-from loopgrad._planning.target import thresholds_of
 
 tfd, OBSERVATIONS = tfp.distributions, normal(9, 2)
 
@@ -34,7 +34,7 @@ def leapfrog(w):
 @pytest.mark.parametrize("fn", [kalman_filter, hidden_markov_model, leapfrog])
 def test_values_and_gradients(fn):
     w = normal(2, 2)
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         function = loopgrad.convert(fn, strict=True)
         # Eagerly, the library's own gradient of posterior_marginals disagrees with finite differences.
         assert_close(taped(function)(w), taped(tf.function(fn))(w), 1e-8)

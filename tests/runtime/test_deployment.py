@@ -14,7 +14,7 @@ from harness import Plain, assert_close, normal, taped
 from programs import ARGUMENTS, PROGRAMS
 
 import loopgrad
-from loopgrad._base import tf_private
+from loopgrad._base.tf_private import tf_gradients
 from loopgrad._runtime.kernel import kernels
 from loopgrad._tracing.trace import shared_derivatives as derivatives
 
@@ -127,7 +127,7 @@ def test_a_dropped_function_frees_its_graph_and_tensors():
         return [weakref.ref(thing) for thing in (data, weight, function.get_concrete_function().graph)]
 
     def registered():
-        return [name for name in tf_private.ops._gradient_registry.list() if name.startswith("Loopgrad")]
+        return [name for name in tf_gradients.ops._gradient_registry.list() if name.startswith("Loopgrad")]
 
     gc.collect()
     before, references = registered(), make()

@@ -2,12 +2,14 @@
 
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, taped
+from forcing import AS_IF_LARGE, forced
+from harness import taped
 from programs import ARGUMENTS, PROGRAMS
 from tensorflow.python.framework import kernels
 
 import loopgrad
-from loopgrad._planning.target import Target, thresholds_of
+from loopgrad._base.target import Target
+from loopgrad._planner import costs
 
 # The table of admitted shapes, and what only export uses.
 ON_THE_HOST = {"SerializeTensor", "ParseTensor", "MutableHashTableV2"}
@@ -48,11 +50,9 @@ def has_gpu_kernel(node):
 def test_each_op_has_a_gpu_kernel(program, rank_only, monkeypatch):
     """Known shapes run as graphs. For unknown ones, there is a graph beside each compiled kernel."""
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["GPU:0"])
-    monkeypatch.setattr(
-        loopgrad._runtime.compiling, "_not_worth_compiling", lambda *_: None if rank_only else "no"
-    )
+    monkeypatch.setattr(costs, "slow_op", lambda *_: None if rank_only else "Op")
     specs = [tf.TensorSpec([None, 2] if rank_only else x.shape) for x in ARGUMENTS]
-    with thresholds_of(AS_IF_LARGE):
+    with forced(AS_IF_LARGE):
         function = tf.function(taped(lambda *args: program(loopgrad, *args))).get_concrete_function(*specs)
     missing = {
         (node.op, *(tf.as_dtype(attr.type).name for attr in node.attr.values() if attr.type))

@@ -5,12 +5,13 @@ import enum
 
 import pytest
 import tensorflow as tf
-from harness import AS_IF_LARGE, taped
+from forcing import forced
+from harness import taped
 from programs import ARGUMENTS, PROGRAMS
 
 import loopgrad
 from loopgrad._base.frozen import FrozenDict
-from loopgrad._planning.target import Target, thresholds_of
+from loopgrad._planner import call_sites
 from loopgrad._runtime import kernel
 
 ATOMS = (str, int, float, type(None), enum.Enum, tf.DType, tf.TensorSpec, tf.compat.v1.AttrValue)
@@ -44,13 +45,25 @@ def test_plans_hold_nothing_that_can_change(program, plans):
     assert_frozen(tuple(plans))
 
 
-def test_a_plan_has_the_device_and_the_thresholds(plans):
+def test_a_plan_has_the_facts_of_its_machine(plans):
     def total(x):
         return loopgrad.reduce_loop(tf.sin, x)
 
-    with thresholds_of(AS_IF_LARGE):
+    with forced(cores=7):
         total(tf.ones([3]))
     with tf.Graph().as_default(), tf.device("GPU:0"):
         total(tf.ones([3]))
-    assert plans[0].target.sum_block == AS_IF_LARGE.sum_block != Target().sum_block
-    assert plans[-1].target.on_gpu and plans[-1].target.sum_block == Target().sum_block
+    assert plans[0].target.cores == 7 and plans[-1].target.on_gpu
+
+
+@pytest.mark.quick_cases("keep")
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_explain_prints_every_choice_of_one_frozen_value(program):
+    call = tf.function(lambda *args: program(loopgrad, *args)).get_concrete_function(*ARGUMENTS)
+    printed = str(loopgrad.explain(lambda *args: program(loopgrad, *args), *ARGUMENTS))
+    for site in filter(None, (found.site for found in call_sites.find(call.graph.get_operations()))):
+        assert_frozen(site.loop.choices)
+        chosen = [name for name, value in vars(site.loop.choices).items() if value is not None]
+        assert "target" in chosen and all(
+            f"{name.replace('_', ' ')}:" in " ".join(printed.split()) for name in chosen
+        )

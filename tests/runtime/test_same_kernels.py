@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from forcing import forced
 from harness import LOOPS, agrees, assert_close, gradient, graph_gradient, normal
 
 import loopgrad
 from loopgrad._engines.accumulators.monoids import Extreme
-from loopgrad._planning import costs
-from loopgrad._planning.target import Target, thresholds_of
+from loopgrad._runtime import compiling
 
 
 def compiled_kernels(fn, *args):
@@ -53,10 +53,8 @@ def assert_one_branch_in_both_passes(loop, on_the_edge, slope=tf.identity):
 
 @pytest.mark.quick_cases("reduce_loop")
 @pytest.mark.parametrize("loop", LOOPS)
-def test_a_gradient_that_would_repay_compiling_follows_a_forward_graph(loop, on_the_edge, monkeypatch):
-    monkeypatch.setattr(
-        costs, "graph_seconds", lambda program, _: float(any(n.derived for n in program.nodes))
-    )
+def test_a_gradient_that_could_be_compiled_follows_a_forward_graph(loop, on_the_edge, monkeypatch):
+    monkeypatch.setattr(compiling, "_against_compiling", lambda steps, *_: None if steps[0].order else "no")
     assert_one_branch_in_both_passes(loop, on_the_edge)
 
 
@@ -70,7 +68,7 @@ def test_a_gradient_that_cannot_be_compiled_follows_a_compiled_forward_pass(loop
 
         return x, backward
 
-    with thresholds_of(Target(seconds_worth_compiling=0)):
+    with forced("compiling"):
         assert_one_branch_in_both_passes(loop, on_the_edge, through_numpy)
 
 

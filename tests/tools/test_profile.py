@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradError
-from loopgrad._planning.units import format_bytes
+from loopgrad._base.units import format_bytes
 from loopgrad._tools.profiling import allocators, host
 from loopgrad._tools.profiling.profile import Profile, profile
 from loopgrad._tools.tables import Table, format_seconds

@@ -17,11 +17,10 @@ from loopgrad._base.tensors import (
     shape_of,
     smaller,
 )
-from loopgrad._engines.accumulators import panels
 from loopgrad._ir import sizes
-from loopgrad._planning.target import Target
-from loopgrad._runtime.failures import spoilt_unless
+from loopgrad._runtime.failures import nan_unless
 from loopgrad._tracing.derivatives import Given
+from loopgrad._transforms.sums import sum_slot
 
 WIDER = {
     tf.float16: tf.float32,
@@ -31,25 +30,25 @@ WIDER = {
 }
 
 
+# Longer sums are added up in runs of this length, and the runs in double precision. Large sums wait longer,
+# since that takes twice their memory again. 1,024 float32 terms are off by 1e-5 at worst.
+SUM_RUN, _LARGE_SUM_RUN, _LARGE_SUM_BYTES = 128, 1024, 2**20
+
+
 @dataclasses.dataclass(frozen=True)
 class Extent:
     """How many slices a loop covers and in how many steps; `chunk` at a time, or without a chunk axis."""
 
     length: Count
     steps: Count
-    target: Target
     chunk: int | None = None
     xla: bool = False
-    # The number of steps after which accumulators are told to unload, if they are.
-    block: int | None = None
     # Whether `steps` is only a bound, and perhaps a very loose one.
     grows: bool = False
-    # How many steps run at a time.
-    in_flight: int = 1
-    # In a segment, the index of the first slice.
+    # In a block, the index of the first slice.
     first: Count | None = None
-    # If steps are taken in pairs, the sizes of the tensors that are pinned between the two.
-    pinned_bytes: range | None = None
+    # If steps are taken in pairs, the sizes of the tensors that have a barrier between the two.
+    paired_sizes: range | None = None
     # Whether every run of steps is known to have an even length.
     is_even: bool = False
 
@@ -78,16 +77,7 @@ class Accumulator(Given):
         return False
 
     def flush(self, state: Values) -> Values:
-        """Called after each `sum_block` steps."""
-        return state
-
-    @property
-    def column_axis(self) -> int | None:
-        """The axis of which it would rather write a block of entries at a time, if there is one."""
-        return None
-
-    def unload(self, state: Values, number: tf.Tensor) -> Values:
-        """Called at the end of the block of columns that has this number."""
+        """Called after each `SUM_RUN` steps."""
         return state
 
     def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
@@ -101,7 +91,7 @@ class Accumulator(Given):
         """Combine the finished results of replicas that had different steps."""
         return {self.slot: strategy.reduce("sum", results[self.slot], axis=None)}
 
-    def of_segments(self) -> "Accumulator":
+    def of_blocks(self) -> "Accumulator":
         """What gathers the finished results of runs of steps."""
         return (Stack if self.stacks else Sum)(self.slot)
 
@@ -131,10 +121,9 @@ class Accumulator(Given):
 def drifts(total: tf.Tensor, extent: Extent) -> bool:
     if total.dtype not in WIDER:
         return False
-    entries, target = total.shape.num_elements(), extent.target
-    large = entries is not None and entries * total.dtype.size > target.large_sum_bytes
-    block = target.large_sum_block if large else target.sum_block
-    return not isinstance(extent.steps, int) or extent.steps > block
+    entries = total.shape.num_elements()
+    large = entries is not None and entries * total.dtype.size > _LARGE_SUM_BYTES
+    return not isinstance(extent.steps, int) or extent.steps > (_LARGE_SUM_RUN if large else SUM_RUN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,8 +146,8 @@ class Sum(Accumulator):
 
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         block, term = state[self.slot], outputs[self.slot]
-        if extent.xla and (total := panels.added_in_panels(block, term, extent.target)) is not None:
-            return state | {self.slot: total}
+        if sum_slot(self.slot) in outputs:
+            return state | {self.slot: outputs[sum_slot(self.slot)]}
         term = tf.cast(term, block.dtype)
         if self.begun in state:
             block = tf.cond(state[self.begun], lambda: block, lambda: tf.zeros_like(term))
@@ -197,13 +186,13 @@ class RunningSum(Sum):
             state = super().add(state, {self.slot: outputs[term]}, index, extent)
         return state
 
-    def of_segments(self) -> Accumulator:
+    def of_blocks(self) -> Accumulator:
         return _Relay(self.slot, first=self.first) if self.first else self
 
 
 @dataclasses.dataclass(frozen=True)
 class _Relay(Accumulator):
-    """Hands a running sum from each segment to the next, which starts from it."""
+    """Hands a running sum from each block to the next, which starts from it."""
 
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         return {self.slot: tf.ensure_shape(outputs[self.slot], state[self.slot].shape)}
@@ -211,7 +200,7 @@ class _Relay(Accumulator):
 
 @dataclasses.dataclass(frozen=True)
 class StackedTerms(RunningSum):
-    """Continues a running sum with the terms that a segment has stacked, so that no segment waits for it."""
+    """Continues a running sum with the terms that a block has stacked, so that no block waits for it."""
 
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         total, terms = state[self.slot], tf.stack([outputs[term] for term in self.terms or (self.slot,)], 1)
@@ -249,7 +238,7 @@ class Audit(Sum):
         rest = {slot: value for slot, value in outputs.items() if slot != self.slot}
         if can_raise:
             return after([check(passed, self.message)], rest)
-        return spoilt_unless(passed, rest)
+        return nan_unless(passed, rest)
 
 
 @dataclasses.dataclass(frozen=True)

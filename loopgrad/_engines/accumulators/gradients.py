@@ -17,9 +17,7 @@ from loopgrad._engines.accumulators.basic import (
     drifts,
 )
 from loopgrad._ir import sizes
-from loopgrad._ir.slots import INDEX
 from loopgrad._ir.step import Step, cotangent_slot
-from loopgrad._planning.target import Target
 from loopgrad._tracing.derivatives import Part
 from loopgrad._tracing.trace import View
 
@@ -74,66 +72,10 @@ class Scatter(Accumulator):
         return tf.gather_nd(whole, view.outputs[self.coordinates])
 
 
-@dataclasses.dataclass(frozen=True)
-class Columns(Scatter):
-    """The gradient of a tensor of which each step reads its own entry of a later axis, as in `x[:, i]`.
-
-    Its result has the input's order of axes. In blocks, it gathers a block's columns as rows, and then
-    writes them where they belong. That treats the result as rows that are one block wide.
-    """
-
-    @property
-    def block(self) -> str:
-        return f"{self.slot} block"
-
-    @property
-    def column_axis(self) -> int:
-        return self.axes[0]
-
-    def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
-        if extent.block is None:
-            return super().start(shape, dtype, extent)
-        others = [shape[axis] for axis in self.order(len(shape))[1:]]
-        return {self.slot: tf.zeros(shape, dtype), self.block: tf.zeros([extent.block, *others], dtype)}
-
-    def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
-        if extent.block is None:
-            return super().add(state, outputs, index, extent)
-        rows = tf.tensor_scatter_nd_update(state[self.block], [[index % extent.block]], outputs[self.slot])
-        return state | {self.block: rows}
-
-    def unload(self, state: Values, number: tf.Tensor) -> Values:
-        total, rows, axis = state[self.slot], state[self.block], self.axes[0]
-        before, blocks = total.shape[:axis].num_elements(), total.shape[axis] // rows.shape[0]
-        pieces = tf.tensor_scatter_nd_update(
-            tf.reshape(total, [before * blocks, -1]),
-            tf.range(before)[:, None] * blocks + number,
-            tf.reshape(super().as_gradient(rows), [before, -1]),
-        )
-        return state | {self.slot: tf.reshape(pieces, total.shape)}
-
-    def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
-        total = state[self.slot]
-        return {self.slot: total if extent.block else super().as_gradient(tf.cast(total, dtype))}
-
-    def scratch_bytes(self, result: tf.Tensor, extent: Extent) -> int:
-        return sizes.size(result)
-
-    def rearranged_bytes(self, result: tf.Tensor) -> int:
-        return 0
-
-    def as_gradient(self, result: tf.Tensor) -> tf.Tensor:
-        return result
-
-    def cotangent(self, step: Step, view: View) -> tf.Tensor:
-        whole = view.add_input(cotangent_slot(step, self.slot), step.specs[self.source])
-        return tf.gather(whole, view.inputs[INDEX], axis=self.axes[0])[None]
-
-
-def worth_patching(step: Step, slots: Iterable[str], target: Target) -> frozenset[str]:
-    """Those of these inputs that may be large."""
+def worth_patching(step: Step, slots: Iterable[str], least: int) -> frozenset[str]:
+    """Pick the inputs that may have at least so many entries."""
     entries = {slot: step.specs[slot].shape.num_elements() for slot in slots if slot in step.specs}
-    return frozenset(s for s, count in entries.items() if count is None or count >= target.patched_entries)
+    return frozenset(s for s, count in entries.items() if count is None or count >= least)
 
 
 def for_gradients(parts: tuple[Part, ...], sliced: frozenset[str]) -> tuple[Accumulator, ...]:
@@ -141,8 +83,7 @@ def for_gradients(parts: tuple[Part, ...], sliced: frozenset[str]) -> tuple[Accu
 
     def accumulator(part: Part) -> Accumulator:
         if part.axes:
-            kind = Columns if part.disjoint and len(part.axes) == 1 and part.axes != (0,) else Scatter
-            return kind(part.slot, part.source, part.coordinates, part.axes, part.disjoint)
+            return Scatter(part.slot, part.source, part.coordinates, part.axes, part.disjoint)
         return (Stack if part.source in sliced else Sum)(part.slot, part.source)
 
     return tuple(map(accumulator, parts))

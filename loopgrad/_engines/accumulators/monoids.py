@@ -6,10 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.tensors import Values, dimension, prepend, shape_of
+from loopgrad._emitting.barriers import computed_once
 from loopgrad._engines.accumulators.basic import Accumulator, Audit, Extent
 from loopgrad._ir.slots import INDEX
 from loopgrad._ir.step import Step, cotangent_slot
-from loopgrad._lowering import pins
 from loopgrad._tracing.trace import View
 
 
@@ -20,7 +20,7 @@ class Monoid(Accumulator):
     # Whether they give it a whole state instead.
     of_states: bool = False
 
-    def of_segments(self) -> Accumulator:
+    def of_blocks(self) -> Accumulator:
         return dataclasses.replace(self, of_states=True)
 
     def has_chunk_axis(self, extent: Extent) -> bool:
@@ -162,7 +162,7 @@ class Extreme(Monoid):
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         results = outputs[self.slot]
         if extent.xla and results.dtype.is_floating and results.shape[:1] != [1]:
-            results = pins.computed_once(results)
+            results = computed_once(results)
         return super().add(state, outputs | {self.slot: results}, index, extent)
 
     def unit(self, shape: Any, dtype: tf.DType) -> list[tf.Tensor]:

@@ -5,25 +5,23 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.tensors import Values, at_least_single, shape_of, spec_of
+from loopgrad._base.tf_private import tf_settings
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.loops import repeated
 from loopgrad._engines.accumulators.basic import Sum
 from loopgrad._engines.accumulators.gradients import Scatter, gradients_from
 from loopgrad._engines.attention import steps
 from loopgrad._engines.attention.steps import GREATEST, OUTPUT, PAIRING, QUERY, TOTAL, VALUE, Scoring
-from loopgrad._engines.loop import Launch, Launcher, Loop, LoopEngine, Options, Summary, Workload
+from loopgrad._engines.loop import Built, Choices, Loop, LoopEngine, Options, Summary
 from loopgrad._engines.sweep.engine import Sweep
 from loopgrad._engines.sweep.op import SweepOp
 from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.program import Gradient
 from loopgrad._ir.slots import INDEX, LENGTH
 from loopgrad._ir.step import Step, cotangent_slot
-from loopgrad._planning.target import Target
 from loopgrad._runtime.bind import bind
 from loopgrad._runtime.operands import Operands, Results
-from loopgrad._runtime.plan import Plan
 from loopgrad._tracing.body import trace_step
 from loopgrad._tracing.captures import Captures
 
@@ -42,8 +40,7 @@ class OnlineSoftmax(LoopEngine):
     def inputs(self) -> frozenset[str]:
         return super().inputs | {LENGTH}
 
-    def workload(self, target: Target) -> Workload:
-        return Workload((), self.blocks, False, None)
+    most_steps = property(lambda self: self.blocks)
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         inputs, dtype = operands.values, self.step.specs[TOTAL].dtype
@@ -89,21 +86,20 @@ class AttentionOp(Loop):
         count, sizes = grid.count, (axis.size for axis in grid.axes)
         shape = " x ".join(str(size) if isinstance(size, int) else "?" for size in sizes)
         description = f"blocks of {shape} scores (examples, heads, queries, keys), each made again once"
-        op = cls(traced, Launcher(options), count if isinstance(count, int) else None, description)
+        op = cls(
+            traced, options, Choices(options.target), count if isinstance(count, int) else None, description
+        )
         return op, inputs if isinstance(count, int) else inputs | {LENGTH: count}
 
     @property
     def engine(self) -> OnlineSoftmax:
         return OnlineSoftmax(self.traced[0].step, self.blocks)
 
-    def first_plan(self, inputs: Values) -> Plan | None:
-        return self.launcher.plan(self.engine, Operands(inputs))
-
-    def summary(self, history: Sequence[Launch]) -> Summary:
+    def summary(self, history: Sequence[Built]) -> Summary:
         return Summary(self.description, self.blocks, self.blocks)
 
     def __call__(self, inputs: Values) -> Results:
-        results = self.launcher.kernel(self.engine, Operands(inputs))(Operands(inputs))
+        results = self.kernel(self.engine, Operands(inputs))(Operands(inputs))
         kept = OUTPUT, TOTAL, GREATEST
         return bind(inputs, results, (OUTPUT, TOTAL), self.backward, kept=kept, gradient=Gradient.TRUSTED)
 
@@ -119,8 +115,10 @@ class AttentionOp(Loop):
             cotangent_slot(traced.step, PAIRING): tf.ones([], total.dtype),
         }
         sweep = Sweep(traced.step, None, (Sum(PAIRING),), frozenset(), self.blocks, None)
-        with tf_private.without_op_callbacks():
-            pulled = SweepOp((traced,), self.launcher, sweep, None).pulled(frozenset([PAIRING]), wanted)
+        with tf_settings.without_op_callbacks():
+            pulled = SweepOp((traced,), self.options, self.choices, sweep, None, history=self.history).pulled(
+                frozenset([PAIRING]), wanted
+            )
         # A row of the query, the key or the value has a term only for each block that it is in.
         accumulators = tuple(
             dataclasses.replace(each, is_short=True)

@@ -10,11 +10,11 @@ import math
 
 import tensorflow as tf
 
+from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Values, at_least_single, dimension
 from loopgrad._engines.attention.blocks import Band, Block, Grid
 from loopgrad._engines.attention.dropout import Dropout
 from loopgrad._ir.slots import INDEX
-from loopgrad._lowering.shifts import SHIFT_NAME
 
 QUERY, KEY, VALUE, BIAS, SCALE, SEED = "query", "key", "value", "bias", "scale", "seed"
 # For each query, over the keys so far. The output is divided by the total only at the end.
@@ -63,7 +63,7 @@ class Scoring:
         """The online softmax of Milakov and Gimelshein: earlier sums shrink when a greater logit is met."""
         block, logits, value = self._scored(values)
         old = {slot: tf.gather_nd(values[slot], block.queries) for slot in (GREATEST, TOTAL, OUTPUT)}
-        greatest = tf.maximum(old[GREATEST], tf.reduce_max(logits, -1, name=SHIFT_NAME))
+        greatest = tf.maximum(old[GREATEST], tf.reduce_max(logits, -1, name=Mark.SHIFT.value))
         weights, shrink = tf.exp(logits - greatest[..., None]), tf.exp(old[GREATEST] - greatest)
         new = {
             GREATEST: greatest,

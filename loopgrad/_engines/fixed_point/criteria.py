@@ -5,7 +5,7 @@ import dataclasses
 import tensorflow as tf
 
 from loopgrad._base.tensors import epsilon
-from loopgrad._planning.schedule import MOST_STEPS
+from loopgrad._schedules.schedule import MOST_STEPS
 
 # The outputs of both engines besides the solution.
 CONVERGED, RESIDUAL, COUNT = "converged", "residual", "count"

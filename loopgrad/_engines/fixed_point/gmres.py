@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from loopgrad._emitting.loops import repeated
 
-# Maps a vector, and hands on the verdict of its checks.
+# Maps a vector, and hands on the checks_passed of its checks.
 Map = Callable[[tf.Tensor, Any], tuple[tf.Tensor, Any]]
 
 
@@ -21,7 +21,7 @@ class Progress(NamedTuple):
     # How often A has been applied to a direction, and whether the last cycle gained next to nothing.
     count: tf.Tensor  # type: ignore[assignment]
     is_stalled: tf.Tensor
-    verdict: Any
+    checks_passed: Any
 
 
 class _Cycle(NamedTuple):
@@ -31,7 +31,7 @@ class _Cycle(NamedTuple):
     # The rotations that make the projected matrix triangular, and that triangle's inverse.
     rotations: tf.Tensor
     inverse: tf.Tensor
-    verdict: Any
+    checks_passed: Any
 
 
 def shapes(state: Any) -> Any:
@@ -54,13 +54,15 @@ def solved(
     """`linear` gives A v, and `affine` c + A u. `goal(u)` is the norm of the residual that will do."""
 
     def proceeds(old: Progress) -> tf.Tensor:
-        return tf.reduce_all([old.norm > goal(old.solution), old.count < most, ~old.is_stalled, *old.verdict])
+        return tf.reduce_all(
+            [old.norm > goal(old.solution), old.count < most, ~old.is_stalled, *old.checks_passed]
+        )
 
     def restart(old: Progress) -> tuple[Progress]:
         steps = tf.minimum(basis_size, most - old.count)
-        change, taken, verdict = _cycle(linear, old, goal(old.solution) / 2, basis_size, steps, epsilon)
+        change, taken, checks_passed = _cycle(linear, old, goal(old.solution) / 2, basis_size, steps, epsilon)
         solution = old.solution + change
-        mapped, verdict = affine(solution, verdict)
+        mapped, checks_passed = affine(solution, checks_passed)
         residual = mapped - solution
         size = norm(residual)
         # NaN is handed on, so that the error names it.
@@ -69,7 +71,7 @@ def solved(
         solution, residual, size = (
             tf.where(is_worse, kept, new) for kept, new in zip(old, (solution, residual, size))
         )
-        return (Progress(solution, residual, size, old.count + taken, is_stalled, verdict),)
+        return (Progress(solution, residual, size, old.count + taken, is_stalled, checks_passed),)
 
     return repeated(proceeds, restart, (start,), shapes((start,)))[0]
 
@@ -77,13 +79,13 @@ def solved(
 def _cycle(
     linear: Map, start: Progress, goal: tf.Tensor, most: int, steps: tf.Tensor, epsilon: float
 ) -> tuple[tf.Tensor, tf.Tensor, Any]:
-    """The best change to the solution within up to `steps` directions, their number, and the verdict."""
+    """The best change to the solution within up to `steps` directions, their number, and the checks_passed."""
     dtype, places = start.residual.dtype, tf.range(most + 1)
 
     def extend(old: _Cycle) -> tuple[_Cycle]:
         j, direction = old.size, tf.gather(old.basis, old.size)
         here, below = (tf.cast(tf.equal(places, place), dtype) for place in (j, j + 1))
-        mapped, verdict = linear(direction, old.verdict)
+        mapped, checks_passed = linear(direction, old.checks_passed)
         new, column = direction - mapped, tf.zeros([most + 1], dtype)
         # A long basis stays orthogonal only if this is done twice.
         for _ in range(1 + (most > 16)):
@@ -106,11 +108,13 @@ def _cycle(
         inverse = old.inverse + tf.where(is_free, tf.zeros_like(solving), solving)[:, None] * here
         basis = tf.tensor_scatter_nd_update(old.basis, [[j + 1]], tf.math.divide_no_nan(new, rest)[None])
         left = start.norm * tf.abs(sine * upper[0])
-        return (_Cycle(j + 1, ~(left > goal) | (rest <= noise), basis, rotations, inverse, verdict),)
+        return (_Cycle(j + 1, ~(left > goal) | (rest <= noise), basis, rotations, inverse, checks_passed),)
 
     basis = tf.pad((start.residual / start.norm)[None], [[0, most], [0, 0]])
     square = tf.eye(most + 1, dtype=dtype)
-    first = (_Cycle(tf.constant(0), tf.constant(False), basis, square, tf.zeros_like(square), start.verdict),)
+    first = (
+        _Cycle(tf.constant(0), tf.constant(False), basis, square, tf.zeros_like(square), start.checks_passed),
+    )
     (last,) = repeated(lambda old: (old.size < steps) & ~old.is_over, extend, first, shapes(first))
     weights = tf.linalg.matvec(last.inverse, last.rotations[:, 0]) * start.norm
-    return tf.linalg.matvec(last.basis, weights, transpose_a=True), last.size, last.verdict
+    return tf.linalg.matvec(last.basis, weights, transpose_a=True), last.size, last.checks_passed

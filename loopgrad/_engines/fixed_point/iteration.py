@@ -12,10 +12,9 @@ from loopgrad._emitting.frame import Effects
 from loopgrad._emitting.loops import repeated
 from loopgrad._engines.fixed_point import settling
 from loopgrad._engines.fixed_point.criteria import CONVERGED, COUNT, RESIDUAL, Criteria
-from loopgrad._engines.loop import LoopEngine, Workload
+from loopgrad._engines.loop import LoopEngine
 from loopgrad._ir import sizes
 from loopgrad._ir.step import Step
-from loopgrad._planning.target import Target
 from loopgrad._runtime import failures
 from loopgrad._runtime.operands import Operands, Results
 
@@ -54,7 +53,7 @@ class _Iterate(NamedTuple):
     # The last residual that was well above those before it, and how many such there have been.
     record: tf.Tensor
     records: tf.Tensor
-    verdict: Any
+    checks_passed: Any
 
 
 class _Round(NamedTuple):
@@ -77,8 +76,7 @@ def _is_repelled(iterate: _Iterate, first_residual: tf.Tensor) -> tf.Tensor:
 class Iteration(Solver):
     """Its first round lasts until the moves are small. Each later one is an eighth of the steps so far."""
 
-    def workload(self, target: Target) -> Workload:
-        return Workload((), None, False, None, stops=True, stored_bytes=7 * self.carry_bytes)
+    stored_bytes = property(lambda self: 7 * self.carry_bytes)
 
     def _advanced(self, old: _Iterate, new: Values, adds_up: tf.Tensor) -> _Iterate:
         """Note a step's results. Unless it `adds_up`, the path is that step's alone."""
@@ -106,7 +104,7 @@ class Iteration(Solver):
             functools.reduce(tf.logical_and, close),
             tf.where(is_record, residual, old.record),
             old.records + tf.cast(is_record, tf.int32),
-            old.verdict,
+            old.checks_passed,
         )
 
     def _judged(self, old: _Round, last: _Iterate, nudged: Values) -> _Round:
@@ -159,12 +157,12 @@ class Iteration(Solver):
 
         return tf.cond(tf.math.is_finite(residual), lambda: tf.constant(False), look)
 
-    def _first(self, carries: Values, verdict: Any) -> _Round:
+    def _first(self, carries: Values, checks_passed: Any) -> _Round:
         zero, no, nan = tf.zeros([], tf.float64), tf.constant(False), tf.constant(float("nan"), tf.float64)
         histories = {s: settling.History.empty(t) for s, t in carries.items() if is_inexact(t.dtype)}
         path, greatest = {s: history.pace for s, history in histories.items()}, dict.fromkeys(histories, zero)
         none = tf.constant(0)
-        iterate = _Iterate(none, carries, carries, path, greatest, zero, no, zero, none, verdict)
+        iterate = _Iterate(none, carries, carries, path, greatest, zero, no, zero, none, checks_passed)
         return _Round(none, iterate, histories, zero, nan, no, self.criteria.most_iterations(no))
 
     def _repeated(self, proceeds: Any, step: Any, state: Any) -> Any:
@@ -183,14 +181,16 @@ class Iteration(Solver):
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         inputs, step = operands.values, self.step
 
-        def run(carries: Values, verdict: Any, step: Step = step) -> tuple[Values, Effects]:
-            fresh = emitter.first_effects(self.steps, inputs, False)._replace(verdict=verdict)
+        def run(carries: Values, checks_passed: Any, step: Step = step) -> tuple[Values, Effects]:
+            fresh = emitter.first_effects(self.steps, inputs, False)._replace(checks_passed=checks_passed)
             outputs, effects = emitter.run(step, inputs | carries, fresh)
             return {slot: outputs[slot] for slot in self.carries}, effects
 
         def is_open(iterate: _Iterate, old: _Round) -> tf.Tensor:
             has_room = (iterate.count < old.most_iterations) & ~tf.math.is_nan(iterate.residual)
-            return tf.reduce_all([has_room, ~_is_repelled(iterate, old.first_residual), *iterate.verdict])
+            return tf.reduce_all(
+                [has_room, ~_is_repelled(iterate, old.first_residual), *iterate.checks_passed]
+            )
 
         def take_round(old: _Round) -> _Round:
             start, is_later = old.last.count, old.number > 0
@@ -200,27 +200,29 @@ class Iteration(Solver):
                 return is_open(now, old) & tf.where(is_later, is_due, ~now.is_close)
 
             def turn(now: _Iterate) -> _Iterate:
-                new, effects = run(now.carries, now.verdict)
+                new, effects = run(now.carries, now.checks_passed)
                 adds_up = is_later & (now.count > start)
-                return self._advanced(now._replace(verdict=effects.verdict), new, adds_up)
+                return self._advanced(now._replace(checks_passed=effects.checks_passed), new, adds_up)
 
             last = self._repeated(proceeds, turn, old.last)
             nudged = last.before | {s: settling.nudged(last.before[s], old.number) for s in old.histories}
             again = step if step.logs else step.without_effects()
-            return self._judged(old, last, run(nudged, last.verdict, again)[0])
+            return self._judged(old, last, run(nudged, last.checks_passed, again)[0])
 
         initial = {slot: inputs[slot] for slot in self.carries}
         end = self._repeated(
             lambda old: is_open(old.last, old) & ~old.is_settled,
             take_round,
-            self._first(initial, emitter.first_effects([], inputs, True).verdict),
+            self._first(initial, emitter.first_effects([], inputs, True).checks_passed),
         )
-        is_repelled, verdict = _is_repelled(end.last, end.first_residual), end.last.verdict
+        is_repelled, checks_passed = _is_repelled(end.last, end.first_residual), end.last.checks_passed
         carries = {slot: tf.where(is_repelled, initial[slot], t) for slot, t in end.last.carries.items()}
         settled = end.is_settled | is_repelled
         figures = {CONVERGED: settled, RESIDUAL: end.last.residual, COUNT: end.last.count}
-        outputs = failures.spoilt_unless(settled, carries) | figures
+        outputs = failures.nan_unless(settled, carries) | figures
         # The gradient reads what the stored ops give at the solution.
         return (
-            Results.of(outputs, run(carries, verdict)[1]) if step.logs else Results(outputs, verdict=verdict)
+            Results.of(outputs, run(carries, checks_passed)[1])
+            if step.logs
+            else Results(outputs, checks_passed=checks_passed)
         )

@@ -10,11 +10,9 @@ from loopgrad._emitting.emitter import Emitter
 from loopgrad._engines.fixed_point.criteria import CONVERGED, COUNT, RESIDUAL
 from loopgrad._engines.fixed_point.iteration import Solver
 from loopgrad._engines.fixed_point.system import System
-from loopgrad._engines.loop import Workload
-from loopgrad._ir import hoisting
-from loopgrad._planning.target import Target
 from loopgrad._runtime import failures
 from loopgrad._runtime.operands import Operands, Results
+from loopgrad._transforms import saving
 
 
 def constant_slot(slot: str) -> str:
@@ -71,16 +69,14 @@ class LinearSolve(Solver):
     def inputs(self) -> frozenset[str]:
         return super().inputs.difference(self.carries).union(self.solutions)
 
-    def workload(self, target: Target) -> Workload:
-        return Workload(
-            (), None, True, None, stops=True, stored_bytes=(self.basis_size + 6) * self.carry_bytes
-        )
+    is_backward = True
+    stored_bytes = property(lambda self: (self.basis_size + 6) * self.carry_bytes)
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         inputs, constants = operands.values, [constant_slot(slot) for slot in self.carries]
         vectors = _Vectors({slot: inputs[name] for slot, name in zip(self.carries, constants)})
         # What does not depend on the carries, such as all the forward ops, runs once.
-        fixed, moving = hoisting.split(self.step, {*self.carries, *constants})
+        fixed, moving = saving.hoisted(self.step, {*self.carries, *constants})
         effects = emitter.first_effects(self.steps, inputs, True)
         hoisted, after_fixed = emitter.run(fixed, inputs, effects)
         given = vectors.joined(vectors.like)
@@ -93,20 +89,23 @@ class LinearSolve(Solver):
         constant = given / scale
         unit = tf.ones_like(scale) if self.is_affine else scale
 
-        def mapped(added: tf.Tensor, vector: tf.Tensor, verdict: Any) -> tuple[tf.Tensor, Any]:
+        def mapped(added: tf.Tensor, vector: tf.Tensor, checks_passed: Any) -> tuple[tf.Tensor, Any]:
             values = vectors.split(vector * unit)
             values |= {constant_slot(slot): tensor for slot, tensor in vectors.split(added * unit).items()}
-            outputs, after = emitter.run(moving, inputs | hoisted | values, effects._replace(verdict=verdict))
-            return tf.ensure_shape(vectors.joined(outputs), constant.shape) / unit, after.verdict
+            outputs, after = emitter.run(
+                moving, inputs | hoisted | values, effects._replace(checks_passed=checks_passed)
+            )
+            return tf.ensure_shape(vectors.joined(outputs), constant.shape) / unit, after.checks_passed
 
         # The narrowest dtype that the step computes in sets the floor.
         dtype = max((t.dtype for t in vectors.like.values()), key=epsilon)
         sizes = vectors.magnitudes({slot: inputs[name] for slot, name in zip(self.carries, self.solutions)})
         system = System(mapped, constant, sizes, dtype, self.criteria, self.basis_size)
-        end = system.solved(after_fixed.verdict)
+        end = system.solved(after_fixed.checks_passed)
         converged = system.has_converged(end, scale, self.is_last)
-        outputs = failures.spoilt_unless(converged, vectors.split(end.solution * scale))
+        outputs = failures.nan_unless(converged, vectors.split(end.solution * scale))
         residual = tf.cast(end.error, tf.float64)
         return Results(
-            outputs | {CONVERGED: converged, RESIDUAL: residual, COUNT: end.count}, verdict=end.verdict
+            outputs | {CONVERGED: converged, RESIDUAL: residual, COUNT: end.count},
+            checks_passed=end.checks_passed,
         )

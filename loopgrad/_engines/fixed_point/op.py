@@ -9,21 +9,19 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.errors import ConvergenceError
 from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._base.tf_private import tf_settings, tf_tapes
 from loopgrad._engines.fixed_point.criteria import CONVERGED, COUNT, RESIDUAL
 from loopgrad._engines.fixed_point.iteration import Solver
 from loopgrad._engines.fixed_point.linear import LinearSolve, constant_slot
-from loopgrad._engines.loop import Launch, Launcher, Loop, Summary
-from loopgrad._ir import linearity, sizes
+from loopgrad._engines.loop import Built, Loop, Summary
+from loopgrad._ir import linearity
 from loopgrad._ir.step import cotangent_slot, gradient_slot
-from loopgrad._planning import choice
 from loopgrad._runtime import failures
 from loopgrad._runtime.apply import pulled_back
 from loopgrad._runtime.bind import bind
 from loopgrad._runtime.operands import Operands, Results
-from loopgrad._runtime.plan import Plan
 from loopgrad._tracing.derivatives import Given, pull_back
 from loopgrad._tracing.trace import View
 
@@ -49,11 +47,8 @@ class FixedPointOp(Loop):
     def engine(self) -> Solver:
         return self.solver
 
-    def first_plan(self, inputs: Values) -> Plan | None:
-        return self.launcher.plan(self.solver, Operands(inputs))
-
-    def summary(self, history: Sequence[Launch]) -> Summary:
-        engines = (launch.kernel.plan.engine for launch in history)
+    def summary(self, history: Sequence[Built]) -> Summary:
+        engines = (built.engine for built in history)
         size = next((engine.basis_size for engine in engines if isinstance(engine, LinearSolve)), None)
         solve = f"; its gradient solves a linear system by GMRES with up to {size} vectors" if size else ""
         most = self.solver.criteria.maximum_iterations
@@ -63,7 +58,7 @@ class FixedPointOp(Loop):
 
     def __call__(self, inputs: Values) -> Results:
         carries, step = self.solver.carries, self.solver.step
-        with tf_private.stop_recording(), tf_private.without_op_callbacks():
+        with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
             results = self._solved(inputs)
         solution = {slot: results.outputs[slot] for slot in carries}
         solution = failures.required(
@@ -80,20 +75,21 @@ class FixedPointOp(Loop):
 
     def _solved(self, inputs: Values) -> Results:
         operands, stronger = Operands(inputs), self.stronger
-        first = self.launcher.kernel(self.solver, operands)(operands)
+        first = self.kernel(self.solver, operands)(operands)
         if stronger is None:
             return first
 
-        def again() -> Values:
-            # It hardly ever runs, so it does not count for `explain`.
-            launcher = Launcher(self.launcher.options, self.launcher.history[:1], self.launcher.obstacle)
-            return launcher.kernel(stronger, operands)(operands).outputs
-
         is_settled = first.outputs[CONVERGED] | ~tf.math.is_finite(first.outputs[RESIDUAL])
-        return Results(tf.cond(is_settled, lambda: first.outputs, again))
+        return Results(
+            tf.cond(
+                is_settled,
+                lambda: first.outputs,
+                lambda: self.uncounted().kernel(stronger, operands)(operands).outputs,
+            )
+        )
 
     def _message(self, outputs: Values) -> list[str | tf.Tensor]:
-        name, count, residual = self.launcher.options.name, outputs[COUNT], outputs[RESIDUAL]
+        name, count, residual = self.options.name, outputs[COUNT], outputs[RESIDUAL]
         if isinstance(self.solver, LinearSolve):
             name, fix = f"The gradient of {name}", _GRADIENT_ADVICE
         else:
@@ -119,14 +115,14 @@ class FixedPointOp(Loop):
         }
         solved = adjoint(adjoint.complete(at_solution | constants)).outputs
         totals = {slot: solved[name] for slot, name in names.items()}
-        found = pulled_back(traced, at_solution, totals, wanted - carries, self.launcher.options.name)
+        found = pulled_back(traced, at_solution, totals, wanted - carries, self.options.name)
         # The system has a solution only if the loss does not depend on the first iterate. A graph would
         # leave the solve out unless some gradient came from it.
         checked = () if tf.executing_eagerly() else sorted(wanted & seeds)
         return found | {slot: 0 * totals[slot] for slot in checked}
 
     def _adjoint(self, seeds: list[str]) -> "FixedPointOp":
-        step, target = self.solver.step, self.launcher.options.target
+        step = self.solver.step
         pulled, _ = pull_back(self.traced[0], [Given(slot) for slot in seeds], seeds, zeros=seeds)
         names = tuple(cotangent_slot(step, slot) for slot in seeds)
 
@@ -138,12 +134,7 @@ class FixedPointOp(Loop):
             }
 
         traced, _ = pulled.derive("add constants", add_constants, orders=0)
-        specs = [step.specs[slot] for slot in seeds]
-        is_known = all(spec.shape.is_fully_defined() for spec in specs)
-        entries = (
-            sum(sizes.entries(spec) * (1 + spec.dtype.is_complex) for spec in specs) if is_known else None
-        )
-        small, large = choice.basis_sizes(entries, sum(map(sizes.size, specs)), target)
+        small, large = self.choices.basis_sizes or (1, 1)
         is_affine = linearity.is_linear(step, pulled.step)
         first, second = (
             LinearSolve(
@@ -151,4 +142,6 @@ class FixedPointOp(Loop):
             )
             for size in (small, large)
         )
-        return FixedPointOp((traced,), self.launcher, first, second if large > small else None)
+        return dataclasses.replace(
+            self, traced=(traced,), solver=first, stronger=second if large > small else None
+        )

@@ -43,7 +43,7 @@ class Round(NamedTuple):
     is_negligible: tf.Tensor
     is_stalled: tf.Tensor
     count: tf.Tensor  # type: ignore[assignment]
-    verdict: Any
+    checks_passed: Any
 
 
 def _size_weights(sizes: tf.Tensor, solution: tf.Tensor) -> tf.Tensor:
@@ -55,7 +55,7 @@ def _size_weights(sizes: tf.Tensor, solution: tf.Tensor) -> tf.Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class System:
-    # `mapped(c, u, verdict)` gives c + A u, and hands on the verdict of its checks.
+    # `mapped(c, u, checks_passed)` gives c + A u, and hands on the checks_passed of its checks.
     mapped: Callable[[tf.Tensor, tf.Tensor, Any], tuple[tf.Tensor, Any]]
     constant: tf.Tensor
     # The magnitudes of the entries of z.
@@ -75,7 +75,7 @@ class System:
         floor = tf.minimum(4 * rounding * gmres.norm(solution), 3 * math.sqrt(rounding) * size)
         return tf.maximum(self._tolerance * size, floor)
 
-    def _scales(self, solution: tf.Tensor, residual: tf.Tensor, verdict: Any) -> tf.Tensor:
+    def _scales(self, solution: tf.Tensor, residual: tf.Tensor, checks_passed: Any) -> tf.Tensor:
         """Measure what each entry of u is made of: its constant, and what the other entries hand to it.
 
         With the signs s, A(su) - sAu leaves out what an entry hands to itself. That part would hide the error
@@ -85,7 +85,7 @@ class System:
 
         def probe(number: tf.Tensor, most: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             signs = tf.where(settling.scattered(solution, number), zeros + 1, zeros - 1)
-            mapped, _ = self.mapped(zeros, signs * solution, verdict)
+            mapped, _ = self.mapped(zeros, signs * solution, checks_passed)
             return number + 1, tf.maximum(most, tf.abs(mapped - signs * handed))
 
         start = tf.constant(1), zeros
@@ -97,9 +97,9 @@ class System:
         weights, size = old.weights, gmres.norm(old.weights * self.constant)
 
         def weighted(constant: tf.Tensor) -> gmres.Map:
-            def apply(vector: tf.Tensor, verdict: Any) -> tuple[tf.Tensor, Any]:
-                mapped, verdict = self.mapped(constant, vector / weights, verdict)
-                return mapped * weights, verdict
+            def apply(vector: tf.Tensor, checks_passed: Any) -> tuple[tf.Tensor, Any]:
+                mapped, checks_passed = self.mapped(constant, vector / weights, checks_passed)
+                return mapped * weights, checks_passed
 
             return apply
 
@@ -113,7 +113,7 @@ class System:
                 gmres.norm(residual),
                 old.count,
                 tf.constant(False),
-                old.verdict,
+                old.checks_passed,
             ),
             lambda solution: self._goal(size, solution),
             self.basis_size,
@@ -122,7 +122,7 @@ class System:
         )
         solution, residual = end.solution / weights, end.residual / weights
         has_ended = (end.norm <= self._goal(size, end.solution)) & tf.math.is_finite(end.norm)
-        scales = self._scales(solution, residual, end.verdict)
+        scales = self._scales(solution, residual, end.checks_passed)
         by_size, top = _size_weights(self.sizes, solution), tf.reduce_max(scales)
         goal = self._goal(gmres.norm(by_size * self.constant), by_size * solution)
         is_solved = has_ended & (gmres.norm(by_size * residual) <= _SLACK * goal)
@@ -148,19 +148,21 @@ class System:
             tf.where(keeps_old, old.is_negligible, is_negligible),
             end.is_stalled,
             end.count,
-            end.verdict,
+            end.checks_passed,
         )
 
-    def solved(self, verdict: Any) -> Round:
+    def solved(self, checks_passed: Any) -> Round:
         def proceeds(old: Round) -> tf.Tensor:
             has_rounds = (old.solved < _MOST_ROUNDS) & (old.number - old.solved < _MOST_FAILURES)
             has_room = has_rounds & (old.count < self.criteria.most_iterations(old.solved > 0))
-            return tf.reduce_all([has_room, ~old.is_accurate, ~tf.math.is_nan(old.error), *old.verdict])
+            return tf.reduce_all([has_room, ~old.is_accurate, ~tf.math.is_nan(old.error), *old.checks_passed])
 
         zero, no, constant = tf.constant(0), tf.constant(False), self.constant
         error, ones = tf.ones([], constant.dtype), tf.ones_like(constant)
         start = (
-            Round(zero, zero, tf.zeros_like(constant), constant, ones, error, no, no, no, zero, verdict),
+            Round(
+                zero, zero, tf.zeros_like(constant), constant, ones, error, no, no, no, zero, checks_passed
+            ),
         )
         return repeated(proceeds, lambda old: (self._improved(old),), start, gmres.shapes(start))[0]
 

@@ -1,7 +1,7 @@
 """The engines for dependent steps. One stores some carries, and the other recomputes the rest from them."""
 
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import tensorflow as tf
 
@@ -10,18 +10,18 @@ from loopgrad._emitting.emitter import Emitter
 from loopgrad._engines.accumulation import Accumulation
 from loopgrad._engines.accumulators.basic import Accumulator, Extent
 from loopgrad._engines.accumulators.gradients import gradients_from
-from loopgrad._engines.loop import LoopEngine, Workload
+from loopgrad._engines.loop import LoopEngine
 from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor, GraphExecutor, State
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.slicing import result_shapes
 from loopgrad._ir import sizes
 from loopgrad._ir.slots import CONDITION, FIRST, LENGTH
 from loopgrad._ir.step import Step, cotangent_slot
-from loopgrad._lowering.mode import Mode
-from loopgrad._planning.schedule import Schedule
-from loopgrad._planning.tapered import Tapered
-from loopgrad._planning.target import Target
 from loopgrad._runtime.operands import Operands, Results
+from loopgrad._schedules.blocked import Blocked
+from loopgrad._schedules.schedule import Schedule
+from loopgrad._schedules.segments import KeepAll
+from loopgrad._xla.mode import Mode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,25 +29,52 @@ class _Pass(LoopEngine):
     recurrence: Recurrence
     schedule: Schedule
 
-    def _workload(self, accumulators: tuple[Accumulator, ...], is_backward: bool, target: Target) -> Workload:
+    most_steps = property(lambda self: self.recurrence.length)
+    per_step = property(lambda self: self.recurrence.per_step)
+    may_print = property(lambda self: self.recurrence.block is not None and not self.is_backward)
+
+    @property
+    def obstacle(self) -> str | None:
+        recurrence = self.recurrence
+        is_open = recurrence.inverse and recurrence.length is None and not recurrence.sliced
+        if self.schedule.offload:
+            return "it offloads, and cannot run in compiled blocks"
+        if self.schedule.stored is None:
+            return "XLA needs a bound on the checkpoints"
+        if recurrence.stacks and (is_open or (recurrence.stops and not recurrence.block)):
+            return "XLA needs the length of what is stacked"
+        return "a carry's shape may change" if recurrence.changes_shape else None
+
+    @property
+    def stored_bytes(self) -> int:
         recurrence, schedule = self.recurrence, self.schedule
-        obstacle = "a carry's shape may change" if recurrence.changes_shape else None
-        if recurrence.stops and recurrence.stacks and not recurrence.segment:
-            obstacle = "XLA needs the length of what is stacked"
-        if recurrence.inverse and recurrence.length is None and recurrence.stacks and not recurrence.sliced:
-            obstacle = "XLA needs the length of what is stacked"
-        if schedule.stored is None:
-            obstacle = "XLA needs a bound on the checkpoints"
-        if schedule.offload:
-            obstacle = "it offloads, and cannot run in compiled segments"
         # Besides the checkpoints there are the carry being advanced and its cotangent, and any two trails.
         stored = ((schedule.stored or 0) + 2 + 2 * bool(recurrence.inverse)) * recurrence.carry_bytes
         unread = sum(sizes.size(recurrence.step.specs[slot]) for slot in recurrence.unread(self.steps[0]))
-        products = recurrence.product_bytes(target) if schedule.with_products else 0
-        stored += schedule.segment * (products - unread * (schedule.period == schedule.segment))
-        may_print = recurrence.segment is not None and not is_backward
-        return Workload(
-            accumulators, recurrence.length, is_backward, obstacle, recurrence.stops, stored, may_print
+        products = sum(map(sizes.size, recurrence.saved_specs.values())) * schedule.with_products
+        return stored + schedule.segment * (products - unread * (schedule.period == schedule.segment))
+
+    def carried_specs(self, inputs: Values) -> Values:
+        """Give the specs with which carries enter a block. Less may be known of them than at the loop's start."""
+        return {
+            s: spec
+            for s, spec in self.recurrence.carry_specs.items()
+            if s in inputs or s in self.recurrence.carries
+        }
+
+    def _extent(self, rows: Count, emitter: Emitter, grows: bool = False) -> Extent:
+        recurrence = self.recurrence
+        is_paired = emitter.xla and (self.is_backward or not recurrence.stops)
+        is_even = self.schedule.is_even(None if recurrence.stops else recurrence.length)
+        return Extent(
+            rows,
+            rows,
+            None,
+            emitter.xla,
+            grows,
+            None,
+            recurrence.paired_sizes if is_paired else None,
+            is_even,
         )
 
 
@@ -66,8 +93,10 @@ class ForwardPass(_Pass):
         starts = (each.first for each in self.recurrence.sums)
         return super().inputs | {LENGTH, FIRST, CONDITION, *self.recurrence.carries, *starts}
 
-    def workload(self, target: Target) -> Workload:
-        return self._workload(self.recurrence.accumulators, False, target)
+    gatherers = property(lambda self: self.recurrence.accumulators)
+
+    def for_block(self, rows: int) -> "ForwardPass":
+        return ForwardPass(self.recurrence.for_block(rows), KeepAll(1), checkpointed=False)
 
     def first_state(self, state: State) -> State:
         return state
@@ -83,24 +112,12 @@ class ForwardPass(_Pass):
         effects = emitter.first_effects(self.steps, inputs, checked=step.order == 0 or step.has_own_checks)
         shapes = result_shapes(step, recurrence.accumulators, inputs, recurrence.slices, None, emitter)
         invariants = {slot: step.specs[slot].shape for slot in (*recurrence.carries, *step.writes)}
-        rows, grows = recurrence.segment or length, recurrence.stops and not recurrence.segment
-        extent = Extent(
-            rows,
-            rows,
-            emitter.target,
-            xla=emitter.xla,
-            grows=grows,
-            in_flight=emitter.steps_in_flight(self.steps),
-            pinned_bytes=recurrence.pinned_bytes(emitter.target)
-            if emitter.xla and not recurrence.stops
-            else None,
-            is_even=self.schedule.is_even(None if recurrence.stops else recurrence.length),
-        )
+        rows, grows = recurrence.block or length, recurrence.stops and not recurrence.block
+        extent = self._extent(rows, emitter, grows)
         accumulation = Accumulation(
-            recurrence.accumulators, step.result_specs, shapes, inputs, extent, invariants
+            recurrence.accumulators, step.result_specs, shapes, inputs, extent, emitter, invariants
         )
-        executor = self.executor_type(recurrence, self.schedule, length, accumulation, emitter)
-
+        executor = self.executor_type(recurrence, self.schedule, length, accumulation)
         carries = {slot: inputs[slot] for slot in recurrence.carries + (CONDITION,) * recurrence.stops}
         state, kept = self.first_state(State(tf.constant(0), carries, effects, accumulation.start)), {}
         if recurrence.length != 0 and self.checkpointed:
@@ -119,7 +136,7 @@ class ForwardPass(_Pass):
 class BackwardPass(_Pass):
     """Its outputs are gradients, under the slots of the inputs that they belong to.
 
-    A segment starts from its inputs. Its checkpoints, if it is given any, are only room to work in.
+    A block starts from its inputs. Its checkpoints, if it is given any, are only room to work in.
     """
 
     # The step's vector-Jacobian product, and the outputs whose cotangents it takes.
@@ -138,11 +155,19 @@ class BackwardPass(_Pass):
     def inputs(self) -> frozenset[str]:
         cotangents = (cotangent_slot(self.recurrence.step, slot) for slot in self.seeds)
         sources = (accumulator.source for accumulator in self.accumulators)
-        first = self.recurrence.checkpoint_specs if self.recurrence.segment else ()
+        first = self.recurrence.checkpoint_specs if self.recurrence.block else ()
         return super().inputs | {LENGTH, FIRST, *self.recurrence.unstored, *cotangents, *sources, *first}
 
-    def workload(self, target: Target) -> Workload:
-        return self._workload(self.accumulators, True, target)
+    is_backward = True
+    gatherers = property(lambda self: self.accumulators)
+
+    def for_block(self, rows: int) -> "BackwardPass":
+        """Make the engine that starts from one checkpoint, and hands on the cotangents of all the carries."""
+        recurrence, inner = self.recurrence.for_block(rows), cast(Blocked, self.schedule).inner
+        initial = self.seeds.intersection(recurrence.carries)
+        return BackwardPass(
+            recurrence, inner, self.pulled.trimmed(()), self.seeds, self.accumulators, initial
+        )
 
     def first_adjoint(self, adjoint: Adjoint, operands: Operands) -> Adjoint:
         return adjoint
@@ -173,31 +198,20 @@ class BackwardPass(_Pass):
         }
         invariants |= {name: step.specs[slot].shape for name, slot in carried.items()}
         shapes = result_shapes(self.pulled, self.accumulators, inputs, recurrence.slices, None, emitter)
-        rows = recurrence.segment or self.rows(inputs, length)
-        extent = Extent(
-            rows,
-            rows,
-            emitter.target,
-            xla=emitter.xla,
-            in_flight=emitter.steps_in_flight(self.steps),
-            pinned_bytes=recurrence.pinned_bytes(emitter.target) if emitter.xla else None,
-            is_even=self.schedule.is_even(None if recurrence.stops else recurrence.length),
-        )
-        accumulation = Accumulation(self.accumulators, {}, shapes, inputs, extent, invariants)
+        extent = self._extent(recurrence.block or self.rows(inputs, length), emitter)
+        accumulation = Accumulation(self.accumulators, {}, shapes, inputs, extent, emitter, invariants)
         with_cotangents = dataclasses.replace(recurrence, sliced=recurrence.per_step)
-        executor = self.executor_type(
-            self.pulled, with_cotangents, self.schedule, length, accumulation, emitter
-        )
-
-        verdict = emitter.first_effects([], inputs, checked=self.pulled.has_own_checks).verdict
+        executor = self.executor_type(self.pulled, with_cotangents, self.schedule, length, accumulation)
+        checks_passed = emitter.first_effects([], inputs, checked=self.pulled.has_own_checks).checks_passed
         adjoint = self.first_adjoint(
-            Adjoint(accumulation.start, {name: inputs[name] for name in carried}, verdict), operands
+            Adjoint(accumulation.start, {name: inputs[name] for name in carried}, checks_passed), operands
         )
-        if recurrence.segment:
+        if recurrence.block:
             saved = executor.store.save(executor.store.reserve(operands.values), 0, operands.values)
             executor.workspace = operands.checkpoints if emitter.xla else {}
         else:
             saved = executor.store.adopt(operands.checkpoints)
+            saved = saved | executor.segment_store.reserve({}) if recurrence.pool else saved
         adjoint, saved = self.schedule.backward(executor, adjoint, saved, operands.layout, length)
         gradients = gradients_from(self.accumulators, accumulation.finish(adjoint.totals))
         gradients |= recurrence.without_lists(
@@ -205,14 +219,9 @@ class BackwardPass(_Pass):
         )
         gradients = self.finished(gradients, adjoint, operands, length)
         # XLA cannot write to an argument. As results, the checkpoints can at least take the arguments' place.
-        checkpoints = operands.checkpoints if recurrence.segment else {}
+        checkpoints = operands.checkpoints if recurrence.block else {}
         if executor.workspace:
             checkpoints = executor.segment_store.export(saved)
         elif emitter.mode == Mode.COMPILED and self.schedule.overwrites:
             checkpoints = executor.store.export(saved)
-            if isinstance(self.schedule, Tapered):  # A pool that had to grow is a copy.
-                checkpoints = {
-                    slot: checkpoints[slot] if checkpoints[slot].shape == given.shape else given
-                    for slot, given in operands.checkpoints.items()
-                }
-        return Results(gradients, checkpoints=checkpoints, verdict=adjoint.verdict)
+        return Results(gradients, checkpoints=checkpoints, checks_passed=adjoint.checks_passed)

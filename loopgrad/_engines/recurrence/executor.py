@@ -8,19 +8,16 @@ import tensorflow as tf
 
 from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import NO_VALUES, Count, Values, nonempty
-from loopgrad._emitting.emitter import Emitter
+from loopgrad._emitting.barriers import computed_together
 from loopgrad._emitting.frame import Effects
 from loopgrad._emitting.pairs import Turn, has_steps
 from loopgrad._engines.accumulation import Accumulation, Totals
-from loopgrad._engines.recurrence.pools import PoolStore
 from loopgrad._engines.recurrence.recurrence import Recurrence
-from loopgrad._engines.recurrence.stores import BufferStore, OffloadStore, store_for
 from loopgrad._engines.slicing import step_inputs
+from loopgrad._engines.stores import ListStore, OffloadStore, Store
 from loopgrad._ir.slots import CONDITION, FIRST, INDEX, cursor_slot
 from loopgrad._ir.step import Step, cotangent_slot, gradient_slot
-from loopgrad._lowering.pins import computed_together
-from loopgrad._planning.schedule import Checkpoints, Schedule
-from loopgrad._planning.tapered import Tapered
+from loopgrad._schedules.schedule import Checkpoints, Schedule
 
 
 class State(NamedTuple):
@@ -42,8 +39,8 @@ class Adjoint(NamedTuple):
     totals: Totals
     cotangents: Values
     # That of the gradient's own checks.
-    verdict: tuple[tf.Tensor, ...]
-    # Between segments, the room that they work in.
+    checks_passed: tuple[tf.Tensor, ...]
+    # Between blocks, the room that they work in.
     workspace: Values = NO_VALUES
     # With an inverse, what is left of the trail, and the greatest errors and sizes at the anchors.
     trail: Values = NO_VALUES
@@ -56,41 +53,35 @@ class GraphExecutor:
     where, minimum, range, take = map(staticmethod, (tf.where, tf.minimum, tf.range, tf.gather))
 
     def __init__(
-        self,
-        recurrence: Recurrence,
-        schedule: Schedule,
-        length: Count,
-        accumulation: Accumulation,
-        emitter: Emitter,
+        self, recurrence: Recurrence, schedule: Schedule, length: Count, accumulation: Accumulation
     ) -> None:
-        self.recurrence, self.length, self.accumulation, self.emitter = (
-            recurrence,
-            length,
-            accumulation,
-            emitter,
+        self.recurrence, self.length, self.accumulation = recurrence, length, accumulation
+        self.emitter, self._outer_inputs, specs = (
+            accumulation.emitter,
+            accumulation.inputs,
+            recurrence.checkpoint_specs,
         )
-        self.store = store_for(recurrence.checkpoint_specs, schedule.snapshots, emitter)
-        if recurrence.inverse:  # In one form, so that a graph can stand in for either compiled pass.
-            self.store = BufferStore(
-                self.store.specs if schedule.snapshots else FrozenDict(), schedule.snapshots
-            )
-        if isinstance(schedule, Tapered):
-            pools = recurrence.pools(schedule, emitter.target)
-            self.store = PoolStore(self.store.specs, schedule.snapshots, pools, emitter.xla)
+        self.store: Store
         if schedule.offload:
-            count = length if schedule.in_segments else (length - 1) // schedule.period + 1
-            self.store = OffloadStore(
-                self.store.specs, None, schedule.offload, 0 if recurrence.stops else count
+            count = length if schedule.in_blocks else (length - 1) // schedule.period + 1
+            self.store = OffloadStore(specs, None, schedule.offload, 0 if recurrence.stops else count)
+        else:
+            # Anchors have one form, so that a graph can stand in for either compiled pass.
+            is_dense = self.emitter.xla or bool(recurrence.inverse)
+            self.store = ListStore(
+                FrozenDict() if schedule.snapshots == 0 else specs,
+                schedule.snapshots,
+                is_dense,
+                recurrence.pool,
             )
-        self._outer_inputs = accumulation.inputs
 
     @property
     def inputs(self) -> Values:
         return self.accumulation.inputs
 
     def loop(self, condition: Any, body: Any, variables: Any, of_steps: bool = False) -> Any:
-        # A segment is called with other slices each time, and has to be compiled only once.
-        if self.recurrence.segment and self.emitter.xla and self.inputs is self._outer_inputs:
+        # A block is called with other slices each time, and has to be compiled only once.
+        if self.recurrence.block and self.emitter.xla and self.inputs is self._outer_inputs:
             return self.accumulation.loop_over_varying_inputs(condition, body, variables)
         return self.accumulation.loop(condition, body, variables, of_steps)
 
@@ -141,12 +132,12 @@ class GraphExecutor:
 
     def _index(self, state: State) -> tf.Tensor:
         """That of the step's slice."""
-        is_reversed = self.recurrence.reverse and not self.recurrence.segment
+        is_reversed = self.recurrence.reverse and not self.recurrence.block
         return self.length - 1 - state.position if is_reversed else state.position
 
     def _arguments(self, step: Step, state: State) -> Values:
         values = step_inputs(self.inputs, self.recurrence.slices & step.inputs, self._index(state))
-        if self.recurrence.segment:
+        if self.recurrence.block:
             values[INDEX] = self.inputs[FIRST] + (
                 -state.position if self.recurrence.reverse else state.position
             )
@@ -204,13 +195,12 @@ class BackwardGraphExecutor(GraphExecutor):
 
     def __init__(self, pulled: Step, recurrence: Recurrence, schedule: Schedule, *rest: Any) -> None:
         super().__init__(recurrence, schedule, *rest)
-        plan = recurrence.segment_plan(pulled, schedule, self.emitter.xla, self.emitter.target)
+        plan = recurrence.segment_plan(pulled, schedule, self.emitter.xla)
         self.recording, self.pulled, self.products = plan.recording, plan.pulled, plan.products
-        self.segment_store = store_for(plan.specs, schedule.segment + plan.saves_ahead, self.emitter)
-        if isinstance(self.store, PoolStore) and isinstance(schedule, Tapered):
-            self.store, self.segment_store = self.store.for_segments(
-                plan.specs, schedule, self.emitter.target
-            )
+        size = schedule.segment + plan.saves_ahead
+        self.segment_store = ListStore(
+            FrozenDict(plan.specs), size, self.emitter.xla, recurrence.pool, is_segment=True
+        )
         self._saves_ahead = plan.saves_ahead
         # Room for a segment that the caller lends.
         self.workspace: Values = {}
@@ -265,7 +255,7 @@ class BackwardGraphExecutor(GraphExecutor):
 
         if not self._saves_ahead:
             return self._steps(start + count, step, state, saved)[1]
-        state = self._read_whole(state) if isinstance(self.store, PoolStore) else state
+        state = self._read_whole(state) if self.recurrence.pool else state
         return self._steps(
             start + count,
             step,
@@ -275,7 +265,7 @@ class BackwardGraphExecutor(GraphExecutor):
         )[1]
 
     def _read_whole(self, state: State) -> State:
-        """Each of its carries waits for all. XLA would copy a pool that is written while it is read."""
+        """Make each carry wait for all. XLA would copy a pool that is written while it is read."""
         floats = {slot: tensor for slot, tensor in state.carries.items() if tensor.dtype.is_floating}
         return state._replace(
             carries=state.carries | dict(zip(floats, computed_together([*floats.values()])))
@@ -306,16 +296,19 @@ class BackwardGraphExecutor(GraphExecutor):
 
     def reverse_step_and_outputs(self, adjoint: Adjoint, state: State) -> tuple[Adjoint, Values]:
         step, values = self.recurrence.step, self._arguments(self.pulled, state)
-        effects = state.effects._replace(verdict=adjoint.verdict)
-        outputs, effects = self.emitter.run(self.pulled, values | adjoint.cotangents, effects)
+        effects = state.effects._replace(checks_passed=adjoint.checks_passed)
+        totals, effects, outputs = self.accumulation.run(
+            self.pulled, values | adjoint.cotangents, effects, adjoint.totals, self._index(state)
+        )
         earlier = {}
         for slot in self.recurrence.carries:
             if (name := cotangent_slot(step, slot)) in adjoint.cotangents:
                 gradient = outputs.get(gradient_slot(step, slot))
                 like = values.get(slot, adjoint.cotangents[name])
                 earlier[name] = tf.zeros_like(like) if gradient is None else gradient
-        totals = self.accumulation.add(adjoint.totals, outputs, self._index(state))
-        return adjoint._replace(totals=totals, cotangents=earlier, verdict=effects.verdict), outputs
+        return adjoint._replace(
+            totals=totals, cotangents=earlier, checks_passed=effects.checks_passed
+        ), outputs
 
 
 def _broadcastable(old: tf.Tensor) -> tf.Tensor:

@@ -7,13 +7,13 @@ import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradValueError
 from loopgrad._base.tensors import Count, Values, is_inexact
+from loopgrad._emitting.barriers import computed_once
 from loopgrad._engines.recurrence import drift
 from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
 from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor, GraphExecutor, State
 from loopgrad._engines.recurrence.recurrence import Inverse
 from loopgrad._ir import ops
 from loopgrad._ir.step import Step, gradient_slot
-from loopgrad._lowering.pins import computed_once
 from loopgrad._runtime import failures
 from loopgrad._runtime.operands import Operands, Results
 
@@ -68,7 +68,7 @@ class _InvertingExecutor(BackwardGraphExecutor):
         assert self.recurrence.inverse
         inverse, earlier = self.recurrence.inverse.step, state._replace(position=state.position - 1)
         given = state.carries
-        if self.accumulation.extent.pinned_bytes is not None:
+        if self.accumulation.extent.paired_sizes is not None:
             # In a pair XLA would share parts of this step with the next gradient, and hold them meanwhile.
             given = {s: tf.where(state.position < 0, tf.zeros_like(t), t) for s, t in given.items()}
         outputs, _ = self.emitter.run(inverse, self._arguments(inverse, earlier) | given, state.effects)
@@ -137,12 +137,12 @@ class InvertingPass(BackwardPass):
         """The inexact leaves if the inverse treats each of their positions by itself, and otherwise none."""
         step = self._inverse.step
         specs = {s: spec for s, spec in self.recurrence.checkpoint_specs.items() if is_inexact(spec.dtype)}
-        carried = {name for name, slot in zip(step.program.inputs, step.program.labels) if slot in specs}
-        for node in step.program.nodes:
-            if not (carried.isdisjoint(node.inputs) or ops.has(node, ops.MEASURES)):
-                if not (ops.has(node, ops.ELEMENTWISE) or node.type == "IdentityN"):
-                    return []
-                carried.update(node.outputs)
+        carried = step.program.after(step.program.named(specs), ops.MEASURES)
+        users = (node for node in step.program.nodes if not carried.isdisjoint(node.inputs))
+        if not all(
+            ops.has(node, ops.ELEMENTWISE | ops.MEASURES) or node.type == "IdentityN" for node in users
+        ):
+            return []
         shapes = [spec.shape for spec in specs.values()]
         return list(specs) if all(s.is_fully_defined() and s == shapes[0] for s in shapes) else []
 
@@ -191,7 +191,7 @@ class InvertingPass(BackwardPass):
             )
         found[_EFFECT] = functools.reduce(tf.maximum, effects)
         holds = tf.reduce_all([found[name] <= most for name, most in self._tolerances.items()])
-        return failures.spoilt_unless(holds, gradients) | found
+        return failures.nan_unless(holds, gradients) | found
 
     @property
     def _tolerances(self) -> dict[str, float]:

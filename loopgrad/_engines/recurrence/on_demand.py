@@ -10,22 +10,22 @@ import dataclasses
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base import context
+from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Values
-from loopgrad._ir.slots import ADMITTED
-from loopgrad._lowering.mode import Mode
+from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes
+from loopgrad._ir.slots import USE_XLA
 from loopgrad._runtime.bind import Backward
 from loopgrad._runtime.kernel import Kernel, kernel_for
 from loopgrad._runtime.operands import Operands, Results
-from loopgrad._tracing.body import in_body
-from loopgrad._tracing.reader import KERNEL_PREFIX
+from loopgrad._xla.mode import Mode
 
 
 def run_forward(kernel: Kernel, inputs: Values, backward: Backward) -> tuple[Results, Backward]:
     """Call the kernel of a forward pass, and give the backward function that goes with its results."""
     like = kernel.function.structured_outputs
     is_plain_call = (
-        kernel.mode == Mode.COMPILED and ADMITTED not in inputs and not kernel.plan.engine.steps[0].order
+        kernel.mode == Mode.COMPILED and USE_XLA not in inputs and not kernel.plan.engine.steps[0].order
     )
     lean = _without_checkpoints(kernel) if is_plain_call and like.checkpoints and _is_unwatched() else None
     results = (lean or kernel)(Operands(inputs))
@@ -36,10 +36,10 @@ def run_forward(kernel: Kernel, inputs: Values, backward: Backward) -> tuple[Res
         call = call.inputs[0].op
 
     def storing(inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
-        tf_private.redirect(call, kernel.function)
+        tf_graphs.redirect(call, kernel.function)
         # An export may hold the function as it was first made.
-        found = kernel(Operands(inputs)) if tf_private.is_exporting() else kept
-        with tf_private.stop_recording():
+        found = kernel(Operands(inputs)) if tf_settings.is_exporting() else kept
+        with tf_tapes.stop_recording():
             checkpoints, layout = tf.nest.map_structure(
                 lambda tensor, other: tf.ensure_shape(tensor, other.shape),
                 (found.checkpoints, found.layout),
@@ -51,9 +51,9 @@ def run_forward(kernel: Kernel, inputs: Values, backward: Backward) -> tuple[Res
 
 
 def _is_unwatched() -> bool:
-    is_nested = in_body.get() or tf_private.in_control_flow()
-    is_used_again = is_nested or tf_private.is_exporting() or tf_private.is_vectorizing()
-    return tf.inside_function() and not (is_used_again or tf_private.tape_is_active())
+    is_nested = context.now().in_body or tf_graphs.in_control_flow()
+    is_used_again = is_nested or tf_settings.is_exporting() or tf_settings.is_vectorizing()
+    return tf.inside_function() and not (is_used_again or tf_tapes.tape_is_active())
 
 
 def _without_checkpoints(kernel: Kernel) -> Kernel | None:
@@ -73,7 +73,7 @@ def _without_checkpoints(kernel: Kernel) -> Kernel | None:
         )
         return plain.function(*arguments)._replace(checkpoints=checkpoints, layout=layout)
 
-    function.__name__ = f"{KERNEL_PREFIX}without_checkpoints"
+    function.__name__ = f"{Mark.KERNEL.value}without_checkpoints"
     lean = copy.copy(kernel)
     with tf.init_scope():
         lean.function = tf.function(function, autograph=False, jit_compile=True).get_concrete_function(

@@ -2,43 +2,43 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.tensors import Values, after, check
+from loopgrad._base.tf_private import tf_settings, tf_tapes
 from loopgrad._engines.accumulators.basic import RunningSum
 from loopgrad._engines.accumulators.gradients import for_gradients, worth_patching
-from loopgrad._engines.loop import Launch, Loop, Summary
-from loopgrad._engines.recurrence import offloading, on_demand, segment_calls
+from loopgrad._engines.blocks import block
+from loopgrad._engines.loop import Built, Loop, Summary
+from loopgrad._engines.recurrence import blocks, on_demand
 from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
 from loopgrad._engines.recurrence.inversion import InvertingPass, TrailingForwardPass
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._ir import linearity
 from loopgrad._ir.lists import written_into
-from loopgrad._ir.slots import ADMITTED, CONDITION, LENGTH, ORIGIN, rows_slot
+from loopgrad._ir.slots import CONDITION, LENGTH, ORIGIN, USE_XLA, rows_slot
 from loopgrad._ir.step import Step, cotangent_slot, gradient_slot, tangent_slot
-from loopgrad._lowering.mode import Mode
-from loopgrad._planning import choice
-from loopgrad._planning.schedule import MOST_STEPS, Schedule
 from loopgrad._runtime.bind import bind, may_be_differentiated
+from loopgrad._runtime.offloading.conditions import refuse_where_impossible
 from loopgrad._runtime.operands import Operands, Results
 from loopgrad._runtime.plan import Plan
+from loopgrad._schedules.schedule import MOST_STEPS, Schedule, most_affordable_steps
 from loopgrad._tracing.absence import Presence
 from loopgrad._tracing.derivatives import Given, pull_back, push_forward
+from loopgrad._xla.mode import Mode
 
 
 @dataclasses.dataclass(eq=False)
 class RecurrenceOp(Loop):
     recurrence: Recurrence
-    schedule: Schedule
-    # Whether the backward pass should work in the forward pass's checkpoints, and not in a copy. Eagerly,
-    # it can then run only once.
-    in_place: bool
-    # For the loop that also carries tangents, if that needs another schedule.
-    tangent_schedule: Schedule | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        return cast(Schedule, self.choices.schedule)
 
     @property
     def engine(self) -> ForwardPass:
@@ -46,27 +46,30 @@ class RecurrenceOp(Loop):
             self.recurrence, self.schedule
         )
 
-    def first_plan(self, inputs: Values) -> Plan | None:
-        # A graph and a compiled kernel hold checkpoints in different ways. A segment holds none.
-        if not self.schedule.in_segments:
-            return self.launcher.plan(self.engine, Operands(inputs)) if self.recurrence.inverse else None
-        engine = segment_calls.forward_segment(self.recurrence, self.schedule.period)
-        return self.launcher.plan(engine, segment_calls.segment_operands(engine, inputs))
+    def first_plan(self, inputs: Values) -> Plan:
+        is_blocked = self.schedule.in_blocks
+        return (
+            self.plan(*block(self.engine, self.schedule.period, inputs))
+            if is_blocked
+            else super().first_plan(inputs)
+        )
+
+    @property
+    def can_decline(self) -> bool:
+        # A graph and a compiled kernel hold checkpoints in different ways. A block holds none.
+        return self.schedule.in_blocks or bool(self.recurrence.inverse)
 
     def stream_keys(self, inputs: Values) -> Values:
         recurrence = self.recurrence
         steps = inputs[LENGTH] if recurrence.length is None else recurrence.length
         return {} if recurrence.stops else self.traced[0].stream_keys(steps, recurrence.reverse)
 
-    def summary(self, history: Sequence[Launch]) -> Summary:
+    def summary(self, history: Sequence[Built]) -> Summary:
         length, stops = self.recurrence.length, self.recurrence.stops
         bound = f", at most {length:,} steps" if stops and length not in (None, MOST_STEPS) else ""
         steps = None if stops else length
         runs = steps and self.schedule.body_runs(steps)
-        offload, offloaded = self.schedule.offload, self.offloaded_bytes
-        return Summary(
-            f"{self.schedule}{bound}", steps, runs, self.schedule.stored is not None, offload, offloaded
-        )
+        return Summary(f"{self.schedule}{bound}", steps, runs, self.offloaded_bytes)
 
     @property
     def offloaded_bytes(self) -> int | None:
@@ -84,15 +87,13 @@ class RecurrenceOp(Loop):
         if recurrence.step.kept and not is_differentiated:
             recurrence = dataclasses.replace(recurrence, step=recurrence.step.without_keeping())
         if self.schedule.offload:
-            offloading.refuse_where_impossible(self.schedule.offload)
+            refuse_where_impossible(self.schedule.offload)
         engine = dataclasses.replace(self.engine, recurrence=recurrence, checkpointed=is_differentiated)
         backward = self.with_zeros(self.backward, recurrence.carries)
-        if self.schedule.in_segments:
-            results = segment_calls.run_forward(self.launcher, engine, inputs)
+        if self.schedule.in_blocks:
+            results = blocks.run_forward(self, engine, inputs)
         else:
-            results, backward = on_demand.run_forward(
-                self.launcher.kernel(engine, operands), inputs, backward
-            )
+            results, backward = on_demand.run_forward(self.kernel(engine, operands), inputs, backward)
         return bind(
             inputs,
             results,
@@ -103,8 +104,8 @@ class RecurrenceOp(Loop):
         )
 
     def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
-        if self.schedule.offload and tf_private.is_vectorizing():
-            tf_private.collect_after_jacobian()
+        if self.schedule.offload and tf_settings.is_vectorizing():
+            tf_tapes.collect_after_jacobian()
         if self.recurrence.length == 0:
             return {slot: cotangents[slot] for slot in self.recurrence.carries if slot in cotangents}
         return _Reversal(self, frozenset(cotangents), wanted)(inputs, kept, cotangents)
@@ -118,10 +119,10 @@ class _Reversal:
 
     def __init__(self, op: RecurrenceOp, seeded: frozenset[str], wanted: frozenset[str]) -> None:
         traced, recurrence, varying = op.traced[0], op.recurrence, op.varying(wanted)
-        carries, target = frozenset(recurrence.carries), op.launcher.options.target
+        carries = frozenset(recurrence.carries)
         seeds = seeded & (varying | traced.reached(varying))
         whole = varying - recurrence.sliced - carries
-        patched = worth_patching(recurrence.step, wanted & whole, target)
+        patched = worth_patching(recurrence.step, wanted & whole, op.choices.least_patched)
 
         def sources(slots: Iterable[str]) -> frozenset[str]:
             return frozenset[str]().union(*(traced.sources[slot] for slot in slots))
@@ -193,32 +194,30 @@ class _Reversal:
         return {slot: tf.convert_to_tensor(length - 1 if is_backward != recurrence.reverse else 0)}
 
     def _computed(self, operands: Operands) -> Results:
-        launcher, schedule = self.op.launcher, self.op.schedule
-        overwritten = (schedule.snapshots or 0) * self.op.recurrence.carry_bytes * schedule.overwrites
-        is_large = schedule.overwrites and overwritten >= launcher.options.target.in_place_bytes
-        in_place = is_large and self._may_overwrite(operands.checkpoints)
-        copied = overwritten if is_large and not in_place else 0
-        if schedule.in_segments:
-            return segment_calls.run_backward(launcher, self.engine, operands, in_place, copied)
-        # The copy that a compiled kernel makes is among its results, where it is counted anyway.
-        is_compiled = launcher.plan(self.engine, operands).decision.mode == Mode.COMPILED
-        return launcher.kernel(self.engine, operands, in_place, 0 if is_compiled else copied)(
-            operands, in_place
+        op, schedule = self.op, self.op.schedule
+        in_place = schedule.overwrites and self._may_overwrite(operands.checkpoints)
+        copied = (
+            (schedule.snapshots or 0) * op.recurrence.carry_bytes * (schedule.overwrites and not in_place)
         )
+        if schedule.in_blocks:
+            return blocks.run_backward(op, self.engine, operands, in_place, copied)
+        # The copy that a compiled kernel makes is among its results, where it is counted anyway.
+        is_compiled = op.plan(self.engine, operands).decision.mode == Mode.COMPILED
+        return op.kernel(self.engine, operands, in_place, 0 if is_compiled else copied)(operands, in_place)
 
     def _may_overwrite(self, checkpoints: Values) -> bool:
         """Whether nothing else is known to need them, so that the kernel can be spared a copy."""
-        if not (checkpoints and self.op.in_place) or self.pulled.step.has_assertions:
+        if not (checkpoints and self.op.choices.in_place) or self.pulled.step.has_assertions:
             return False
         graph = tf.compat.v1.get_default_graph()
         is_here = (
             tf.executing_eagerly() or (tf.is_symbolic_tensor(t) and t.graph is graph)
             for t in checkpoints.values()
         )
-        return all(is_here) and not tf_private.is_vectorizing()
+        return all(is_here) and not tf_settings.is_vectorizing()
 
     def _affordable(self, length: tf.Tensor) -> tf.Tensor:
-        most = choice.most_steps(self.op.schedule, self.op.launcher.options.target)
+        most = most_affordable_steps(self.op.schedule)
         if most is None:
             return length
         message = (
@@ -245,7 +244,7 @@ class _Reversal:
         starts = {slot: tf.zeros_like(inputs[slot]) for slot in carries if slot not in moved} | moved
         primal = {slot: tensor for slot, tensor in inputs.items() if slot not in given and slot != CONDITION}
         if self.op.recurrence.inverse:
-            primal.pop(ADMITTED, None)  # That answer was for other kernels.
+            primal.pop(USE_XLA, None)  # That answer was for other kernels.
         both = tangent_op.complete(primal | {tangent_slot(step, slot): t for slot, t in starts.items()})
         both |= self._origin(
             tangent_op.recurrence.step, tangent_slot(step, ORIGIN), inputs, is_backward=False
@@ -293,20 +292,17 @@ class _Reversal:
             dense=FrozenDict({**recurrence.dense, **dense}),
             step=pushed.step,
             inverse=None,
+            pool=None,
             carries=recurrence.carries + tangents(carries),
             stacked=tangents(stacked),
             sums=tuple(map(RunningSum, tangents(summed))),
             sliced=recurrence.sliced.union(tangents(recurrence.sliced)),
             length=None if recurrence.stops else recurrence.length,
         )
+        in_place, schedule = op.choices.in_place and not tf.executing_eagerly(), op.choices.tangent_schedule
+        choices = dataclasses.replace(op.choices, schedule=schedule, in_place=in_place)
         return (
-            dataclasses.replace(
-                op,
-                traced=(pushed,),
-                recurrence=recurrence,
-                schedule=op.tangent_schedule or op.schedule,
-                in_place=op.in_place and not tf.executing_eagerly(),
-            ),
+            dataclasses.replace(op, traced=(pushed,), recurrence=recurrence, choices=choices),
             carries,
             stacked + summed,
         )

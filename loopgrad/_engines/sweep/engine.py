@@ -1,7 +1,6 @@
 """The engine for independent steps. It stores nothing per step."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import tensorflow as tf
@@ -11,16 +10,26 @@ from loopgrad._base.tensors import Count, Values, dimension, larger, smaller
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
 from loopgrad._engines.accumulation import Accumulation, Totals
-from loopgrad._engines.accumulators.basic import Accumulator, Audit, Extent, Kept
-from loopgrad._engines.loop import LoopEngine, Workload
+from loopgrad._engines.accumulators.basic import (
+    Accumulator,
+    Audit,
+    Extent,
+    Kept,
+    RunningSum,
+    Stack,
+    StackedTerms,
+    Sum,
+)
+from loopgrad._engines.loop import LoopEngine
 from loopgrad._engines.slicing import known_shapes, result_shapes, step_inputs
-from loopgrad._engines.sweep import parts
-from loopgrad._engines.sweep.columns import Blocks
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Cut
 from loopgrad._ir.slots import FIRST, INDEX, LENGTH, REPLICA, SIZE
 from loopgrad._ir.step import Step
-from loopgrad._lowering.mode import Mode
-from loopgrad._planning.target import Target
 from loopgrad._runtime.operands import Operands, Results
+from loopgrad._transforms import inlining, split
+from loopgrad._transforms.split import Slicing
+from loopgrad._xla.mode import Mode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +50,12 @@ class Sweep(LoopEngine):
     replicas: int | None = None
     # The inputs that are the first values of counters, each with what a step adds to it.
     counters: FrozenDict[str, int] = dataclasses.field(default_factory=FrozenDict)
-    # For one segment of a loop, the most slices. They make whole chunks, from the input FIRST on.
-    segment: int | None = None
+    # For one block of a loop, the most slices. They make whole chunks, from the input FIRST on.
+    block: int | None = None
+    # Whether a block stacks the terms of its running sums, so that the next need not wait for it.
+    stacks_terms: bool = False
+    # The slices that compiled code takes of a chunk at a time, if no result can tell.
+    part: int | None = None
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -59,48 +72,79 @@ class Sweep(LoopEngine):
     def kept(self) -> dict[str, tf.TensorSpec]:
         return {slot: spec for step in self.steps for slot, spec in step.kept.items()}
 
-    def workload(self, target: Target) -> Workload:
-        steps = None if self.length is None else -(-self.length // (self.chunk or 1))
+    most_steps = property(lambda self: None if self.length is None else -(-self.length // (self.chunk or 1)))
+    is_backward = property(lambda self: self.whole.order > 0)
+    gatherers = property(lambda self: self.accumulators)
+    may_print = property(lambda self: bool(self.block) and self.has_forward)
+    per_step = property(lambda self: self.sliced)
+
+    @property
+    def obstacle(self) -> str | None:
         needs_length = self.chunk is not None or any(a.stacks for a in self.accumulators) or bool(self.kept)
-        sized_late = steps is None and needs_length and not (self.sliced or self.segment)
-        obstacle = "the count is a tensor, and XLA needs its value" if sized_late else None
-        return Workload(
-            self.accumulators,
-            steps,
-            self.whole.order > 0,
-            obstacle,
-            may_print=bool(self.segment) and self.has_forward,
+        sized_late = self.length is None and needs_length and not (self.sliced or self.block)
+        return "the count is a tensor, and XLA needs its value" if sized_late else None
+
+    def for_block(self, rows: int) -> "Sweep":
+        whole = self.whole.trimmed((*self.whole.writes, *(a.source for a in self.accumulators)))
+        within = tuple(a for each in self.accumulators for a in self.in_and_between(each)[0])
+        return dataclasses.replace(
+            self, whole=whole, accumulators=within, short=None, length=None, block=rows
         )
 
-    def _in_parts(self, target: Target) -> "Sweep | None":
+    def carried_specs(self, inputs: Values) -> Values:
+        return {}
+
+    def in_and_between(self, each: Accumulator) -> tuple[list[Accumulator], Accumulator]:
+        """Part an accumulator into those of a block, and the one that gathers the blocks' results."""
+        if isinstance(each, RunningSum) and each.first and self.stacks_terms:
+            return [Stack(slot) for slot in (each.slot, *each.terms)], StackedTerms(
+                each.slot, first=each.first, terms=each.terms
+            )
+        return [each], each.of_blocks()
+
+    def slicing(self) -> Slicing | None:
+        """Prove that a chunk may be taken in parts: its rows are independent, and are summed or stacked."""
         knows_its_place = self.whole.inputs.intersection((INDEX, SIZE, *self.counters, *self.whole.recalled))
-        if not self.chunk or self.short or self.audits or self.replicas or knows_its_place:
+        program = inlining.flattened(self.whole.program)
+        if (
+            knows_its_place
+            or self.audits
+            or not all(node.kind in (Kind.PURE, Kind.READ) for node in program.nodes)
+        ):
             return None
-        found = parts.smaller_step(self.whole, self.sliced, self.accumulators, self.chunk, target)
-        return dataclasses.replace(self, whole=found[0], chunk=found[1]) if found else None
+        proof = split.slicing(program, program.nodes, dict.fromkeys(program.named(self.sliced), 0))
+        if (
+            proof is None
+            or proof.units != self.chunk
+            or any(cut and name not in proof.joins for name, cut in proof.arguments.values())
+        ):
+            return None
+        wanted = {
+            a.slot: {Sum: "Sum", Stack: Cut(0, proof.units)}.get(type(a), "") for a in self.accumulators
+        }
+        outputs = zip(self.whole.outputs, program.outputs)
+        return (
+            proof
+            if all(proof.joins.get(name) == wanted.get(slot, "") for slot, name in outputs if name)
+            else None
+        )
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
-        if emitter.xla and not emitter.target.on_gpu and (in_parts := self._in_parts(emitter.target)):
-            return in_parts.emit(operands, emitter)
+        if self.part and emitter.xla and not (self.short or self.replicas) and (proof := self.slicing()):
+            given = tuple(proof.spec(name, proof.joins.get(name), self.part) for name in proof.program.inputs)
+            program = dataclasses.replace(proof.program, nodes=proof.body((), self.part).nodes, specs=given)
+            whole = dataclasses.replace(self.whole, program=program)
+            return dataclasses.replace(self, whole=whole, chunk=self.part, part=None).emit(operands, emitter)
         inputs = operands.values
         length: Count = inputs[LENGTH] if self.length is None else self.length
         sliced = sorted(self.sliced.intersection(inputs))
-        if self.length is None and sliced and emitter.mode == Mode.COMPILED and not self.segment:
+        if self.length is None and sliced and emitter.mode == Mode.COMPILED and not self.block:
             length = dimension(inputs[sliced[0]], 0)  # XLA knows shapes, and would compile again for a value.
         stride = self.chunk or 1
         chunks, rest = length // stride, length % stride
         first, count, last = 0, chunks, smaller(rest, 1)
-        blocks = self._blocks(inputs, emitter)
-        extent = Extent(
-            length=self.segment or length,
-            steps=self.segment // stride if self.segment else chunks + last,
-            target=emitter.target,
-            chunk=self.chunk,
-            xla=emitter.xla,
-            block=blocks.width if blocks else None,
-            in_flight=emitter.steps_in_flight(self.steps),
-            first=inputs.get(FIRST),
-        )
+        steps = self.block // stride if self.block else chunks + last
+        extent = Extent(self.block or length, steps, self.chunk, emitter.xla, first=inputs.get(FIRST))
         if self.replicas:
             first, count, last = _share(inputs[REPLICA], self.replicas, chunks, last)
         # Under XLA, a chunk that never runs must still have a shape.
@@ -114,12 +158,10 @@ class Sweep(LoopEngine):
         accumulators += tuple(Kept(slot, is_single=slot not in self.whole.kept) for slot in self.kept)
         specs = self.steps[-1].output_specs | self.kept
         accumulation = Accumulation(
-            accumulators, specs, shapes | known_shapes(self.kept), inputs, extent, invariants
+            accumulators, specs, shapes | known_shapes(self.kept), inputs, extent, emitter, invariants
         )
 
-        def repeat(
-            step: Step, count: Count, offset: Count, size: Count | None, staged: Values, *state: Any
-        ) -> Any:
+        def repeat(step: Step, count: Count, offset: Count, size: Count | None, *state: Any) -> Any:
             def run(i: tf.Tensor, totals: Totals, effects: Effects) -> tuple[Totals, Effects]:
                 index = (offset + i) * stride
                 values = step_inputs(accumulation.inputs, self.sliced & step.inputs, index, size)
@@ -128,47 +170,29 @@ class Sweep(LoopEngine):
                     index = values[INDEX] = index + values[FIRST]
                 for slot in step.inputs.intersection(self.counters):
                     values[slot] += tf.cast(index, values[slot].dtype) * self.counters[slot]
-                outputs, effects = emitter.run(step, values | {s: t[i] for s, t in staged.items()}, effects)
-                return accumulation.add(totals, outputs, index), effects
+                return accumulation.run(step, values, effects, totals, index)[:2]
 
             return accumulation.repeat(count, run, *state)
 
-        def run_block(blocks: Blocks, number: tf.Tensor, *state: Any) -> Any:
-            step, start = self.whole.given(blocks.reads), number * blocks.width
-            totals, effects = repeat(step, blocks.width, start, None, blocks.load(inputs, start), *state)
-            return (
-                number + 1,
-                totals | {a.slot: a.unload(totals[a.slot], number) for a in accumulators},
-                effects,
-            )
-
         totals = accumulation.start
-        if blocks:
-            _, totals, effects = accumulation.loop(
-                lambda number, *_: number < length // blocks.width,
-                functools.partial(run_block, blocks),
-                (0, totals, effects),
-            )
-        elif self.segment and emitter.xla:
+        if self.block and emitter.xla:
             _, totals, effects = accumulation.loop_over_varying_inputs(
                 lambda is_due, *_: is_due,
-                lambda _, *state: (False, *repeat(self.whole, count, first, self.chunk, {}, *state)),
+                lambda _, *state: (False, *repeat(self.whole, count, first, self.chunk, *state)),
                 (True, totals, effects),
             )
         elif self.length != 0:
-            totals, effects = repeat(self.whole, count, first, self.chunk, {}, totals, effects)
+            totals, effects = repeat(self.whole, count, first, self.chunk, totals, effects)
         if self.short is not None:
-            totals, effects = repeat(self.short, last, chunks, short_size, {}, totals, effects)
+            totals, effects = repeat(self.short, last, chunks, short_size, totals, effects)
         outputs = accumulation.finish(totals)
-        # The next segment of a derivative too has to find the variables as this one leaves them.
-        is_whole = self.has_forward or self.segment
-        return Results.of(outputs, effects) if is_whole else Results(outputs, verdict=effects.verdict)
-
-    def _blocks(self, inputs: Values, emitter: Emitter) -> Blocks | None:
-        if not (emitter.xla and self.length) or self.chunk or self.replicas or emitter.target.on_gpu:
-            return None
-        fixed = {slot: tensor for slot, tensor in inputs.items() if slot not in self.sliced}
-        return Blocks.of(self.whole, self.accumulators, fixed, self.length, emitter.target)
+        # The next block of a derivative too has to find the variables as this one leaves them.
+        is_whole = self.has_forward or self.block
+        return (
+            Results.of(outputs, effects)
+            if is_whole
+            else Results(outputs, checks_passed=effects.checks_passed)
+        )
 
 
 def _share(replica: tf.Tensor, replicas: int, chunks: Count, last: Count) -> tuple[Count, Count, Count]:

@@ -5,21 +5,21 @@ asks for the gradient: the forward kernel is then replaced by one that computes 
 asks, or is differentiated from outside, pays nothing.
 """
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
+from loopgrad._base import context
 from loopgrad._base.errors import LoopgradError
 from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes, tf_values
 from loopgrad._engines.accumulators.gradients import gradients_from
 from loopgrad._engines.sweep.op import SweepOp
 from loopgrad._ir import linearity
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.step import Step, cotangent_slot
-from loopgrad._runtime.bind import walking_graph, watched
+from loopgrad._runtime.bind import watched
 from loopgrad._runtime.kernel import checked
 from loopgrad._runtime.operands import Results
 
@@ -107,7 +107,7 @@ class _Fusion:
         if not tf.inside_function() or self.op.strategy or kinds & {Kind.ONCE, Kind.STORED}:
             return self.op.compute(inputs)
         results = self.op.unchecked(inputs)
-        with tf_private.stop_recording():
+        with tf_tapes.stop_recording():
             handed_on = tf.raw_ops.IdentityN(input=tf.nest.flatten(results))
         self.replaceable = tf.nest.pack_sequence_as(results, handed_on)
         return checked(self.replaceable)
@@ -116,27 +116,27 @@ class _Fusion:
         plain, self.replaceable = self.replaceable, None
         if plain is None or plain.outputs[slot].graph is not tf.compat.v1.get_default_graph():
             return
-        if walking_graph.get() or (found := self._fused(slot, wanted, inputs)) is None:
+        if context.now().walking_graph or (found := self._fused(slot, wanted, inputs)) is None:
             return
         fused, fused_inputs = found
         if any(slot in fused.traced[0].captures.externals for slot in fused_inputs.keys() - inputs.keys()):
             return  # A custom gradient reads something now that the forward pass must not wait for.
         with tf.control_dependencies(None):
             results = fused.unchecked(fused_inputs)
-            if plain.verdict:
-                results = results._replace(verdict=results.verdict or (tf.constant(True),))
+            if plain.checks_passed:
+                results = results._replace(checks_passed=results.checks_passed or (tf.constant(True),))
             else:
                 results = checked(results)
         results = self._save(slot, wanted, fused, results)
         tf.nest.map_structure(
-            lambda old, new: tf_private.replace_input(old.op, old.value_index, new), plain, results
+            lambda old, new: tf_graphs.replace_input(old.op, old.value_index, new), plain, results
         )
 
     def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
         slot = next(iter(cotangents))
         if len(cotangents) == 1 and slot in self.candidates and self.saved is None:
             self._replace(slot, wanted, inputs)
-        saved = self.saved if len(cotangents) == 1 and not tf_private.is_vectorizing() else None
+        saved = self.saved if len(cotangents) == 1 and not tf_settings.is_vectorizing() else None
         if saved is None or (saved.slot, saved.wanted) != (slot, wanted):
             return self.op.backward(inputs, kept, cotangents, wanted)
         return self._scaled(saved, self.op.pulled_inputs(inputs, kept, cotangents), cotangents[slot])
@@ -149,12 +149,10 @@ class _Fusion:
             return {s: tf.stop_gradient(g) * tf.cast(cotangent, g.dtype) for s, g in saved.gradients.items()}
 
         def recomputed() -> Values:
-            # It hardly ever runs, so it counts neither for `explain` nor for a limit.
-            launcher = dataclasses.replace(pulled.launcher, history=pulled.launcher.history[:1])
-            return dataclasses.replace(pulled, launcher=launcher).compute(inputs).outputs
+            return pulled.uncounted().compute(inputs).outputs
 
-        with tf_private.stop_recording():
-            known = tf_private.static_value(cotangent)
+        with tf_tapes.stop_recording():
+            known = tf_values.static_value(cotangent)
             if known == 1 and (tf.executing_eagerly() or cotangent.op.type == "Const"):
                 outputs = saved.gradients
             elif known is not None:

@@ -10,40 +10,40 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import tf_private
 from loopgrad._base.tensors import Values, epsilon
+from loopgrad._base.tf_private import tf_settings, tf_tapes
 from loopgrad._engines.accumulators.gradients import for_gradients, gradients_from, worth_patching
-from loopgrad._engines.loop import Launch, Loop, Summary
-from loopgrad._engines.sweep import segments
+from loopgrad._engines.blocks import block
+from loopgrad._engines.loop import Built, Loop, Summary
+from loopgrad._engines.sweep import blocks
 from loopgrad._engines.sweep.engine import Sweep
 from loopgrad._ir.slots import LENGTH, REPLICA, rows_slot
 from loopgrad._ir.step import cotangent_slot
-from loopgrad._lowering.mode import Mode
 from loopgrad._runtime.bind import Backward, bind
 from loopgrad._runtime.kernel import checked
 from loopgrad._runtime.operands import Operands, Results
 from loopgrad._runtime.plan import Plan
 from loopgrad._tracing.derivatives import Part, pull_back
 from loopgrad._tracing.trace import TracedStep
+from loopgrad._xla.mode import Mode
 
 
 @dataclasses.dataclass(eq=False)
 class SweepOp(Loop):
     sweep: Sweep
     strategy: tf.distribute.Strategy | None
-    # The number of slices in a compiled segment, if it runs in those.
-    segment: int | None = None
 
     @property
     def engine(self) -> Sweep:
         return self.sweep
 
-    def first_plan(self, inputs: Values) -> Plan | None:
-        if self.segment:
-            return self.launcher.plan(
-                *segments.segment_of(self.sweep, self.segment, inputs, self.launcher.options.target)
-            )
-        return None if self.strategy else self.launcher.plan(self.sweep, Operands(inputs))
+    def first_plan(self, inputs: Values) -> Plan:
+        rows = self.choices.block
+        return self.plan(*block(self.sweep, rows, inputs)) if rows else super().first_plan(inputs)
+
+    @property
+    def can_decline(self) -> bool:
+        return not self.strategy
 
     def stream_keys(self, inputs: Values) -> Values:
         sweep = self.sweep
@@ -53,12 +53,12 @@ class SweepOp(Loop):
     def __call__(self, inputs: Values) -> Results:
         return self.bind(inputs, self.compute(inputs), self.backward)
 
-    def summary(self, history: Sequence[Launch]) -> Summary:
-        sweep, steps = self.sweep, self.sweep.workload(self.launcher.options.target).steps
-        backward = (launch.workload for launch in history if launch.workload.is_backward)
+    def summary(self, history: Sequence[Built]) -> Summary:
+        sweep, steps = self.sweep, self.sweep.most_steps
+        backward = (built.engine for built in history if built.engine.is_backward)
         plan = "one slice a step" if sweep.chunk is None else f"chunks of {sweep.chunk:,}"
-        plan += f", in compiled segments of {self.segment:,} slices" if self.segment else ""
-        if any(a.slot == sweep.accumulators[0].slot for workload in backward for a in workload.accumulators):
+        plan += f", in compiled blocks of {self.choices.block:,} slices" if self.choices.block else ""
+        if any(a.slot == sweep.accumulators[0].slot for engine in backward for a in engine.gatherers):
             return Summary(f"{plan}, gradient accumulated in the forward pass", steps, 0)
         return Summary(f"{plan}, each recomputed for the gradient", steps, steps)
 
@@ -99,7 +99,7 @@ class SweepOp(Loop):
             ]
 
         derived = derive(
-            patched=worth_patching(sweep.whole, wanted - sweep.sliced, self.launcher.options.target),
+            patched=worth_patching(sweep.whole, wanted - sweep.sliced, self.choices.least_patched),
             sparse=wanted - sweep.sliced,
         )
         if derived[0][1] != derived[-1][1]:
@@ -118,22 +118,22 @@ class SweepOp(Loop):
             audits=audits,
             has_forward=with_forward,
         )
-        return SweepOp(traced, self.launcher, pulled, self.strategy, self.segment)
+        return SweepOp(traced, self.options, self.choices, pulled, self.strategy, history=self.history)
 
     def unchecked(self, inputs: Values) -> Results:
-        """The results on this device, before the verdict and the audits are acted on."""
-        if self.segment:
-            return segments.run(self.launcher, self.sweep, self.segment, inputs)
-        return self.launcher.kernel(self.sweep, Operands(inputs)).unchecked(Operands(inputs))
+        """Compute the results on this device, before the checks and the audits are acted on."""
+        if self.choices.block:
+            return blocks.run(self, self.sweep, self.choices.block, inputs)
+        return self.kernel(self.sweep, Operands(inputs)).unchecked(Operands(inputs))
 
     def compute(self, inputs: Values) -> Results:
         """The results, with no gradient."""
-        with tf_private.stop_recording(), tf_private.without_op_callbacks():
+        with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
             results = (
                 self._shared(inputs, self.strategy) if self.strategy else checked(self.unchecked(inputs))
             )
             results = results if self.strategy else self._corrected(inputs, results)
-            can_raise = self.launcher.history[-1].kernel.mode != Mode.XLA
+            can_raise = self.history[-1].kernel.mode != Mode.XLA
             for audit in self.sweep.audits:
                 results = results._replace(outputs=audit.settled(inputs, results.outputs, can_raise))
         return results
@@ -157,7 +157,7 @@ class SweepOp(Loop):
         def share() -> Values:
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
             operands = Operands(inputs | {REPLICA: tf.cast(replica, tf.int32)})
-            return self.launcher.kernel(sweep, operands)(operands).outputs
+            return self.kernel(sweep, operands)(operands).outputs
 
         shares = strategy.run(tf.autograph.experimental.do_not_convert(share))
         combined = [a.across_replicas(shares, strategy) for a in (*sweep.accumulators, *sweep.audits)]

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradValueError
 from loopgrad._base.tensors import is_inexact
-from loopgrad._planning.units import format_bytes
+from loopgrad._base.units import format_bytes
 
 # TensorFlow's kernels count on it.
 _ALIGNMENT = 64

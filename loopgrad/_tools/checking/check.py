@@ -53,7 +53,14 @@ class GradientReport(Report):
     def _tables(self) -> list[Table]:
         columns = ("input", "order", "gradient", "finite difference", "tolerance", "verdict")
         rows = [
-            (c.name, c.order, _show(c.gradient), _show(c.finite_difference), f"{c.tolerance:.1e}", c.verdict)
+            (
+                c.name,
+                c.order,
+                _show(c.gradient),
+                _show(c.finite_difference),
+                f"{c.tolerance:.1e}",
+                c.verdict,
+            )
             for c in self.checks
         ]
         return [Table(columns, rows, "<>>>>", "Derivatives along random directions", self.notes)]

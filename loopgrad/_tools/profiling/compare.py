@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
-from loopgrad._planning.units import format_bytes
+from loopgrad._base.units import format_bytes
 from loopgrad._tools.profiling import devices, plots
 from loopgrad._tools.profiling.profile import FORMAT_VERSION, Profile, profile
 from loopgrad._tools.tables import Report, Table, format_seconds

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from loopgrad._base.errors import LoopgradError
-from loopgrad._planning.units import format_bytes
+from loopgrad._base.units import format_bytes
 
 
 class Measured(Protocol):

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradTypeError, UnsupportedError
-from loopgrad._planning.units import format_bytes
+from loopgrad._base.units import format_bytes
 from loopgrad._tools.profiling import allocators, devices, plots
 from loopgrad._tools.profiling.host import HostMeter
 from loopgrad._tools.tables import Report, Table, format_seconds

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._planning.units import format_bytes
+from loopgrad._base.units import format_bytes
 from loopgrad._tools.profiling.profile import profile
 from loopgrad._tools.selfcheck.cases import Case, Function
 from loopgrad._tools.tables import Table

@@ -1,0 +1,81 @@
+"""`convert`."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._api.options import checked_jit_compile, parsed_offload, positive_or_word
+from loopgrad._base import functions, units
+from loopgrad._base.errors import LoopgradTypeError
+from loopgrad._base.tf_private import tf_functions, tf_settings
+from loopgrad._convert.interception import Conversion
+from loopgrad._convert.running import run_converted
+from loopgrad._runtime.offloading.conditions import usable
+
+
+@tf_settings.own_code
+def convert(
+    fn: Callable[..., Any] | None = None,
+    *,
+    checkpoints: int | str = "auto",
+    memory_limit: int | str | None = None,
+    offload: str | os.PathLike[str] | None = None,
+    jit_compile: bool | str = "auto",
+    strict: bool = False,
+) -> Any:
+    """`fn` as a `tf.function` in which every loop, in anyone's code, stores little for its gradient.
+
+    Examples:
+      >>> @loopgrad.convert
+      ... def decayed(x):
+      ...     for _ in tf.range(1000):
+      ...         x = tf.sin(x)
+      ...     return x
+      >>> loopgrad.explain(decayed, tf.ones([1000])).loops[0].body_runs
+      2000
+
+    The tape may stand inside `fn` or outside it. It is also a decorator that takes the options.
+
+    Args:
+      fn: Any function, method or layer.
+      checkpoints: For each loop, the most carries to store, "all" for one a step, or "auto".
+      memory_limit: A bound on the working memory of all the loops together.
+      offload: "host" or a directory, to which the checkpoints go. Only those of one segment stay.
+      jit_compile: Whether to compile with XLA. "auto" does so where that keeps the meaning and pays.
+      strict: Whether a loop that cannot be converted raises. Otherwise it stays, with a `LoopgradWarning`.
+    """
+    conversion = checked_conversion(checkpoints, memory_limit, offload, jit_compile, strict)
+
+    def decorate(fn: Callable[..., Any]) -> Any:
+        functions.require_function("fn", fn)
+        own = dataclasses.replace(conversion, warned=set())
+
+        def converted(*args: Any, **kwargs: Any) -> Any:
+            return run_converted(functools.partial(tf_settings.users_code(fn), *args, **kwargs), own)
+
+        is_function = isinstance(fn, tf.types.experimental.PolymorphicFunction)
+        signature = getattr(fn, "input_signature", None) if is_function else None
+        # TensorFlow can vectorize its own loops, and differentiate the result. So there they are left.
+        return tf_functions.function_like(
+            functions.like(fn, converted), input_signature=signature, autograph=False
+        )
+
+    return tf_settings.own_code(decorate) if fn is None else decorate(fn)
+
+
+def checked_conversion(
+    checkpoints: Any, memory_limit: Any, offload: Any, jit_compile: Any, strict: Any
+) -> Conversion:
+    if not isinstance(strict, bool):
+        raise LoopgradTypeError(f"strict must be True or False, but is {strict!r}.")
+    return Conversion(
+        positive_or_word("checkpoints", checkpoints, ("auto", "all")),
+        None if memory_limit is None else units.parse(memory_limit),
+        usable(parsed_offload(offload)),
+        checked_jit_compile(jit_compile),
+        strict,
+    )

@@ -1,1 +1,0 @@
-"""`convert`: turns the loops in unchanged code into loopgrad's."""

@@ -1,0 +1,1 @@
+"""Steps in while TensorFlow traces its loops, and runs them as loopgrad's."""

@@ -1,0 +1,195 @@
+"""Steps in while TensorFlow traces a loop, for the graphs that ask for it and no others.
+
+TensorFlow's functions are replaced only while some thread converts. For other graphs they act as before.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base import context
+from loopgrad._base.errors import LoopgradError, LoopgradValueError, LoopgradWarning, UnsupportedError
+from loopgrad._base.notes import Mark, Note
+from loopgrad._base.target import Target
+from loopgrad._base.tf_private import tf_functions, tf_settings
+from loopgrad._convert import adoption, leaving, plain_loops
+from loopgrad._convert.plain_loops import PlainLoop
+from loopgrad._engines.loop import Options
+from loopgrad._ir import sizes
+from loopgrad._planner import limits
+from loopgrad._planner.call_sites import LEFT, Left
+from loopgrad._planner.carried import is_compiled
+from loopgrad._planner.schedules import DEFAULT_CHECKPOINTS
+from loopgrad._runtime.offloading.conditions import usable
+from loopgrad._schedules.schedule import Offload
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    """How to convert. It is part of the key of each `tf.function` trace that is made under it."""
+
+    checkpoints: int | str
+    # For each loop.
+    memory_limit: int | None
+    offload: Offload | None
+    jit_compile: bool | str
+    strict: bool
+    # The warnings that have been given. A function may be traced many times.
+    warned: set[str] = dataclasses.field(default_factory=set, compare=False)
+
+    def report(self, left: Left) -> None:
+        message = f"The loop at {left.line} cannot be converted, and stays as it is. {left.reason}"
+        if left.is_loss:
+            self.warn(message, message.replace(", and stays as it is", "", 1))
+
+    def warn(self, message: str, if_strict: str) -> None:
+        if self.strict:
+            raise UnsupportedError(if_strict)
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, LoopgradWarning, stacklevel=1)
+
+
+@dataclasses.dataclass
+class _Call:
+    """One call of `tf.while_loop`."""
+
+    conversion: Conversion
+    graph: tf.Graph
+    arguments: dict[str, Any]
+    # Whether another loop that may be converted encloses it.
+    is_nested: bool
+    left: Left | None = None
+    is_built: bool = False
+
+    def options(self, name: str = "") -> Options:
+        limit = None if self.is_nested else self.conversion.memory_limit
+        return Options(name, self.conversion.jit_compile, limit, Target.current(), gives_zeros=True)
+
+
+class _AbandonedError(Exception):
+    """Converting failed after it had changed the loop's graphs."""
+
+
+# A loop within another offloads only if it would otherwise store this much.
+_OFFLOADED_INNER_BYTES = 2**24
+_CONVERSIONS = Note[list[Conversion]]()
+_lock, _originals, _users = threading.Lock(), dict[Any, Any](), list[object]()
+
+
+@contextlib.contextmanager
+def converting(conversion: Conversion) -> Iterator[None]:
+    """Convert the loops that are traced in the current graph, or within it, by any thread."""
+    # A strategy's replicas are threads that take turns on one graph.
+    graph = tf.compat.v1.get_default_graph()
+    stack = _CONVERSIONS.put(graph, _CONVERSIONS.of(graph) or [])
+    with _lock:
+        for place, replacement in () if _users else _REPLACEMENTS.items():
+            _originals[place] = getattr(*place)
+            setattr(*place, functools.partial(replacement, _originals[place]))
+        _users.append(conversion)
+    stack.append(conversion)
+    # tf.scan and its like set this for the whole thread, and do not put it back if their loop raises.
+    scope = tf.compat.v1.get_variable_scope()
+    caching_device = scope.caching_device
+    try:
+        with context.changed(for_gradient=True):
+            yield
+    finally:
+        scope.set_caching_device(caching_device)
+        stack.pop()
+        with _lock:
+            _users.pop()
+            for place, original in () if _users else _originals.items():
+                setattr(place[0], place[1], original)
+
+
+def _current() -> Conversion | None:
+    """That of the nearest graph which has one. loopgrad's own loops are not converted."""
+    graph = None if context.now().is_adopting else tf.compat.v1.get_default_graph()
+    while graph is not None and not getattr(graph, "name", "").startswith(Mark.KERNEL.value):
+        if conversions := _CONVERSIONS.of(graph):
+            return conversions[-1]
+        graph = getattr(graph, "outer_graph", None)
+    return None
+
+
+def _exemption() -> Left | None:
+    """Why no loop that is traced now is to be converted."""
+    if tf_settings.is_under_custom_gradient():
+        return Left("It is under a custom gradient.")
+    return Left("It is vectorized, or serves to vectorize.") if tf_settings.is_vectorizing() else None
+
+
+def _trace_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    key, conversion = original(*args, **kwargs), _current()
+    return key if conversion is None else tf_functions.extended_trace_key(key, (conversion, _exemption()))
+
+
+def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (conversion := _current()) is None:
+        return original(*args, **kwargs)
+    bound, outer = inspect.signature(original).bind(*args, **kwargs), context.now().plain_loop
+    bound.apply_defaults()
+    graph = tf.compat.v1.get_default_graph()
+    call = _Call(conversion, graph, bound.arguments, is_nested=outer is not None, left=_exemption())
+    with context.changed(plain_loop=call):
+        with limits.enclosing(call.options()), contextlib.suppress(_AbandonedError):
+            return original(*args, **kwargs)
+        call.is_built, v1 = False, tf.compat.v1
+        with v1.variable_scope(v1.get_variable_scope(), reuse=v1.AUTO_REUSE, auxiliary_name_scope=False):
+            return original(*args, **kwargs)
+
+
+def _build_loop(
+    original: Callable[..., Any], inputs: list[tf.Tensor], cond: tf.Graph, body: tf.Graph, **options: Any
+) -> Any:
+    call = context.now().plain_loop
+    # The gradient of a loop comes here too.
+    if call is None or call.is_built or tf.compat.v1.get_default_graph() is not call.graph:
+        return original(inputs, cond, body, **options)
+    call.is_built, given = True, call.arguments
+    variables = tf_functions.flat_loop_variables(given["loop_vars"])
+    plain = PlainLoop(inputs, cond, body, variables, given["maximum_iterations"], given["back_prop"])
+    with tf_settings.promotion(False):
+        if (left := call.left or leaving.why_left(plain, is_compiled(call.options()))) is None:
+            return _adopted(call, plain)
+    call.conversion.report(LEFT.put(body, left._replace(line=plain.line)))
+    return original(inputs, cond, body, **options)
+
+
+@context.changed(is_adopting=True)
+def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
+    try:
+        options = call.options(plain_loops.maker(plain.inputs[0].op))
+        carry_bytes = sum(sizes.size(plain.inputs[i]) for i in plain.positions)
+        if not call.is_nested or carry_bytes * DEFAULT_CHECKPOINTS >= _OFFLOADED_INNER_BYTES:
+            options = dataclasses.replace(options, offload=usable(call.conversion.offload))
+        results, is_limited = adoption.adopted(plain, options, call.conversion.checkpoints)
+    except LoopgradValueError:  # The user's own options cannot be met.
+        raise
+    except Exception as error:
+        reason = str(error) if isinstance(error, LoopgradError) else f"{type(error).__name__}: {error}"
+        call.left = Left(reason, is_loss=True)
+        raise _AbandonedError from error
+    if not (is_limited or tf_settings.is_exporting()):
+        message = (
+            f"memory_limit cannot bound the loop at {plain.line}, whose shapes are unknown while tracing. "
+            "Give all the batches one size, as with drop_remainder=True, or set checkpoints instead."
+        )
+        call.conversion.warn(message, message)
+    return results
+
+
+_REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {
+    tf_functions.TRACE_KEY: _trace_key,
+    tf_functions.LOOP_TRACER: _trace_loop,
+    tf_functions.LOOP_BUILDER: _build_loop,
+}

@@ -1,0 +1,72 @@
+"""Traces a whole function with its loops converted, and shares a memory limit among them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base import source
+from loopgrad._base.errors import LoopgradError, LoopgradWarning, UnsupportedError
+from loopgrad._base.tf_private import tf_graphs
+from loopgrad._convert.interception import Conversion, converting
+from loopgrad._convert.leaving import why_left
+from loopgrad._convert.plain_loops import FIRST_VARIABLE, PlainLoop
+from loopgrad._planner import call_sites, limits
+from loopgrad._planner.call_sites import LEFT, Left
+
+_FROZEN = Left(
+    "It is in a concrete or loaded function, which cannot be traced again. Call the Python function that it "
+    "came from.",
+    is_loss=True,
+)
+
+
+def run_converted(
+    call: Callable[[], Any], conversion: Conversion, rehearse: Callable[[], Any] | None = None
+) -> Any:
+    """`call()` in the current graph. To share a limit, it or else `rehearse` is traced apart first."""
+    if tf.executing_eagerly():  # As after tf.config.run_functions_eagerly.
+        return call()
+    if conversion.memory_limit is not None:
+        conversion = dataclasses.replace(conversion, memory_limit=_share(rehearse or call, conversion))
+    graph = tf.compat.v1.get_default_graph()
+    earlier = len(graph.get_operations())
+    with converting(conversion):
+        result = call()
+    for found in call_sites.find(graph.get_operations()[earlier:]):
+        if found.is_plain_loop and found.callers and not found.is_under_custom_gradient:
+            _report_earlier(found, conversion)
+    return result
+
+
+def _report_earlier(found: call_sites.Found, conversion: Conversion) -> None:
+    """For a loop in a function that may have been traced before this call."""
+    op, (cond, body) = found.op, tf_graphs.subgraphs(found.op)
+    if left := LEFT.of(body):
+        conversion.report(left)
+    elif not (found.is_vectorized or tf_graphs.is_gradient_loop(op)):
+        plain = PlainLoop(op.inputs, cond, body, list(op.inputs[FIRST_VARIABLE:]), None, back_prop=True)
+        left = why_left(plain) or _FROZEN
+        # The function itself is shared with other callers.
+        conversion.report(LEFT.put(found.callers[0], left._replace(line=source.line_of(found.callers[0]))))
+
+
+def _share(call: Callable[[], Any], conversion: Conversion) -> int:
+    """The limit for each loop. Those that need less leave the rest to the others."""
+
+    def rehearsal() -> None:
+        with converting(dataclasses.replace(conversion, memory_limit=None)):
+            call()
+
+    try:
+        graph = tf.function(rehearsal, autograph=False).get_concrete_function().graph
+    except (LoopgradError, LoopgradWarning):
+        raise
+    except Exception as error:
+        raise UnsupportedError(
+            "To share memory_limit, the function is first traced in a tf.function of its own, and there it "
+            f"fails with {type(error).__name__}. Set checkpoints instead.\n\n{error}"
+        ) from error
+    sites = [found.site for found in call_sites.find(graph.get_operations()) if found.site]
+    return limits.equal_share(conversion.memory_limit or 0, [site.working_bytes for site in sites])

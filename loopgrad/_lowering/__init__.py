@@ -1,1 +1,0 @@
-"""Passes from program to program, which keep the meaning or run better. `passes.py` lists them."""

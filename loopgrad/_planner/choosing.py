@@ -1,0 +1,113 @@
+"""The choices that every kind of loop needs, and all those of a fixed point and of attention."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
+
+from loopgrad._base import context
+from loopgrad._base.errors import LoopgradValueError
+from loopgrad._base.target import Target
+from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._base.tf_private import tf_settings, tf_xla
+from loopgrad._emitting import streams
+from loopgrad._engines.loop import Choices, Loop, Options
+from loopgrad._ir import ops, sizes
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.slots import USE_XLA
+from loopgrad._ir.step import Step
+from loopgrad._planner import costs, limits
+from loopgrad._xla.mode import Mode
+
+# An eager call that a graph finishes sooner than this is dominated by tracing the body.
+_SECONDS_WORTH_COMPILING = 0.01
+# In a graph, a step that holds no more than this starts while the one before it is still running.
+_OVERLAPPED_STEP_BYTES = 2**19
+# Below this many entries, adding a whole gradient is cheaper than scattering into it.
+_LEAST_PATCHED = 4096
+# An eager loop of this many steps runs in blocks, and so is not compiled again for another length. Each block
+# makes a gradient for all that the body closes over, so that must be no larger than this.
+BLOCKED_EAGER_STEPS, BLOCKED_CLOSURE_BYTES = 256, 2**22
+# A fixed point's gradient first tries a Krylov basis that fills the first size, and then the second.
+_SMALLEST_BASIS, _LARGEST_BASIS, _BASIS_BYTES, _LARGEST_BASIS_BYTES = 6, 256, 2**19, 2**30
+# The most queries, and keys, in a block of attention scores. The least is for a memory_limit.
+_CPU_SIDE, _GPU_SIDE, _LEAST_SIDE = 512, 4096, 16
+
+
+def is_too_short(step: Step, runs: int | None, target: Target) -> bool:
+    seconds = math.inf if runs is None else runs * costs.graph_seconds(step.program, target)
+    return tf.executing_eagerly() and seconds < _SECONDS_WORTH_COMPILING
+
+
+def common(step: Step, runs: int | None, options: Options) -> Choices:
+    """Choose whether to compile a step that `runs` so often, and how a graph runs it."""
+    program, target = step.program, options.target
+    # Convolutions take about twice the share of a gradient that they take of the step.
+    slow = (costs.slow_op(program, target, weight) for weight in (1, 2))
+    objections = [name and f"XLA is slower at this {name} on a CPU" for name in slow]
+    if not options.memory_limit and is_too_short(step, runs, target):
+        objections = ["the loop is too short to repay compiling", None]
+    forward, backward = objections if options.jit_compile == "auto" else (None, None)
+    # A second step fills the cores that small ops leave idle. Draws that are not replayed must keep their order.
+    overlaps = (
+        all(spec.shape.is_fully_defined() for spec in program.specs)
+        and sizes.peak_bytes(program) <= _OVERLAPPED_STEP_BYTES
+    )
+    overlaps &= not any(
+        ops.has(n, ops.LOOP) or n.kind is Kind.STORED or n.type == ops.POSITION for n in program.walk()
+    )
+    return Choices(target, forward, backward, 1 + overlaps, _LEAST_PATCHED)
+
+
+def may_choose_at_run_time(options: Options) -> bool:
+    """Tell whether a loop may choose between a compiled kernel and a graph while it runs.
+
+    It may not where its ops will be read again: by XLA, by an enclosing loop, or from a SavedModel.
+    """
+    is_read_again = tf_xla.in_xla_context() or context.now().in_body or tf_settings.is_exporting()
+    return (
+        options.jit_compile == "auto"
+        and not is_read_again
+        and tf.compat.v1.executing_eagerly_outside_functions()
+    )
+
+
+def compiles(loop: Loop, inputs: Values) -> bool:
+    """Tell whether XLA will be tried on the loop, or on its blocks."""
+    step = loop.traced[0].step
+    # The rest of the inputs only need to be described.
+    described = step.specs | dict.fromkeys(step.keys, tf.TensorSpec([], tf.int64))
+    described |= dict.fromkeys(step.streams, streams.KEY_SPEC) | inputs
+    plan = loop.first_plan(described | ({USE_XLA: tf.TensorSpec([], tf.bool)} if loop.can_decline else {}))
+    return Mode.XLA in plan.decision.mode
+
+
+def for_fixed_point(step: Step, carries: Iterable[str], options: Options) -> Choices:
+    specs = [step.specs[slot] for slot in carries if is_inexact(step.specs[slot].dtype)]
+    entries = sum(sizes.entries(spec) * (1 + spec.dtype.is_complex) for spec in specs)
+
+    def within(room: int, least: int) -> int:
+        return max(min(max(room // max(sum(map(sizes.size, specs)), 1), least), _LARGEST_BASIS, entries), 1)
+
+    bases = within(_BASIS_BYTES, _SMALLEST_BASIS), within(_LARGEST_BASIS_BYTES, 4 * _SMALLEST_BASIS)
+    is_known = all(spec.shape.is_fully_defined() for spec in specs)
+    return dataclasses.replace(
+        common(step, None, options), basis_sizes=bases if is_known else (2 * _SMALLEST_BASIS, _LARGEST_BASIS)
+    )
+
+
+def attention_side(widths: Sequence[int | None], entry_bytes: int, options: Options) -> int:
+    """Choose the side of a block of scores. A query and a value have these `widths`."""
+    limit, side = options.memory_limit, _GPU_SIDE if options.target.on_gpu else _CPU_SIDE
+    if limit is not None and None in widths:
+        raise LoopgradValueError("memory_limit needs to know the head sizes. Fix them with tf.ensure_shape.")
+
+    def needs(side: int) -> int:
+        """As a graph, the gradient holds about eight tensors of the size of the scores or of their operands."""
+        return 8 * entry_bytes * (side * side + 2 * side * sum(filter(None, widths)))
+
+    while limit is not None and needs(side) > limit and side > _LEAST_SIDE:
+        side //= 2
+    limits.enforce(options, needs(side), "even with the smallest blocks")
+    return side

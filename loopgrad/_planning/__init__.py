@@ -1,1 +1,0 @@
-"""Checkpoint schedules and budgets, in integers, and the target that they are made for."""

@@ -1,0 +1,1 @@
+"""Checkpoint schedules, as arithmetic on integers."""

@@ -1,0 +1,135 @@
+"""Binomial checkpointing: the fewest body runs for a given number of stored carries.
+
+Griewank and Walther, "Algorithm 799: Revolve" (2000). With s snapshots, and no step taken more than r
+times, at most beta(s, r) = C(s + r, s) steps can be reversed.
+"""
+
+import dataclasses
+import math
+
+from loopgrad._schedules.schedule import (
+    Adjoint,
+    BackwardExecutor,
+    Checkpoints,
+    Executor,
+    Int,
+    Layout,
+    LoopVars,
+    Schedule,
+    State,
+)
+
+# Recomputation is refused as ruinous when it passes both of these.
+_RUINOUS_RUNS, _RUINOUS_REPEATS = 10**8, 100
+
+
+def plain_steps(steps: int, snapshots: int) -> int:
+    """p(n, s) = r n - C(s + r, s + 1): the undifferentiated steps that reversing n steps takes."""
+    if snapshots == 1:
+        return steps * (steps - 1) // 2
+    repeats = 0
+    while math.comb(snapshots + repeats, snapshots) < steps:
+        repeats += 1
+    return repeats * steps - math.comb(snapshots + repeats, snapshots + 1)
+
+
+def stride(executor: Executor, steps: Int, snapshots: Int) -> Int:
+    """How far from a checkpoint the next belongs, to reverse `steps` with `snapshots` that include its own.
+
+    With r the least such that beta(s, r) >= n, the longest optimal first part is
+    min(beta(s, r - 1), n - beta(s - 1, r - 1)), and beta(s - 1, r - 1) = beta(s, r - 1) - beta(s, r - 2).
+    """
+    n, s = executor.wide(steps), executor.wide(snapshots)
+    # Beside large tensors, TensorFlow makes a variable of a sum of three terms, which fails in nested loops.
+    more = s + 1
+    _, before, last, _ = executor.loop(
+        # With one snapshot the search would take n turns, and the answer is known.
+        lambda r, before, last, reach: (reach < n) & (s > 1),
+        lambda r, before, last, reach: (r + 1, last, reach, reach * (more + r) // (r + 1)),
+        (executor.wide(1), executor.wide(0), executor.wide(1), more),
+    )
+    return executor.narrow(executor.where(s > 1, executor.minimum(last, n - last + before), n - 1))
+
+
+def put(executor: Executor, vector: Int, size: int, index: Int, value: Int) -> Int:
+    return executor.where((executor.range(size) <= index) & (executor.range(size) >= index), value, vector)
+
+
+@dataclasses.dataclass(frozen=True)
+class Binomial(Schedule):
+    """For a length that is known when the loop starts.
+
+    The checkpoints form a stack. Entry i is before step `positions[i]`, and is saved at `order[i]`.
+    """
+
+    snapshots: int
+    overwrites = True
+
+    def __str__(self) -> str:
+        return f"binomial, {self.snapshots} checkpoints"
+
+    def body_runs(self, steps: int) -> int | None:
+        return plain_steps(steps + 1, self.snapshots)
+
+    def is_ruinous(self, steps: int) -> bool:
+        return plain_steps(steps + 1, self.snapshots) > max(_RUINOUS_RUNS, _RUINOUS_REPEATS * steps)
+
+    def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
+        # This is the first descent of reversing n + 1 steps, of which the last does nothing.
+        def descend(state: State, saved: Checkpoints, positions: Int, count: Int) -> LoopVars:
+            position = executor.position(state)
+            saved = executor.save(saved, count, state)
+            state = executor.advance(state, stride(executor, steps + 1 - position, self.snapshots - count))
+            return state, saved, put(executor, positions, self.snapshots, count, position), count + 1
+
+        order = executor.range(self.snapshots)
+        state, saved, positions, count = executor.loop(
+            lambda state, *_: executor.unfinished(state),
+            descend,
+            (state, executor.reserve(state), order * 0, 0),
+        )
+        return state, saved, {"positions": positions, "order": order, "count": count}
+
+    def backward(
+        self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
+    ) -> tuple[Adjoint, Checkpoints]:
+        return self.reversed(executor, adjoint, saved, layout, 0, steps)
+
+    def reversed(
+        self,
+        executor: BackwardExecutor,
+        adjoint: Adjoint,
+        saved: Checkpoints,
+        layout: Layout,
+        first: Int,
+        steps: Int,
+    ) -> tuple[Adjoint, Checkpoints]:
+        """Differentiate so many `steps` from the step `first` on."""
+
+        def reverse(i: Int, adjoint: Adjoint, saved: Checkpoints, positions: Int, top: Int) -> LoopVars:
+            step = first + i
+
+            def next_stride(state: State, top: Int) -> Int:
+                return stride(executor, step + 1 - executor.position(state), self.snapshots - top)
+
+            def descend(state: State, ahead: Int, saved: Checkpoints, positions: Int, top: Int) -> LoopVars:
+                state, top = executor.advance(state, ahead), top + 1
+                saved = executor.save(saved, executor.take(layout["order"], top), state)
+                positions = put(executor, positions, self.snapshots, top, executor.position(state))
+                return state, next_stride(state, top), saved, positions, top
+
+            state = executor.load(saved, executor.take(layout["order"], top), executor.take(positions, top))
+            state, _, saved, positions, top = executor.loop(
+                lambda state, ahead, *_: executor.position(state) + ahead < step,
+                descend,
+                (state, next_stride(state, top), saved, positions, top),
+            )
+            # The state before `step` itself is used at once, so it is not saved.
+            left = step - executor.position(state)
+            adjoint = executor.reverse_step(adjoint, executor.advance(state, left))
+            return adjoint, saved, positions, executor.where(left > 0, top, top - 1)
+
+        adjoint, saved, *_ = executor.count_down(
+            steps, reverse, adjoint, saved, layout["positions"], layout["count"] - 1, has_loop=True
+        )
+        return adjoint, saved

@@ -1,0 +1,1 @@
+"""Functions from a program to a program."""

@@ -1,0 +1,144 @@
+"""Replaces single ops by others, which a rule writes with TensorFlow's own functions.
+
+A rule takes the node and its inputs, and returns its results, or None if it does not apply to those shapes
+and constants. It runs in a scratch graph, from which its ops are read back as nodes.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.tensors import spec_of
+from loopgrad._base.tf_private import tf_settings, tf_tapes
+from loopgrad._ir import ops
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Node, Program, plain_node
+
+Rewritten = list[tf.Tensor] | None
+Rule = Callable[..., Rewritten]
+# A rule sees how integers of up to this many entries are computed, to this depth.
+_INDEX_ENTRIES, _INDEX_DEPTH = 64, 6
+_INDEX_OPS = (
+    "AddV2",
+    "Cast",
+    "ConcatV2",
+    "Identity",
+    "Mul",
+    "Neg",
+    "Pack",
+    "Range",
+    "Reshape",
+    "Shape",
+    "StridedSlice",
+    "Sub",
+)
+
+
+def as_it_is(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    """Apply the node's own op to these inputs."""
+    graph = tf.compat.v1.get_default_graph()
+    return graph.create_op(node.type, list(inputs), attrs=dict(node.attrs), name=node.type).outputs
+
+
+def behind_barrier(tensor: tf.Tensor) -> tf.Tensor:
+    """Write a `BARRIER` op from within a rule."""
+    return tf.identity(tensor, ops.BARRIER)
+
+
+def rewritten(program: Program, rule_for: Callable[[Node], Rule | None]) -> Program:
+    """Replace each node that has a rule by the ops which that writes."""
+    scratch = Scratch(program)
+    return program.rewritten(
+        lambda node: ((rule := rule_for(node)) and scratch.replacing(node, rule)) or [node]
+    )
+
+
+class Scratch:
+    """A graph that holds a tensor for each value of a program that a rule has asked for."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._specs = program, dict(program.value_specs)
+        self._tensors: dict[str, tf.Tensor] = {}
+        self._names: dict[str, str] = {}
+
+    @functools.cached_property
+    def _graph(self) -> tf.Graph:
+        return tf.Graph()
+
+    def _tensor(self, name: str, depth: int = _INDEX_DEPTH) -> tf.Tensor:
+        if name not in self._tensors:
+            node, spec = self._program.producers.get(name), self._specs[name]
+            is_small = depth and (spec.shape.num_elements() or math.inf) <= _INDEX_ENTRIES
+            if (
+                node
+                and spec.dtype.is_integer
+                and (node.type == "Const" or (is_small and node.type in _INDEX_OPS))
+            ):
+                (tensor,) = as_it_is(node, *(self._tensor(operand, depth - 1) for operand in node.inputs))
+                tensor.set_shape(spec.shape)
+            else:
+                tensor = tf.compat.v1.placeholder(spec.dtype, spec.shape)
+            self._tensors[name], self._names[tensor.name] = tensor, name
+        return self._tensors[name]
+
+    def replacing(self, node: Node, rule: Rule) -> list[Node] | None:
+        """Give the nodes that compute the outputs of `node` by `rule`."""
+        with self._graph.as_default(), tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
+            inputs = [self._tensor(name) for name in node.inputs]
+            known = len(self._graph.get_operations())
+            if (results := rule(node, *inputs)) is None:
+                return None
+        nodes = []
+        for op in self._graph.get_operations()[known:]:
+            self._names |= {tensor.name: f"{node.name}/{tensor.name}" for tensor in op.outputs}
+            op_type = ops.BARRIER if op.name.startswith(ops.BARRIER) else op.type
+            operands, outputs = (tuple(self._names[t.name] for t in each) for each in (op.inputs, op.outputs))
+            specs = tuple(map(spec_of, op.outputs))
+            nodes.append(
+                Node(
+                    f"{node.name}/{op.name}",
+                    op_type,
+                    Kind.PURE,
+                    FrozenDict(op.node_def.attr),
+                    operands,
+                    outputs,
+                    specs,
+                )
+            )
+        pairs = [
+            (name, spec, self._names[t.name])
+            for name, spec, t in zip(node.outputs, node.specs, results)
+            if name
+        ]
+        nodes += [plain_node(name, "Identity", [result], spec) for name, spec, result in pairs]
+        nodes[-1] = dataclasses.replace(nodes[-1], name=node.name)  # Other ops may wait for that.
+        return [
+            dataclasses.replace(n, device=node.device, controls=node.controls, derived=node.derived)
+            for n in nodes
+        ]
+
+    def beside(
+        self, node: Node, name: str, spec: tf.TensorSpec, rule: Callable[..., list[tf.Tensor]]
+    ) -> list[Node]:
+        """Give the nodes that compute the value `name` from the inputs of `node`. A variable gives its value."""
+        inputs, reads = node.inputs, []
+        if node.kind in (Kind.READ, Kind.WRITE):
+            value = self._specs[self._program.source(inputs[0])]
+            value = (
+                tf.TensorSpec(None, node.attrs["dtype" if "dtype" in node.attrs else "T"].type)
+                if value.dtype == tf.resource
+                else value
+            )
+            reads = [
+                dataclasses.replace(
+                    plain_node(f"{name} value", "ReadVariableOp", inputs[:1], value), kind=Kind.READ
+                )
+            ]
+            inputs, self._specs[reads[0].name] = (reads[0].name, *inputs[1:]), value
+        return reads + (
+            self.replacing(plain_node(name, "", inputs, spec), lambda _, *given: rule(node, *given)) or []
+        )

@@ -1,0 +1,38 @@
+"""Moves the additions of a loop's running sums into its step."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from loopgrad._ir.program import Node, plain_node
+from loopgrad._ir.step import Step
+
+
+def sum_slot(slot: str) -> str:
+    return f"{slot} sum"
+
+
+def adding(step: Step, totals: Mapping[str, tf.TensorSpec]) -> Step:
+    """Have a step add these outputs to running sums itself, so that a pass can do it in place.
+
+    Each sum comes and goes under its `sum_slot`.
+    """
+    program, slots, nodes = step.program, tuple(map(sum_slot, totals)), list[Node]()
+    for (slot, spec), total in zip(totals.items(), slots):
+        term = program.outputs[step.outputs.index(slot)]
+        if step.output_specs[slot].dtype != spec.dtype:
+            wide = tf.compat.v1.AttrValue(type=spec.dtype.as_datatype_enum)
+            nodes.append(plain_node(f"{total} term", "Cast", [term], spec, DstT=wide))
+            term = nodes[-1].name
+        node = plain_node(f"{total} after", "AddN", [total, term], spec, N=tf.compat.v1.AttrValue(i=2))
+        nodes.append(dataclasses.replace(node, derived=True))
+    program = dataclasses.replace(
+        program,
+        nodes=(*program.nodes, *nodes),
+        inputs=program.inputs + slots,
+        labels=program.labels + slots,
+        specs=(*program.specs, *totals.values()),
+        outputs=(*program.outputs, *(f"{total} after" for total in slots)),
+    )
+    return dataclasses.replace(step, program=program, outputs=step.outputs + slots)

@@ -1,0 +1,25 @@
+"""In a graph, a row of a tensor shares that tensor's buffer. A loop that kept the row would keep it all."""
+
+import tensorflow as tf
+
+from loopgrad._base.target import Target
+from loopgrad._ir import ops
+from loopgrad._ir.program import Node, Program
+from loopgrad._transforms.rewriting import as_it_is, rewritten
+
+_VIEWS = ("StridedSlice", "Slice", "Unpack", "Split", "SplitV")
+
+
+def copied(program: Program, _: Target) -> Program:
+    """Copy each such part that the program returns, or writes to a list."""
+    written = (node.inputs[2] for node in program.nodes if node.type == "TensorListSetItem")
+    parts = {program.source(name, ops.VIEWS) for name in (*program.outputs, *written) if name}
+
+    return rewritten(
+        program, lambda node: _copies if node.type in _VIEWS and parts.intersection(node.outputs) else None
+    )
+
+
+def _copies(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    # A gather always copies. DeepCopy does too, but is stateful.
+    return [tf.gather(part[None], 0) if part.dtype in ops.PLAIN else part for part in as_it_is(node, *inputs)]

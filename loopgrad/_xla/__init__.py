@@ -1,0 +1,1 @@
+"""The passes that prepare a program for XLA. `passes.py` lists them."""

@@ -1,0 +1,44 @@
+"""Cuts long chains of elementwise ops.
+
+XLA's CPU code repeats such a chain within each result that it leads to. With a gradient for each of many
+variables, the code and the time to compile it grow with the square of their number.
+"""
+
+import collections
+
+from loopgrad._base.target import Target
+from loopgrad._ir import ops
+from loopgrad._ir.program import Program
+from loopgrad._xla import barriers
+
+# If XLA would repeat this many ops of a step, its chains are cut at this length.
+_REPEATED_OPS, _LONGEST_CHAIN = 1000, 24
+
+
+def cut(program: Program, _: Target) -> Program:
+    """Put a barrier into each long chain, if XLA would repeat many ops."""
+    repeated = _chains(program, len(program.nodes) + 1)[0]
+    if repeated < _REPEATED_OPS:
+        return program
+    return barriers.inserted(program, _chains(program, _LONGEST_CHAIN)[1])
+
+
+def _chains(program: Program, longest: int) -> tuple[int, set[str]]:
+    """With chains cut at this length: how many more ops the results hold than the program, and the cuts."""
+    uses = collections.Counter(name for node in program.nodes for name in set(node.inputs))
+    chains: dict[str, frozenset[str]] = collections.defaultdict(frozenset)
+    ends, cuts = list(program.outputs), set()
+    for node in program.nodes:
+        if not ops.has(node, ops.ELEMENTWISE | ops.RESHAPES) or node.type == ops.BARRIER:
+            ends += node.inputs
+            continue
+        name, own = (
+            node.outputs[0],
+            () if ops.has(node, ops.ALIASES) or node.type == ops.FENCE else (node.name,),
+        )
+        chain = frozenset(own).union(*(chains[operand] for operand in node.inputs))
+        if len(chain) >= longest and uses[name] > 1 and node.specs[0].dtype.is_floating:
+            cuts.add(name)
+        else:
+            chains[name] = chain
+    return sum(len(chains[name]) for name in set(ends)) - len(program.nodes), cuts

@@ -1,0 +1,166 @@
+"""Draws that give the numbers of TensorFlow's kernels under XLA, so that compiling changes no draw.
+
+Both get the same Philox bits from a seed, but make different floats of them. A stateful op's rule is given
+the seed, or Philox's key and counter, before its inputs.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.target import Target
+from loopgrad._ir import ops, sizes
+from loopgrad._ir.program import Node, Program
+from loopgrad._transforms.rewriting import Rule, rewritten
+
+_PHILOX, _AUTO_SELECT = 1, 3
+_SCRAMBLING_KEY = 0x02461E293EC8F720
+_COUNTED_SPECS = tf.TensorSpec([1], tf.uint64), tf.TensorSpec([2], tf.uint64)
+
+
+def portable(program: Program, _: Target) -> Program:
+    """Write each draw that has a rule as arithmetic on Philox's bits."""
+
+    def with_seed(node: Node) -> list[Node]:
+        if node.kind is not ops.Kind.DRAW or not _rule_for(node):
+            return [node]
+        specs = _COUNTED_SPECS if node.is_counted else (tf.TensorSpec([2], tf.int32),)
+        names = tuple(f"{node.name} seed {i}" for i in range(len(specs)))
+        entries = FrozenDict({"entries": tf.compat.v1.AttrValue(i=sizes.entries(node.specs[0]))})
+        seed = dataclasses.replace(
+            node, name=names[0], type=ops.SEED, attrs=entries, inputs=(), outputs=names, specs=specs
+        )
+        return [seed, dataclasses.replace(node, inputs=(*names, *node.inputs))]
+
+    return rewritten(program.rewritten(with_seed), _rule_for)
+
+
+def isolated(program: Program, _: Target) -> Program:
+    """Put each of XLA's own draws into a compiled call.
+
+    `tape.jacobian` and `tf.vectorized_map` rewrite a compiled function into a plain one. A compiled call inside
+    it stays as it is, and so keeps XLA's numbers.
+    """
+
+    def rewrite(node: Node) -> list[Node]:
+        if not differs_under_xla(node):
+            return [node]
+        names = tuple(dict.fromkeys(node.inputs))
+        body = Program(
+            (node,), names, names, tuple(program.value_specs[name] for name in names), node.outputs
+        )
+        return [
+            Node(
+                node.name,
+                ops.ISOLATED,
+                ops.Kind.NESTED,
+                FrozenDict(),
+                names,
+                node.outputs,
+                node.specs,
+                bodies=(body,),
+            )
+        ]
+
+    return program.rewritten(rewrite)
+
+
+def differs_under_xla(node: Node) -> bool:
+    """Whether XLA's version of this op gives other numbers than TensorFlow's."""
+    return ops.has(node, ops.RANDOM) and node.type not in (
+        "StatelessRandomUniformIntV2",
+        "StatelessRandomUniformFullIntV2",
+    )
+
+
+def changes_draw(node: Node) -> bool:
+    """Whether it does so even after this pass."""
+    return differs_under_xla(node) and _rule_for(node) is None
+
+
+def _uniform(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Random mantissa bits under the exponent of 1, less 1."""
+    options = {"key": key, "counter": counter, "alg": _PHILOX, "dtype": tf.uint32}
+    if dtype == tf.float32:
+        bits = tf.raw_ops.StatelessRandomUniformFullIntV2(shape=shape, **options)
+        return tf.bitcast(bits & 0x7FFFFF | 0x3F800000, dtype) - 1
+    pairs = tf.raw_ops.StatelessRandomUniformFullIntV2(shape=[tf.reduce_prod(shape), 2], **options)
+    high, low = tf.unstack(tf.cast(pairs, tf.int64), 2, axis=1)
+    bits = tf.bitwise.left_shift(high & 0xFFFFF | 0x3FF00000, 32) | low
+    return tf.reshape(tf.bitcast(bits, dtype) - 1, shape)
+
+
+def _normal(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """The Box-Muller transform of consecutive pairs."""
+    size = tf.reduce_prod(shape)
+    first, second = tf.unstack(_uniform(tf.stack([(size + 1) // 2, 2]), key, counter, dtype), 2, axis=1)
+    radius = tf.sqrt(-2 * tf.math.log(tf.maximum(first, 1e-7)))
+    pairs = tf.stack([part * radius for part in _sine_and_cosine(second)], 1)
+    return tf.reshape(tf.reshape(pairs, [-1])[:size], shape)
+
+
+def _sine_and_cosine(turns: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Of 0 to 1 turns, from the series of half the angle. XLA's own take one entry at a time on a CPU."""
+    half, terms = math.pi * (turns - 0.5), 8 if turns.dtype == tf.float32 else 12
+
+    def series(first_power: int) -> tf.Tensor:
+        factors = [(-1) ** k / math.factorial(2 * k + first_power) for k in reversed(range(terms))]
+        return tf.math.polyval([tf.constant(factor, turns.dtype) for factor in factors], half * half)
+
+    sine, cosine = half * series(1), series(0)
+    return -2 * sine * cosine, (sine - cosine) * (sine + cosine)
+
+
+def _key_and_counter(_: Node, seed: tf.Tensor) -> list[tf.Tensor]:
+    """TensorFlow's kernels scramble a seed by using it as Philox's counter under a fixed key."""
+    mixed = tf.raw_ops.StatelessRandomUniformFullIntV2(
+        shape=[2],
+        key=tf.constant([_SCRAMBLING_KEY], tf.uint64),
+        counter=tf.bitcast(tf.cast(seed, tf.int64), tf.uint64),
+        alg=_PHILOX,
+        dtype=tf.uint64,
+    )
+    return [mixed[:1], tf.stack([tf.constant(0, tf.uint64), mixed[1]])]
+
+
+def _from_key(make: Callable[..., tf.Tensor]) -> Rule:
+    return lambda node, shape, key, counter, _: [make(shape, key, counter, node.specs[0].dtype)]
+
+
+def _from_seed(make: Callable[..., tf.Tensor]) -> Rule:
+    def rule(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        key, counter, shape, *bounds = (
+            inputs if node.is_counted else (*_key_and_counter(node, inputs[0]), *inputs[1:])
+        )
+        return [make(shape, key, counter, *(bounds or [node.specs[0].dtype]))]
+
+    return rule
+
+
+def _integers(
+    shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, low: tf.Tensor, high: tf.Tensor
+) -> tf.Tensor:
+    options = {"key": key, "counter": counter, "alg": _PHILOX, "minval": low, "maxval": high}
+    return tf.raw_ops.StatelessRandomUniformIntV2(shape=shape, **options)
+
+
+_PORTABLE: dict[str, Any] = {
+    "RandomUniform": _from_seed(_uniform),
+    "RandomStandardNormal": _from_seed(_normal),
+    "RandomUniformInt": _from_seed(_integers),
+    "StatelessRandomGetKeyCounter": _key_and_counter,
+    "StatelessRandomUniformV2": _from_key(_uniform),
+    "StatelessRandomNormalV2": _from_key(_normal),
+}
+
+
+def _rule_for(node: Node) -> Rule | None:
+    if node.type not in _PORTABLE or node.specs[0].dtype in (tf.float16, tf.bfloat16):
+        return None
+    if node.type.endswith("V2") and node.algorithm not in (_PHILOX, _AUTO_SELECT):
+        return None
+    return _PORTABLE[node.type]

@@ -1,0 +1,76 @@
+"""The passes, in order. Derivatives have been taken by now, so a pass needs none, and serves every order."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from loopgrad._base.target import Target
+from loopgrad._ir import ops
+from loopgrad._ir.program import Node, Program
+from loopgrad._transforms import inlining, trial, views
+from loopgrad._xla import simplifications
+from loopgrad._xla.cpu import chains, convolutions, products, splitting, stencils
+from loopgrad._xla.meaning import assertions, checks, draws, extremes, fences, moving_slices, pieces, repairs
+from loopgrad._xla.mode import Mode
+
+
+class Pass(NamedTuple):
+    # It rewrites the program's own nodes. `lowered` takes it to the programs inside them, unless it `is_deep`.
+    run: Callable[[Program, Target], Program]
+    # It runs in the modes that include the first, and have nothing of the second.
+    mode: Mode
+    unless: Mode = Mode.GRAPH
+    is_deep: bool = False
+
+
+PASSES = (
+    Pass(assertions.deferred, Mode.CHECKED, is_deep=True),
+    Pass(pieces.grouped, Mode.IN_PIECES),
+    Pass(views.copied, Mode.GRAPH, unless=Mode.XLA),
+    Pass(extremes.behind_barriers, Mode.XLA),
+    Pass(inlining.with_kernel_calls, Mode.XLA, unless=Mode.TRIAL),
+    Pass(inlining.flattened, Mode.XLA),
+    Pass(checks.added, Mode.CHECKED),
+    Pass(trial.padded, Mode.TRIAL),
+    Pass(repairs.repaired, Mode.COMPILED),
+    Pass(fences.fenced, Mode.COMPILED, is_deep=True),
+    Pass(draws.portable, Mode.COMPILED),
+    Pass(moving_slices.in_two_steps, Mode.XLA),
+    Pass(simplifications.simplified, Mode.XLA),
+    Pass(draws.isolated, Mode.XLA),
+)
+CPU_PASSES = (
+    products.transposed,
+    stencils.unrolled,
+    convolutions.as_convolutions,
+    splitting.in_lanes,
+    splitting.in_panels,
+    splitting.in_tiles,
+    products.short_sums,
+    chains.cut,
+)
+
+
+def lowered(program: Program, mode: Mode, target: Target) -> Program:
+    """Apply each pass to the whole program in turn. Each sees the ops that the earlier ones have written."""
+    for each in PASSES + tuple(Pass(run, Mode.XLA) for run in CPU_PASSES if not target.on_gpu):
+        program = _applied(each, program, mode, target)
+    return program
+
+
+def _applied(each: Pass, program: Program, mode: Mode, target: Target) -> Program:
+    def with_bodies(node: Node) -> list[Node]:
+        if not node.bodies:
+            return [node]
+        own = mode & Mode.TRIAL | (Mode.COMPILED if node.type == ops.PIECE else Mode.XLA)
+        inner = own if node.is_compiled_call else mode
+        return [
+            dataclasses.replace(
+                node, bodies=tuple(_applied(each, body, inner, target) for body in node.bodies)
+            )
+        ]
+
+    applies = each.mode in mode and not each.unless & mode
+    if any(node.bodies for node in program.nodes) and not (applies and each.is_deep):
+        program = program.rewritten(with_bodies)
+    return each.run(program, target) if applies else program
