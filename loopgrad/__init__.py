@@ -5,13 +5,11 @@ from loopgrad._api.attention import attention
 from loopgrad._api.convert import convert
 from loopgrad._api.defun import defun
 from loopgrad._api.fixed_point import fixed_point
-from loopgrad._api.keep import keep
 from loopgrad._api.numpy_op import numpy_op
 from loopgrad._api.override import override_gradients
-from loopgrad._api.recompute import recompute
+from loopgrad._api.recompute import keep, recompute
 from loopgrad._api.reduce import map_loop, reduce_loop
-from loopgrad._api.scan import scan
-from loopgrad._api.while_loop import while_loop
+from loopgrad._api.scan import scan, while_loop
 from loopgrad._base.errors import ConvergenceError, GradientCheckError, LoopgradError, LoopgradWarning
 from loopgrad._tools.checking.check import check_gradients
 from loopgrad._tools.explain import Explanation, explain

@@ -43,12 +43,8 @@ def _gradient(energy: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor],
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m loopgrad", description=__doc__)
     parser.add_argument("--points", type=int, default=8192, help="the plain loop takes 20 bytes a pair")
-    parser.add_argument(
-        "command",
-        nargs="?",
-        choices=["check"],
-        help="compare each function with plain TensorFlow, on each device",
-    )
+    purpose = "compare each function with plain TensorFlow, on each device"
+    parser.add_argument("command", nargs="?", choices=["check"], help=purpose)
     arguments = parser.parse_args()
     if arguments.points < 1:
         parser.error("--points must be positive")

@@ -1,20 +1,19 @@
 """`attention`."""
 
-import dataclasses
-import math
 import numbers
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._api.options import shared_options
+from loopgrad._base.arguments import checked_number, require_flags
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
 from loopgrad._base.tensors import Values, after, as_tensor, at_least_single, dimension, larger, shape_of
 from loopgrad._base.tf_private import tf_settings, tf_xla
 from loopgrad._emitting import draws
-from loopgrad._engines.attention.blocks import Band
-from loopgrad._engines.attention.dropout import Dropout, state_of
+from loopgrad._engines.attention.blocks import Band, Dropout, state_of
 from loopgrad._engines.attention.op import AttentionOp
 from loopgrad._engines.attention.steps import BIAS, KEY, OUTPUT, QUERY, SCALE, SEED, TOTAL, VALUE, Scoring
 from loopgrad._engines.loop import Options
@@ -62,22 +61,16 @@ def attention(
     Returns:
       `[batch, queries, heads, value size]`. With half precision, the work is done in float32.
     """
-    if not isinstance(is_causal, bool):
-        raise LoopgradTypeError(f"is_causal must be True or False, but is {is_causal!r}.")
-    if attn_logits_soft_cap is not None and _number("attn_logits_soft_cap", attn_logits_soft_cap) <= 0:
-        raise LoopgradValueError(f"attn_logits_soft_cap must be positive, but is {attn_logits_soft_cap!r}.")
-    if not 0 <= _number("dropout", dropout) < 1:
-        raise LoopgradValueError(f"dropout must be at least 0 and less than 1, but is {dropout!r}.")
-    call = Attention(
-        shared_options("attention", attention, None, "auto", memory_limit),
-        Band(None, 0 if is_causal else None),
-        soft_cap=attn_logits_soft_cap and float(attn_logits_soft_cap),
-        dropout=Dropout(float(dropout)) if dropout else None,
-    )
+    require_flags(is_causal=is_causal)
+    cap = attn_logits_soft_cap
+    cap = None if cap is None else checked_number("attn_logits_soft_cap", cap, "positive", lambda x: x > 0)
+    rate = checked_number("dropout", dropout, "at least 0 and less than 1", lambda x: 0 <= x < 1)
+    options = shared_options("attention", attention, None, "auto", memory_limit)
+    call = Attention(options, Band(None, 0 if is_causal else None), cap, Dropout(rate) if rate else None)
     return call(query, key, value, {} if mask is None else {"mask": mask}, bias=bias, scale=scale)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Attention:
     """With the further options that Keras's layers need."""
 
@@ -115,18 +108,12 @@ class Attention:
         scoring = Scoring(side, self.band, tuple(masks), self.soft_cap, self.dropout)
         with tf_settings.without_op_callbacks():
             op, inputs = AttentionOp.of(scoring, inputs, self.options)
-        op.choices = dataclasses.replace(choosing.common(op.engine.step, op.blocks, self.options), side=side)
+        op.choices = replace(choosing.common(op.engine.step, op.blocks, self.options), side=side)
         outputs = calling.run(op, inputs)
         output = outputs[OUTPUT]
         if self.averages_unseeing and (masks or BIAS in inputs or self.band.before is not None):
             output = tf.where(tf.equal(outputs[TOTAL], 0)[..., None], _mean(inputs), output)
         return tf.cast(output, dtype)
-
-
-def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise LoopgradTypeError(f"{name} must be a finite Python number, but is {value!r}.")
-    return float(value)
 
 
 def _operands(given: Mapping[str, Any]) -> Values:
@@ -141,10 +128,8 @@ def _operands(given: Mapping[str, Any]) -> Values:
             )
     dtypes = {tensor.dtype for tensor in tensors.values()}
     dtype = dtypes.pop() if len(dtypes) == 1 else max(map(at_least_single, dtypes), key=lambda d: d.size)
-    return {
-        name: tf.cast(tensor if tensor.shape.rank else tf.ensure_shape(tensor, [None] * 4), dtype)
-        for name, tensor in tensors.items()
-    }
+    ranked = {name: t if t.shape.rank else tf.ensure_shape(t, [None] * 4) for name, t in tensors.items()}
+    return {name: tf.cast(tensor, dtype) for name, tensor in ranked.items()}
 
 
 def _broadcasting(name: str, value: Any, is_mask: bool, hint: tf.DType | None = None) -> tf.Tensor:
@@ -175,9 +160,8 @@ def _fitted(inputs: Values) -> Values:
     for name, other, axes in (KEY, QUERY, (0, 3)), (VALUE, KEY, (0, 1, 2)):
         for axis in axes:
             found, needed = shapes[name][axis], shapes[other][axis]
-            require(
-                found == needed, f"The {_AXES[axis]} of {name} is", found, f"and must be {other}'s", needed
-            )
+            what = f"The {_AXES[axis]} of {name} is"
+            require(found == needed, what, found, f"and must be {other}'s", needed)
     (batch, queries, heads, _), (_, keys, key_heads, _) = shapes[QUERY], shapes[KEY]
     divides = heads // larger(key_heads, 1) * key_heads == heads
     require(divides, "The number of heads of key is", key_heads, "and must divide query's", heads)

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
-from loopgrad._base.tensors import Values, after, check, is_inexact, leaves_with_names
+from loopgrad._base.tensors import Values, after, are_known, check, is_inexact, leaves_with_names
 from loopgrad._base.tf_private import tf_values
 from loopgrad._tracing.calls import Call, Leaf
 
@@ -78,12 +78,9 @@ def _fitting(name: str, gradient: Any, value: Any, dtype: tf.DType) -> Any:
             f"backward's gradient for {name} has shape {gradient.shape}, but {name} has {value.shape}. "
             "If forward broadcasts it, sum the gradient over the broadcast axes."
         )
-    if not tf.is_symbolic_tensor(gradient) or (
-        gradient.shape.is_fully_defined() and value.shape.is_fully_defined()
-    ):
+    if not tf.is_symbolic_tensor(gradient) or are_known([gradient, value]):
         return gradient
     shapes = tf.shape(gradient), tf.shape(value)
-    same = check(
-        tf.reduce_all(tf.equal(*shapes)), f"backward's gradient for {name}, and {name}, have shapes", *shapes
-    )
+    message = f"backward's gradient for {name}, and {name}, have shapes"
+    same = check(tf.reduce_all(tf.equal(*shapes)), message, *shapes)
     return tf.ensure_shape(after([same], gradient), value.shape)

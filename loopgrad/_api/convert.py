@@ -1,16 +1,16 @@
 """`convert`."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._api.options import checked_jit_compile, parsed_offload, positive_or_word
-from loopgrad._base import functions, units
-from loopgrad._base.errors import LoopgradTypeError
+from loopgrad._api.options import checked_jit_compile, parsed_offload
+from loopgrad._base import arguments, units
+from loopgrad._base.arguments import checked_count, require_flags
 from loopgrad._base.tf_private import tf_functions, tf_settings
 from loopgrad._convert.interception import Conversion
 from loopgrad._convert.running import run_converted
@@ -51,8 +51,8 @@ def convert(
     conversion = checked_conversion(checkpoints, memory_limit, offload, jit_compile, strict)
 
     def decorate(fn: Callable[..., Any]) -> Any:
-        functions.require_function("fn", fn)
-        own = dataclasses.replace(conversion, warned=set())
+        arguments.require_function("fn", fn)
+        own = replace(conversion, warned=set())
 
         def converted(*args: Any, **kwargs: Any) -> Any:
             return run_converted(functools.partial(tf_settings.users_code(fn), *args, **kwargs), own)
@@ -60,9 +60,8 @@ def convert(
         is_function = isinstance(fn, tf.types.experimental.PolymorphicFunction)
         signature = getattr(fn, "input_signature", None) if is_function else None
         # TensorFlow can vectorize its own loops, and differentiate the result. So there they are left.
-        return tf_functions.function_like(
-            functions.like(fn, converted), input_signature=signature, autograph=False
-        )
+        wrapper = arguments.like(fn, converted)
+        return tf_functions.function_like(wrapper, input_signature=signature, autograph=False)
 
     return tf_settings.own_code(decorate) if fn is None else decorate(fn)
 
@@ -70,12 +69,7 @@ def convert(
 def checked_conversion(
     checkpoints: Any, memory_limit: Any, offload: Any, jit_compile: Any, strict: Any
 ) -> Conversion:
-    if not isinstance(strict, bool):
-        raise LoopgradTypeError(f"strict must be True or False, but is {strict!r}.")
-    return Conversion(
-        positive_or_word("checkpoints", checkpoints, ("auto", "all")),
-        None if memory_limit is None else units.parse(memory_limit),
-        usable(parsed_offload(offload)),
-        checked_jit_compile(jit_compile),
-        strict,
-    )
+    require_flags(strict=strict)
+    count = checked_count("checkpoints", checkpoints, ("auto", "all"))
+    limit, place = units.parse(memory_limit), usable(parsed_offload(offload))
+    return Conversion(count, limit, place, checked_jit_compile(jit_compile), strict)

@@ -1,20 +1,21 @@
 """The cross-entropy of a linear layer, for a few tokens at a time."""
 
-import dataclasses
 import numbers
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._api.reduce import map_loop, reduce_loop
+from loopgrad._base.arguments import checked_count, checked_number, require_flags
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
+from loopgrad._base.tensors import after, at_least_single
 from loopgrad._base.tf_private import tf_settings
 
 _REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None)
-_HALVES = (tf.float16, tf.bfloat16)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class CrossEntropy:
     """The options of `loopgrad.losses.linear_cross_entropy`."""
 
@@ -26,9 +27,13 @@ class CrossEntropy:
     memory_limit: int | str | None
 
     def __post_init__(self) -> None:
-        _check_options(
-            self.ignore_class, self.label_smoothing, self.transpose_kernel, self.reduction, self.chunk_size
-        )
+        if not isinstance(self.reduction, str | None) or self.reduction not in _REDUCTIONS:
+            raise LoopgradValueError(f"reduction must be one of {_REDUCTIONS}, but is {self.reduction!r}.")
+        if not isinstance(ignored := self.ignore_class, numbers.Integral | None) or isinstance(ignored, bool):
+            raise LoopgradTypeError(f"ignore_class must be one Python integer or None, but is {ignored!r}.")
+        checked_number("label_smoothing", self.label_smoothing, "from 0 to 1", lambda x: 0 <= x <= 1)
+        require_flags(transpose_kernel=self.transpose_kernel)
+        checked_count("chunk_size", self.chunk_size, ("auto",))
 
     @property
     def reduces(self) -> bool:
@@ -54,7 +59,7 @@ class CrossEntropy:
             raise LoopgradTypeError(f"hidden must hold floats, but holds {hidden.dtype.name}. Cast it.")
         if hidden.shape.rank == 0:
             raise LoopgradValueError("hidden must have shape [..., width], but is a scalar.")
-        dtype = tf.float32 if hidden.dtype in _HALVES else hidden.dtype
+        dtype = at_least_single(hidden.dtype)
         width, order = hidden.shape[-1], -1 if self.transpose_kernel else 1
         layout = "[classes, width]" if self.transpose_kernel else "[width, classes]"
         layout += f" with transpose_kernel={self.transpose_kernel}"
@@ -95,13 +100,9 @@ class CrossEntropy:
 
         rows = tf.reshape(hidden, [-1, tf.shape(hidden)[-1] if width is None else width])
         over = (rows, *(tf.reshape(tensor, [-1]) for tensor in (labels, counted, weights)))
-        loss, *hits = (reduce_loop if self.reduces else map_loop)(
-            chunk_losses,
-            over,
-            chunk_size=self.chunk_size,
-            memory_limit=self.memory_limit,
-            name="linear_cross_entropy",
-        )
+        loop: Any = reduce_loop if self.reduces else map_loop
+        options = {"chunk_size": self.chunk_size, "memory_limit": self.memory_limit}
+        loss, *hits = loop(chunk_losses, over, name="linear_cross_entropy", **options)
         loss = loss if self.reduces else tf.ensure_shape(tf.reshape(loss, tokens), hidden.shape[:-1])
         return loss, [tf.reduce_sum(tf.cast(each, tf.int32)) for each in (*hits, counted)] if in_layer else []
 
@@ -111,23 +112,6 @@ def _is_first(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     picked = tf.gather(logits, labels, batch_dims=1)[:, None]
     is_earlier = tf.range(tf.shape(logits)[1]) < tf.cast(labels, tf.int32)[:, None]
     return tf.reduce_all((logits < picked) | (~is_earlier & (logits <= picked)), 1)
-
-
-def _check_options(
-    ignore_class: Any, smoothing: Any, transpose: Any, reduction: Any, chunk_size: Any
-) -> None:
-    if not isinstance(reduction, str | None) or reduction not in _REDUCTIONS:
-        raise LoopgradValueError(f"reduction must be one of {_REDUCTIONS}, but is {reduction!r}.")
-    if not isinstance(ignore_class, numbers.Integral | None) or isinstance(ignore_class, bool):
-        raise LoopgradTypeError(f"ignore_class must be one Python integer or None, but is {ignore_class!r}.")
-    if not isinstance(smoothing, numbers.Real):
-        raise LoopgradTypeError(f"label_smoothing must be a Python number, but is {smoothing!r}.")
-    if not 0 <= float(smoothing) <= 1:
-        raise LoopgradValueError(f"label_smoothing must be from 0 to 1, but is {smoothing!r}.")
-    if not isinstance(transpose, bool):
-        raise LoopgradTypeError(f"transpose_kernel must be True or False, but is {transpose!r}.")
-    if chunk_size is None:
-        raise LoopgradTypeError("chunk_size must be a positive Python integer or 'auto', but is None.")
 
 
 def _tensor(name: str, value: Any, dtype_hint: tf.DType | None = None) -> tf.Tensor:
@@ -143,7 +127,7 @@ def _tensor(name: str, value: Any, dtype_hint: tf.DType | None = None) -> tf.Ten
 def _parameter(name: str, value: Any, hidden: tf.Tensor, shape: list[int | None], layout: str) -> tf.Tensor:
     """The kernel or the bias in the dtype of `hidden`, as a `Dense` layer with mixed precision casts it."""
     tensor = _tensor(name, value, hidden.dtype)
-    if tensor.dtype != hidden.dtype and not (hidden.dtype in _HALVES and tensor.dtype == tf.float32):
+    if tensor.dtype not in (hidden.dtype, at_least_single(hidden.dtype)):
         raise LoopgradTypeError(
             f"{name} holds {tensor.dtype.name} and hidden holds {hidden.dtype.name}. Cast one of them."
         )
@@ -164,8 +148,7 @@ def _labels(value: Any, hidden: tf.Tensor) -> tf.Tensor:
     if not (labels.shape.is_fully_defined() and shape.is_fully_defined()):
         shapes = tf.shape(labels), tf.shape(hidden)[:-1]
         message = f"labels and the tokens of hidden differ in shape. {advice}"
-        with tf.control_dependencies([tf.Assert(tf.reduce_all(tf.equal(*shapes)), [message, *shapes])]):
-            labels = tf.identity(labels)
+        labels = after([tf.Assert(tf.reduce_all(tf.equal(*shapes)), [message, *shapes])], labels)
     return tf.cast(labels, tf.int64)
 
 
@@ -179,8 +162,7 @@ def _out_of_range(labels: tf.Tensor, counted: tf.Tensor, classes: tf.Tensor) -> 
         return wrong
     message = f"A label is outside [0, classes). {advice} The least and greatest labels, and classes:"
     found = [message, tf.reduce_min(labels), tf.reduce_max(labels), classes]
-    with tf.control_dependencies([tf.Assert(~tf.reduce_any(wrong), found)]):
-        return tf.identity(wrong)
+    return after([tf.Assert(~tf.reduce_any(wrong), found)], wrong)
 
 
 def _weights(

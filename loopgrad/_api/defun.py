@@ -7,14 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._api import contract
-from loopgrad._base import functions
-from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._base import arguments
+from loopgrad._base.tensors import Values, is_inexact, or_zeros
 from loopgrad._base.tf_private import tf_settings
-from loopgrad._ir.step import cotangent_slot, gradient_slot
 from loopgrad._runtime.apply import apply, compute, with_plain_draws
 from loopgrad._runtime.bind import bind
 from loopgrad._runtime.closures import Closure
-from loopgrad._runtime.operands import Results, commit
+from loopgrad._runtime.plan import Results, commit
 from loopgrad._tracing import calls
 from loopgrad._tracing.body import trace_step
 from loopgrad._tracing.trace import TracedStep
@@ -39,8 +38,8 @@ def defun(
         its gradient. It returns one gradient for each argument, None where there is none.
       input_signature: As for `tf.function`. Without it, each call traces the two functions.
     """
-    functions.require_function("forward", forward)
-    functions.require_backward(backward)
+    arguments.require_function("forward", forward)
+    arguments.require_backward(backward)
     tracer = calls.Tracer(forward, input_signature, "defun", hand_written=True)
 
     def defined(*args: Any, **kwargs: Any) -> Any:
@@ -52,7 +51,7 @@ def defun(
         results = bind(inputs, compute(traced, inputs, "defun"), slots, pull, kept=slots)
         return call.returned(result, commit([traced], inputs, results))
 
-    return functions.like(forward, defined)
+    return arguments.like(forward, defined)
 
 
 def _pull(
@@ -67,24 +66,20 @@ def _pull(
     wanted: frozenset[str],
 ) -> Values:
     step, outputs = traced.step, kept.outputs
-    names = {slot: cotangent_slot(step, slot) for slot in outputs if is_inexact(outputs[slot].dtype)}
+    names = {slot: step.cotangent_slot(slot) for slot in outputs if is_inexact(outputs[slot].dtype)}
 
     def function(values: Values) -> Values:
         given = result.pack({slot: values[name] for slot, name in names.items()}, others=False)
         returned = tf_settings.users_code(backward)(call.arguments.pack(values), result.pack(values), given)
-        found = contract.gradients(
-            call, returned, values, lambda g, dtype: tf.convert_to_tensor(g, dtype_hint=dtype)
-        )
-        return {gradient_slot(step, slot): gradient for slot, gradient in found.items()}
+        found = contract.gradients(call, returned, values, lambda g, d: tf.convert_to_tensor(g, dtype_hint=d))
+        return {step.gradient_slot(slot): gradient for slot, gradient in found.items()}
 
     specs = call.specs | step.output_specs | {name: step.output_specs[slot] for slot, name in names.items()}
     # The forward trace outlives the call only under an input_signature, and then so does this one.
     pulled = traced.trace.backward.get(None, lambda: trace_step(function, specs, traced.captures, backward))
-    given = {
-        name: cotangents[s] if s in cotangents else tf.zeros_like(outputs[s]) for s, name in names.items()
-    }
+    given = {name: or_zeros(cotangents, slot, outputs) for slot, name in names.items()}
     drawn = {*step.keys, *step.streams}
     values = {slot: tensor for slot, tensor in inputs.items() if slot not in drawn} | outputs | given
     found = apply(pulled, values, "defun_backward")
-    gradients = {slot: found[name] for slot in wanted if (name := gradient_slot(step, slot)) in found}
+    gradients = {slot: found[name] for slot in wanted if (name := step.gradient_slot(slot)) in found}
     return gradients | closure.gradients(inputs | kept.logs, cotangents, wanted)

@@ -1,18 +1,16 @@
 """`fixed_point`."""
 
-import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
-from loopgrad._api.options import positive_or_word, shared_options
+from loopgrad._api.options import shared_options
+from loopgrad._base.arguments import call_body, checked_count, checked_tolerance
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
-from loopgrad._base.functions import call_body
 from loopgrad._base.tensors import Values
 from loopgrad._base.tf_private import tf_settings
-from loopgrad._engines.fixed_point.criteria import Criteria
 from loopgrad._engines.fixed_point.iteration import Iteration
 from loopgrad._engines.fixed_point.op import FixedPointOp
+from loopgrad._engines.fixed_point.settling import Criteria
 from loopgrad._ir.keeping import Keeping
 from loopgrad._planner import calling, choosing
 from loopgrad._planner.carried import carries_of
@@ -60,12 +58,12 @@ def fixed_point(
         `tf.errors.InvalidArgumentError`, and your own `jit_compile=True` function gives NaN.
     """
     options = shared_options("fixed_point", body, name, jit_compile, None)
-    most = min(positive_or_word("maximum_iterations", maximum_iterations, ()), MOST_STEPS)
-    criteria = Criteria(_tolerance("rtol", rtol), _tolerance("atol", atol), most)
+    most = min(checked_count("maximum_iterations", maximum_iterations), MOST_STEPS)
+    criteria = Criteria(checked_tolerance("rtol", rtol), checked_tolerance("atol", atol), most)
     carry = Carry(init, "init")
     if not any(carry.leaves) or any(isinstance(leaf, ArrayLeaf) for leaf in carry.leaves):
         raise LoopgradTypeError(f"init must be a tensor or a nest of tensors, but is {init!r}.")
-    carry.pin()
+    carry.fix_shapes()
     specs = carry.specs()
 
     def step(values: Values) -> Values:
@@ -83,19 +81,7 @@ def fixed_point(
         )
     # A leaf that the body hands back untouched is a parameter.
     carries = carries_of(traced, specs, {})[0]
-    op = FixedPointOp(
-        (traced,),
-        options,
-        choosing.for_fixed_point(traced.step, carries, options),
-        Iteration(traced.step, carries, criteria),
-    )
+    choices = choosing.for_fixed_point(traced.step, carries, options)
+    op = FixedPointOp((traced,), options, choices, Iteration(traced.step, carries, criteria))
     initial = carry.initial()
     return carry.pack(initial | calling.run(op, initial))
-
-
-def _tolerance(name: str, value: Any) -> float | None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
-        raise LoopgradTypeError(f"{name} must be a Python number or None, but is {value!r}.")
-    if value is not None and not 0 <= float(value) < math.inf:
-        raise LoopgradValueError(f"{name} must be finite and not negative, but is {value!r}.")
-    return None if value is None else float(value)

@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from loopgrad._api import contract
-from loopgrad._base import functions
+from loopgrad._base import arguments
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
-from loopgrad._base.tensors import Values, is_inexact, leaves_with_names, spec_of
+from loopgrad._base.tensors import Values, is_inexact, leaves_with_names, or_zeros, spec_of
 from loopgrad._base.tf_private import tf_graphs, tf_tapes, tf_values, tf_xla
 from loopgrad._runtime.bind import bind
-from loopgrad._runtime.operands import Results
+from loopgrad._runtime.plan import Results
 from loopgrad._tracing import calls
 
 _INSTEAD = "Write it with TensorFlow ops and loopgrad.defun instead."
@@ -37,22 +37,20 @@ def numpy_op(
       output_signature: A nest of `tf.TensorSpec`, or a function from the arguments' specs to one. It
         defaults to the first argument's spec, and is checked at run time.
     """
-    functions.require_function("forward", forward)
-    functions.require_backward(backward)
+    arguments.require_function("forward", forward)
+    arguments.require_backward(backward)
 
     def op(*args: Any, **kwargs: Any) -> Any:
         if tf_xla.in_xla_context():
             raise UnsupportedError(
                 f'XLA cannot compile a numpy_op. Leave jit_compile at "auto" or off. Or: {_INSTEAD}'
             )
-        tf_graphs.refuse_export(
-            [f"A loopgrad.numpy_op runs Python, which a SavedModel cannot hold. {_INSTEAD}"]
-        )
+        tf_graphs.refuse_export([f"A numpy_op runs Python, which a SavedModel cannot hold. {_INSTEAD}"])
         call = calls.Call(forward, args, kwargs, None, hand_written=True)
         inputs = call.arguments.tensors
         return _NumpyOp(call.without_tensors(), backward, _signature(call, output_signature))(inputs)
 
-    return functions.like(forward, op)
+    return arguments.like(forward, op)
 
 
 def _signature(call: calls.Call, declared: Any) -> Any:
@@ -60,9 +58,7 @@ def _signature(call: calls.Call, declared: Any) -> Any:
     signature = specs[0] if declared is None and specs else declared
     signature = call.invoke(signature, specs) if callable(signature) else signature
     if not all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(signature)):
-        found = (
-            "The first argument is no tensor" if declared is None else f"output_signature gives {signature!r}"
-        )
+        found = "The first argument is no tensor" if declared is None else f"output_signature is {signature}"
         raise LoopgradTypeError(
             f"{found}. Describe the result with output_signature, a nest of tf.TensorSpec."
         )
@@ -108,9 +104,8 @@ class _NumpyOp:
 
     def __call__(self, inputs: Values) -> Any:
         outputs = _run(self._forward_arrays, inputs, self.specs)
-        return self._packed(
-            bind(inputs, Results(outputs), self.specs, self._backward, kept=self.specs).outputs
-        )
+        results = bind(inputs, Results(outputs), self.specs, self._backward, kept=self.specs)
+        return self._packed(results.outputs)
 
     def _packed(self, values: Values, slots: Iterable[str] = ()) -> Any:
         return tf.nest.pack_sequence_as(self.signature, [values.get(slot) for slot in slots or self.specs])
@@ -137,21 +132,13 @@ class _NumpyOp:
         return outputs
 
     def _backward_arrays(self, arrays: Values) -> Values:
-        returned = self.user_backward(
-            self.call.arguments.pack(arrays),
-            self._packed(arrays),
-            self._packed(arrays, self.cotangent_slots.values()),
-        )
+        cotangents = self._packed(arrays, self.cotangent_slots.values())
+        returned = self.user_backward(self.call.arguments.pack(arrays), self._packed(arrays), cotangents)
         return contract.gradients(self.call, returned, arrays, _array)
 
     def _backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
-        given = {
-            self.cotangent_slots[slot]: cotangents[slot] if slot in cotangents else tf.zeros_like(output)
-            for slot, output in kept.outputs.items()
-            if is_inexact(output.dtype)
-        }
+        slots = (slot for slot, output in kept.outputs.items() if is_inexact(output.dtype))
+        given = {self.cotangent_slots[slot]: or_zeros(cotangents, slot, kept.outputs) for slot in slots}
         values = inputs | kept.outputs | given
-        gradients = _run(
-            self._backward_arrays, values, {slot: spec_of(inputs[slot]) for slot in sorted(wanted)}
-        )
+        gradients = _run(self._backward_arrays, values, {s: spec_of(inputs[s]) for s in sorted(wanted)})
         return bind(values, Results(gradients), gradients, _refuse).outputs

@@ -1,12 +1,11 @@
 """The options that all four loops share, checked before any work."""
 
-import numbers
 import os
 from typing import Any
 
 from loopgrad._base import units
+from loopgrad._base.arguments import require_function
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
-from loopgrad._base.functions import require_function
 from loopgrad._base.target import Target
 from loopgrad._engines.loop import Options
 from loopgrad._runtime.offloading.conditions import usable
@@ -20,10 +19,9 @@ def shared_options(
     checked_jit_compile(jit_compile)
     if name is not None and not isinstance(name, str):
         raise LoopgradTypeError(f"name must be a string or None, but is {name!r}.")
-    limit = None if memory_limit is None else units.parse(memory_limit)
-    return Options(
-        name or function, jit_compile, limit, Target.current(), offload=usable(parsed_offload(offload))
-    )
+    limit = units.parse(memory_limit)
+    place = usable(parsed_offload(offload))
+    return Options(name or function, jit_compile, limit, Target.current(), offload=place)
 
 
 def checked_jit_compile(jit_compile: Any) -> bool | str:
@@ -39,15 +37,3 @@ def parsed_offload(offload: Any) -> Offload | None:
         error = LoopgradValueError if isinstance(offload, str) else LoopgradTypeError
         raise error(f'offload must be None, "host" or a directory, but is {offload!r}.')
     return Offload(os.path.abspath(os.path.expanduser(os.fsdecode(offload))))
-
-
-def positive_or_word(name: str, value: Any, words: tuple[Any, ...]) -> Any:
-    """`value` as a positive int, or one of `words`."""
-    if (value is None or isinstance(value, str)) and value in words:
-        return value
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if is_integer and value > 0:
-        return int(value)
-    error = LoopgradValueError if is_integer or isinstance(value, str) else LoopgradTypeError
-    allowed = " or ".join(["a positive Python integer", *map(repr, words)])
-    raise error(f"{name} must be {allowed}, but is {value!r}.")

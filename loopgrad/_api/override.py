@@ -1,14 +1,14 @@
 """`override_gradients`."""
 
-import dataclasses
 import difflib
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import context, functions
+from loopgrad._base import arguments, context
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
 from loopgrad._base.tf_private import tf_functions, tf_gradients, tf_settings
 from loopgrad._ir.program import Gradient, Node, Program
@@ -34,13 +34,13 @@ def override_gradients(fn: Callable[..., Any], rules: Mapping[str, Callable[...,
       fn: Any TensorFlow function.
       rules: For each op type, `rule(op, *output_grads)`, as `tf.RegisterGradient` would take it.
     """
-    functions.require_function("fn", fn)
+    arguments.require_function("fn", fn)
     if not isinstance(rules, Mapping) or not all(isinstance(op_type, str) for op_type in rules):
         raise LoopgradTypeError(
             f'rules must be a dict from op types to functions, as {{"Mul": rule}}, but is {rules!r}.'
         )
     for op_type, rule in rules.items():
-        functions.require_function(f"rules[{op_type!r}]", rule)
+        arguments.require_function(f"rules[{op_type!r}]", rule)
     # Nested tf.functions are traced apart, once for each set of overrides around this one.
     scopes: dict[tuple[Any, ...], Any] = {}
     counted = {op_type: _Rule(rule, scopes) for op_type, rule in rules.items()}
@@ -50,9 +50,8 @@ def override_gradients(fn: Callable[..., Any], rules: Mapping[str, Callable[...,
     def mark(op: tf.Operation) -> str:
         if not context.now().promotes:  # Such as the division that finishes a mean.
             if op.type in counted and tf_gradients.gradient_rule(op) is None:
-                tf_gradients.set_gradient_rule(
-                    op, GradientRule(tf_gradients.registered_gradient, Gradient.TRUSTED)
-                )
+                own = GradientRule(tf_gradients.registered_gradient, Gradient.TRUSTED)
+                tf_gradients.set_gradient_rule(op, own)
             return op.device
         getattr(current, "types", set()).add(op.type)
         # An override nested in this one has been here first, and keeps its rule.
@@ -81,7 +80,7 @@ def override_gradients(fn: Callable[..., Any], rules: Mapping[str, Callable[...,
             raise _unmatched(op_type, seen - _PLUMBING)
         return call.returned(result, apply(traced, call.arguments.tensors, "override"))
 
-    return functions.like(fn, overridden)
+    return arguments.like(fn, overridden)
 
 
 def _differentiated(program: Program) -> Iterator[Node]:
@@ -92,7 +91,7 @@ def _differentiated(program: Program) -> Iterator[Node]:
             yield from _differentiated(body)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class _Rule:
     function: Callable[..., Any]
     # The traces that were made in these scopes hold the rule, and so keep the scopes alive.
@@ -112,12 +111,8 @@ class _Rule:
 
 def _unmatched(op_type: str, used: set[str]) -> LoopgradValueError:
     lower = op_type.lower()
-    close = [
-        name for name in sorted(used) if name.lower().startswith(lower) or lower.startswith(name.lower())
-    ]
+    close = [each for each in sorted(used) if each.lower()[: len(lower)] == lower[: len(each)]]
     close = close or difflib.get_close_matches(op_type, used, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
-    return LoopgradValueError(
-        f"The rule for {op_type!r} matches no op in fn.{guess} The op types in fn are "
-        f"{', '.join(sorted(used))}."
-    )
+    types = f"The op types in fn are {', '.join(sorted(used))}."
+    return LoopgradValueError(f"The rule for {op_type!r} matches no op in fn.{guess} {types}")

@@ -1,31 +1,22 @@
 """`reduce_loop` and `map_loop`."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._api import reductions
-from loopgrad._api.options import positive_or_word, shared_options
+from loopgrad._api.options import shared_options
+from loopgrad._base.arguments import call_body, checked_count, require_flags
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
-from loopgrad._base.functions import call_body
-from loopgrad._base.tensors import (
-    Count,
-    Values,
-    after,
-    as_tensor,
-    check,
-    leaves_with_names,
-    run_along,
-)
+from loopgrad._base.tensors import Count, Values, after, as_tensor, check, leaves_with_names, run_along
 from loopgrad._base.tf_private import tf_settings, tf_xla
 from loopgrad._engines.loop import Choices, Options
 from loopgrad._engines.sweep.engine import Sweep
 from loopgrad._engines.sweep.fusion import FusingSweepOp
 from loopgrad._engines.sweep.op import SweepOp
-from loopgrad._ir.slots import SIZE
-from loopgrad._ir.step import Step
+from loopgrad._ir.step import SIZE, Step
 from loopgrad._planner import calling, sweeps
 from loopgrad._tracing.body import trace_step
 from loopgrad._tracing.captures import Captures
@@ -73,8 +64,7 @@ def reduce_loop(
     """
     options = shared_options("reduce_loop", body, name, jit_compile, memory_limit)
     reductions.validate(reduction)
-    if not isinstance(per_chunk, bool):
-        raise LoopgradTypeError(f"per_chunk must be True or False, but is {per_chunk!r}.")
+    require_flags(per_chunk=per_chunk)
     if per_chunk and chunk_size is None:
         raise LoopgradValueError('per_chunk=True needs chunks. Pass chunk_size, as an integer or "auto".')
     _validate_strategy(strategy)
@@ -116,7 +106,7 @@ def _validate_strategy(strategy: Any) -> None:
 
 
 def _run(call: "_Call", chunk_size: Any) -> Any:
-    chunk_size = positive_or_word("chunk_size", chunk_size, (None, "auto"))
+    chunk_size = checked_count("chunk_size", chunk_size, (None, "auto"))
     op = sweeps.planned(call.traced, call.over.inputs, chunk_size, call.options)
     if op.strategy is not None and any(step.writes or step.logs for step in op.sweep.steps):
         raise UnsupportedError(
@@ -128,7 +118,7 @@ def _run(call: "_Call", chunk_size: Any) -> Any:
     return tf.nest.pack_sequence_as(call.structure, leaves)
 
 
-@dataclasses.dataclass
+@dataclass
 class _Call:
     body: Callable[[Any], Any]
     over: Over
@@ -138,7 +128,7 @@ class _Call:
     strategy: Any = None
     # The body's result, once it has been traced. A leaf that is None stays None.
     structure: Any = None
-    leaves: list[reductions.Leaf | None] = dataclasses.field(default_factory=list)
+    leaves: list[reductions.Leaf | None] = field(default_factory=list)
 
     def traced(self, chunk: int | None) -> SweepOp:
         """Trace the body for each size of chunk that it will get."""
@@ -152,21 +142,10 @@ class _Call:
             short = self._trace([None if length is None else length % chunk], captures)
             self._require_alike(whole.step, short.step, leaves, structure)
         accumulators = tuple(leaf.accumulator for leaf in self.leaves if leaf)
-        sweep = Sweep(
-            whole.step,
-            short.step if short else None,
-            accumulators,
-            frozenset(self.over.tensors),
-            length,
-            chunk,
-        )
-        return FusingSweepOp(
-            (whole, short) if short else (whole,),
-            self.options,
-            Choices(self.options.target),
-            sweep,
-            self.strategy,
-        )
+        sliced, options = frozenset(self.over.tensors), self.options
+        sweep = Sweep(whole.step, short.step if short else None, accumulators, sliced, length, chunk)
+        traced = (whole, short) if short else (whole,)
+        return FusingSweepOp(traced, options, Choices(options.target), sweep, self.strategy)
 
     def _trace(self, leading: list[int | None], captures: Captures) -> TracedStep:
         def step(values: Values) -> Values:
@@ -186,9 +165,8 @@ class _Call:
                 self.leaves.append(leaf)
             return outputs
 
-        traced = trace_step(
-            step, self.over.specs(leading), captures, self.body, self.options.jit_compile is True
-        )
+        is_forced = self.options.jit_compile is True
+        traced = trace_step(step, self.over.specs(leading), captures, self.body, is_forced)
         if self.strategy is not None:
             return traced.without_keeping("with strategy=")
         return traced if leading else traced.with_plain_draws()

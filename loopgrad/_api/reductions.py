@@ -1,6 +1,6 @@
 """The reductions: what each makes of a step's result, and of what the engine collected."""
 
-import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -27,9 +27,7 @@ def for_leaves(reduction: Any, result: Any) -> list[str]:
         return [reduction] * len(tf.nest.flatten(result))
     if isinstance(reduction, dict) and isinstance(result, dict) and set(reduction) == set(result):
         pairs = [(reduction[key], result[key]) for key in sorted(result)]
-    elif all(isinstance(nest, list | tuple) for nest in (reduction, result)) and len(reduction) == len(
-        result
-    ):
+    elif all(isinstance(n, list | tuple) for n in (reduction, result)) and len(reduction) == len(result):
         pairs = list(zip(reduction, result))
     else:
         outline = tf.nest.map_structure(lambda _: "...", result)
@@ -40,7 +38,7 @@ def for_leaves(reduction: Any, result: Any) -> list[str]:
     return [name for pair in pairs for name in for_leaves(*pair)]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Leaf:
     """One tensor of the body's result."""
 

@@ -1,8 +1,8 @@
-"""A bounded cache for what is costly to build: gradient programs and compiled functions."""
+"""A bounded cache for gradient programs and compiled functions, and the parts of its keys."""
 
 import collections
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 from loopgrad._base import context
@@ -39,9 +39,8 @@ class Cache(Generic[T]):
                 self._entries.move_to_end(key)
         # Outside the lock: building traces, and tracing may come back here for a nested loop.
         if value is not None:
-            if context.now().verifies_caches and (old := self._content(value)) != (
-                new := self._content(build())
-            ):
+            old, new = map(self._content, (value, build())) if context.now().verifies_caches else (None, None)
+            if old != new:
                 raise StaleEntryError(f"The entry for {key} is {old}, but would now be {new}.")
             return value
         value = build()
@@ -61,3 +60,26 @@ def by_value_or_identity(leaf: object) -> object:
     """A part of a key. The entry has to keep `leaf` alive."""
     # As text, since 0.0 and -0.0 are equal.
     return (type(leaf), repr(leaf)) if isinstance(leaf, str | int | float | None) else id(leaf)
+
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class FrozenDict(Mapping[K, V]):
+    """It cannot be changed, and so can be part of a cache key."""
+
+    def __init__(self, items: Mapping[K, V] | Iterable[tuple[K, V]] = ()) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, key: K) -> V:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items.items()))

@@ -2,12 +2,12 @@
 
 import contextlib
 import contextvars
-import dataclasses
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Context:
     # Whether NumPy's promotion rules count if they are set. They do for the user's code alone.
     promotes: bool = True
@@ -40,7 +40,7 @@ now = _current.get
 @contextlib.contextmanager
 def changed(**fields: Any) -> Iterator[None]:
     """Give these fields other values for the length of a block."""
-    token = _current.set(dataclasses.replace(now(), **fields))
+    token = _current.set(replace(now(), **fields))
     try:
         yield
     finally:

@@ -1,5 +1,7 @@
 """The errors that loopgrad raises. Each is also the built-in that a caller would catch."""
 
+import warnings
+
 
 class LoopgradError(Exception):
     """Base class of every error that loopgrad raises."""
@@ -30,3 +32,7 @@ class ConvergenceError(LoopgradError, ArithmeticError):
 
 class LoopgradWarning(UserWarning):
     """The result is right, but costs more than was asked for."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LoopgradWarning, stacklevel=1)

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Note(Generic[T]):
-    """A key into an object's table of notes. The object holds that table, since notes may refer back to it."""
+    """A key into an object's table of notes. The object holds the table, since notes may refer to it."""
 
     def of(self, owner: object) -> T | None:
         return getattr(owner, "loopgrad_notes", {}).get(self)

@@ -10,9 +10,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def is_user_file(filename: str) -> bool:
-    inside = filename.startswith((_PACKAGE, "<frozen")) or any(
-        f"{os.sep}{name}{os.sep}" in filename for name in library_folders
-    )
+    inside = filename.startswith((_PACKAGE, "<frozen"))
+    inside |= any(f"{os.sep}{name}{os.sep}" in filename for name in library_folders)
     return not inside and os.path.basename(filename) not in ("contextlib.py", "functools.py")
 
 

@@ -1,14 +1,14 @@
 """The facts of the machine that a loop runs on."""
 
-import dataclasses
 import os
+from dataclasses import dataclass
 
 import tensorflow as tf
 
 from loopgrad._base.tf_private import tf_settings
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Target:
     """The times are orders of magnitude for a graph on one CPU core. Only wide margins rest on them."""
 
@@ -35,7 +35,7 @@ class Target:
 
     @staticmethod
     def current() -> "Target":
-        """Describe where a loop runs that is called now. Outside any `tf.device`, TensorFlow prefers a GPU."""
+        """Describe where a loop runs that is called now. Outside `tf.device`, TensorFlow prefers a GPU."""
         asked = tf.DeviceSpec.from_string(tf_settings.current_device()).device_type
         device = asked or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU")
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -1,7 +1,7 @@
 """Small helpers on tensors that the packages share."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -99,11 +99,8 @@ def leaves_with_names(nest: Any, root: str) -> list[tuple[str, Any]]:
         text, node = root, nest
         for key in path:
             is_field = isinstance(key, str) and not isinstance(node, Mapping)
-            text, node = (
-                (f"{text}.{key}", getattr(node, key, None))
-                if is_field
-                else (f"{text}[{key!r}]", node and node[key])
-            )
+            text += f".{key}" if is_field else f"[{key!r}]"
+            node = getattr(node, key, None) if is_field else node and node[key]
         return text
 
     return [(name(path), leaf) for path, leaf in leaves_with_paths(nest)]
@@ -129,9 +126,8 @@ def nonempty(tensor: tf.Tensor, axis: int) -> tf.Tensor:
     if isinstance(length, int) and length > 0:
         return tensor
     missing = tf.one_hot(axis, tf.rank(tensor), dtype=tf.int32) * tf.maximum(1 - length, 0)
-    padded = tf.pad(
-        tensor, tf.stack([tf.zeros_like(missing), missing], 1), constant_values=tf.zeros([], tensor.dtype)
-    )
+    paddings = tf.stack([tf.zeros_like(missing), missing], 1)
+    padded = tf.pad(tensor, paddings, constant_values=tf.zeros([], tensor.dtype))
     if tensor.shape.rank is not None:
         padded.set_shape([None if i == axis else size for i, size in enumerate(tensor.shape)])
     return padded
@@ -151,3 +147,21 @@ def largest(tensor: tf.Tensor) -> tf.Tensor:
 def epsilon(dtype: tf.DType) -> float:
     """The gap between 1 and the next number."""
     return 2.0 ** -{tf.float64: 52, tf.float32: 23, tf.float16: 10, tf.bfloat16: 7}[dtype.real_dtype]
+
+
+def are_known(specs: Iterable[tf.TensorSpec | tf.Tensor]) -> bool:
+    """Tell whether all their shapes are known while tracing."""
+    return all(spec.shape.is_fully_defined() for spec in specs)
+
+
+def among(values: Mapping[str, Any], slots: Container[str]) -> dict[str, Any]:
+    return {slot: value for slot, value in values.items() if slot in slots}
+
+
+def without(values: Mapping[str, Any], slots: Container[str]) -> dict[str, Any]:
+    return {slot: value for slot, value in values.items() if slot not in slots}
+
+
+def or_zeros(cotangents: Values, slot: str, outputs: Values) -> tf.Tensor:
+    """Give an output's cotangent, for code that has to be given one."""
+    return cotangents[slot] if slot in cotangents else tf.zeros_like(outputs[slot])

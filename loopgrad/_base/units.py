@@ -11,8 +11,10 @@ _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(ib|i|b)?|b|bytes?)?")
 _EXAMPLES = 'a positive number of bytes, or text such as "256MB", "1.5 GiB" or "2g"'
 
 
-def parse(size: object) -> int:
-    """Bytes. MB is 10^6; MiB and a bare letter are binary."""
+def parse(size: object) -> int | None:
+    """Read a `memory_limit` as bytes. MB is 10^6, and MiB and a bare letter are binary."""
+    if size is None:
+        return None
     if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
         raise LoopgradTypeError(f"memory_limit must be {_EXAMPLES}, but is {size!r}.")
     count = math.nan

@@ -3,8 +3,8 @@
 So the user's functions are called once, and by TensorFlow's rules, just as they would be without loopgrad.
 """
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 import tensorflow as tf
 
@@ -14,7 +14,7 @@ from loopgrad._base.tf_private import tf_graphs, tf_tapes, tf_values, tf_xla
 from loopgrad._convert.plain_loops import PlainLoop
 from loopgrad._engines.loop import Options
 from loopgrad._ir import linearity
-from loopgrad._ir.slots import CONDITION, INDEX
+from loopgrad._ir.step import CONDITION, INDEX
 from loopgrad._planner.carried import Carried, carries_of, is_compiled
 from loopgrad._planner.limits import UnknownShapeError
 from loopgrad._planner.recognition import Scan
@@ -43,7 +43,7 @@ def adopted(plain: PlainLoop, options: Options, checkpoints: int | str) -> tuple
     try:
         outputs = loop.run(scan, checkpoints)
     except UnknownShapeError:
-        loop.options = dataclasses.replace(options, memory_limit=None)
+        loop.options = replace(options, memory_limit=None)
         outputs = loop.run(scan, checkpoints)
     final, results = recognition.final(outputs), list(plain.inputs)
     for slot, position in slots.items():
@@ -56,17 +56,11 @@ def adopted(plain: PlainLoop, options: Options, checkpoints: int | str) -> tuple
 
 def _carried(plain: PlainLoop, slots: dict[str, int], options: Options) -> Carried:
     traced, over = _step(plain, slots, options), Over(bound_on_steps(plain.maximum_iterations))
-    variables, initial = (
-        dict(zip(slots, plain.variables)),
-        {slot: plain.inputs[i] for slot, i in slots.items()},
-    )
-    arrays = {
-        s: ArrayLeaf("A loop variable", v) for s, v in variables.items() if isinstance(v, tf.TensorArray)
-    }
+    variables, initial = zip(slots, plain.variables), {slot: plain.inputs[i] for slot, i in slots.items()}
+    arrays = {s: ArrayLeaf("A loop variable", v) for s, v in variables if isinstance(v, tf.TensorArray)}
     carries, unstored = carries_of(traced, slots, arrays)
-    shapes = {
-        f"Loop variable {i}": (initial[s].shape, traced.step.specs[s].shape) for i, s in enumerate(slots)
-    }
+    specs = traced.step.specs
+    shapes = {f"Loop variable {i}": (initial[s].shape, specs[s].shape) for i, s in enumerate(slots)}
     changed = {name: (old, new) for name, (old, new) in shapes.items() if not new.is_subtype_of(old)}
     scan = Scan(traced, initial | over.inputs, over.length, carries)
     return Carried(scan, options, arrays, unstored, changed, notes=(f"Converted from {options.name}.",))

@@ -4,22 +4,21 @@ TensorFlow's functions are replaced only while some thread converts. For other g
 """
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import threading
-import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._base import context
-from loopgrad._base.errors import LoopgradError, LoopgradValueError, LoopgradWarning, UnsupportedError
+from loopgrad._base.errors import LoopgradError, LoopgradValueError, UnsupportedError, warn
 from loopgrad._base.notes import Mark, Note
 from loopgrad._base.target import Target
 from loopgrad._base.tf_private import tf_functions, tf_settings
-from loopgrad._convert import adoption, leaving, plain_loops
+from loopgrad._convert import adoption, plain_loops
 from loopgrad._convert.plain_loops import PlainLoop
 from loopgrad._engines.loop import Options
 from loopgrad._ir import sizes
@@ -31,7 +30,7 @@ from loopgrad._runtime.offloading.conditions import usable
 from loopgrad._schedules.schedule import Offload
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Conversion:
     """How to convert. It is part of the key of each `tf.function` trace that is made under it."""
 
@@ -42,7 +41,7 @@ class Conversion:
     jit_compile: bool | str
     strict: bool
     # The warnings that have been given. A function may be traced many times.
-    warned: set[str] = dataclasses.field(default_factory=set, compare=False)
+    warned: set[str] = field(default_factory=set, compare=False)
 
     def report(self, left: Left) -> None:
         message = f"The loop at {left.line} cannot be converted, and stays as it is. {left.reason}"
@@ -54,10 +53,10 @@ class Conversion:
             raise UnsupportedError(if_strict)
         if message not in self.warned:
             self.warned.add(message)
-            warnings.warn(message, LoopgradWarning, stacklevel=1)
+            warn(message)
 
 
-@dataclasses.dataclass
+@dataclass
 class _Call:
     """One call of `tf.while_loop`."""
 
@@ -159,7 +158,7 @@ def _build_loop(
     variables = tf_functions.flat_loop_variables(given["loop_vars"])
     plain = PlainLoop(inputs, cond, body, variables, given["maximum_iterations"], given["back_prop"])
     with tf_settings.promotion(False):
-        if (left := call.left or leaving.why_left(plain, is_compiled(call.options()))) is None:
+        if (left := call.left or plain_loops.why_left(plain, is_compiled(call.options()))) is None:
             return _adopted(call, plain)
     call.conversion.report(LEFT.put(body, left._replace(line=plain.line)))
     return original(inputs, cond, body, **options)
@@ -171,7 +170,7 @@ def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
         options = call.options(plain_loops.maker(plain.inputs[0].op))
         carry_bytes = sum(sizes.size(plain.inputs[i]) for i in plain.positions)
         if not call.is_nested or carry_bytes * DEFAULT_CHECKPOINTS >= _OFFLOADED_INNER_BYTES:
-            options = dataclasses.replace(options, offload=usable(call.conversion.offload))
+            options = replace(options, offload=usable(call.conversion.offload))
         results, is_limited = adoption.adopted(plain, options, call.conversion.checkpoints)
     except LoopgradValueError:  # The user's own options cannot be met.
         raise

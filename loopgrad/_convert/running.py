@@ -1,17 +1,16 @@
 """Traces a whole function with its loops converted, and shares a memory limit among them."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._base import source
 from loopgrad._base.errors import LoopgradError, LoopgradWarning, UnsupportedError
-from loopgrad._base.tf_private import tf_graphs
+from loopgrad._base.tf_private import tf_functions, tf_graphs
 from loopgrad._convert.interception import Conversion, converting
-from loopgrad._convert.leaving import why_left
-from loopgrad._convert.plain_loops import FIRST_VARIABLE, PlainLoop
+from loopgrad._convert.plain_loops import FIRST_VARIABLE, PlainLoop, why_left
 from loopgrad._planner import call_sites, limits
 from loopgrad._planner.call_sites import LEFT, Left
 
@@ -29,7 +28,7 @@ def run_converted(
     if tf.executing_eagerly():  # As after tf.config.run_functions_eagerly.
         return call()
     if conversion.memory_limit is not None:
-        conversion = dataclasses.replace(conversion, memory_limit=_share(rehearse or call, conversion))
+        conversion = replace(conversion, memory_limit=_share(rehearse or call, conversion))
     graph = tf.compat.v1.get_default_graph()
     earlier = len(graph.get_operations())
     with converting(conversion):
@@ -56,11 +55,11 @@ def _share(call: Callable[[], Any], conversion: Conversion) -> int:
     """The limit for each loop. Those that need less leave the rest to the others."""
 
     def rehearsal() -> None:
-        with converting(dataclasses.replace(conversion, memory_limit=None)):
+        with converting(replace(conversion, memory_limit=None)):
             call()
 
     try:
-        graph = tf.function(rehearsal, autograph=False).get_concrete_function().graph
+        graph = tf_functions.traced(rehearsal).graph
     except (LoopgradError, LoopgradWarning):
         raise
     except Exception as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.tf_private import tf_graphs
+from loopgrad._base.tf_private import tf_functions, tf_graphs
 from loopgrad._emitting import draws, optionals
 from loopgrad._emitting.frame import Effects, Emit, Frame, Handle, shaped
 from loopgrad._emitting.loops import repeated
@@ -34,7 +34,7 @@ def _merged(results: list[Any], returned: tuple[Any, ...], frame: Frame) -> list
 
 
 def call(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> Sequence[Any]:
-    """Write the body in line, unless its function is compiled or is one that the optimizer must not inline."""
+    """Write the body in line, unless its function is compiled or must not be inlined."""
     run, compiled = functools.partial(emit, node.bodies[0], inputs), node.is_compiled_call
     if not (compiled or node.flag("_noinline")):
         return run(frame)
@@ -42,13 +42,7 @@ def call(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> Sequence[An
     logs = frame.effects.logs
     inner = frame.fork(effects=frame.effects._replace(logs={}), xla=True) if compiled else frame
     results: list[Any] = []
-    function = tf.function(
-        lambda: _enclosed(run, inner, results),
-        autograph=False,
-        jit_compile=compiled or None,
-        experimental_attributes=None if compiled else {"_noinline": True},
-    )
-    concrete = function.get_concrete_function()
+    concrete = tf_functions.traced(lambda: _enclosed(run, inner, results), xla=compiled, opaque=not compiled)
     with tf_graphs.unfolded():
         results = _merged(results, concrete(), frame)
     frame.update(logs=logs | frame.effects.logs)
@@ -58,10 +52,8 @@ def call(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> Sequence[An
 def branch(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> list[Any]:
     selector, *arguments = inputs
     results: list[list[Any]] = [[] for _ in node.bodies]
-    branches = [
-        functools.partial(_enclosed, functools.partial(emit, body, arguments), frame, found)
-        for body, found in zip(node.bodies, results)
-    ]
+    runs = (functools.partial(emit, body, arguments) for body in node.bodies)
+    branches = [functools.partial(_enclosed, run, frame, found) for run, found in zip(runs, results)]
     if frame.xla and any(name and s.dtype == tf.variant for name, s in zip(node.outputs, node.specs)):
         branches = _with_equal_optionals(branches)
     if node.type.endswith("Case"):
@@ -75,14 +67,13 @@ def branch(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> list[Any]
 
 def _with_equal_optionals(branches: list[Any]) -> list[Any]:
     """Each branch is traced ahead, since it has to return what the others put in their optionals too."""
-    functions = [tf.function(branch, autograph=False).get_concrete_function() for branch in branches]
+    functions = [tf_functions.traced(branch) for branch in branches]
     alternatives = [function.structured_outputs[0] for function in functions]
 
     def run(function: Any) -> tuple[Any, ...]:
         results, *rest = function()
-        return {
-            i: optionals.filled(r, [other[i] for other in alternatives]) for i, r in results.items()
-        }, *rest
+        filled = {i: optionals.filled(r, [other[i] for other in alternatives]) for i, r in results.items()}
+        return filled, *rest
 
     return [functools.partial(run, function) for function in functions]
 
@@ -116,17 +107,12 @@ def loop(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> list[Any]:
         return proceed(turn + 1, values, effects) if carried else (turn + 1, go, values, effects)
 
     start = (tf.constant(0), [shaped(inputs[i], body.specs[i]) for i in moving], frame.effects)
-    scalar = tf.TensorShape([])
+    shapes = [body.specs[i].shape for i in moving], tf.nest.map_structure(lambda t: t.shape, frame.effects)
     _, _, values, effects = repeated(
         lambda turn, go, values, effects: go if carried else proceed(turn, values, effects)[1],
         step,
         proceed(*start) if carried else (start[0], tf.constant(True), *start[1:]),
-        (
-            scalar,
-            scalar,
-            [body.specs[i].shape for i in moving],
-            tf.nest.map_structure(lambda value: value.shape, frame.effects),
-        ),
+        (tf.TensorShape([]), tf.TensorShape([]), *shapes),
         1 if any(n.kind is Kind.STORED for n in body.walk()) else node.attrs["parallel_iterations"].i,
     )
     frame.effects = effects

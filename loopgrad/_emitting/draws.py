@@ -14,9 +14,8 @@ Draw = Callable[..., list[tf.Tensor]]
 def fresh_key(seeds: tuple[int, int] | None) -> tf.Tensor:
     """The one stateful draw that a call makes for its ops with these seeds, or for those with none."""
     first, second = seeds or tf.compat.v1.random.get_seed(None)
-    halves = tf.raw_ops.RandomUniformInt(
-        shape=[2], minval=tf.int32.min, maxval=tf.int32.max, seed=first, seed2=second
-    )
+    bounds = {"minval": tf.int32.min, "maxval": tf.int32.max}
+    halves = tf.raw_ops.RandomUniformInt(shape=[2], seed=first, seed2=second, **bounds)
     key = tf.bitcast(halves, tf.int64)
     replica = tf.distribute.get_replica_context()
     # Workers that set the same global seed draw the same key.
@@ -52,9 +51,7 @@ def twin(op_type: str, *names: str, dtype: str = "dtype") -> Draw:
 
 def _per_parameter(draw: Draw) -> Draw:
     """The stateful gamma and Poisson ops leave the parameter's shape out of `shape`."""
-    return lambda node, seed, shape, parameter: draw(
-        node, seed, tf.concat([shape, tf.shape(parameter, shape.dtype)], 0), parameter
-    )
+    return lambda node, seed, shape, p: draw(node, seed, tf.concat([shape, tf.shape(p, shape.dtype)], 0), p)
 
 
 def _truncated(node: Node, seed: tf.Tensor, shape: tf.Tensor, *parameters: tf.Tensor) -> list[tf.Tensor]:
@@ -74,18 +71,11 @@ def _shuffle(node: Node, seed: tf.Tensor, value: tf.Tensor) -> list[tf.Tensor]:
 
 def _bounding_box(node: Node, seed: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
     attrs = node.attrs
-    return list(
-        tf.raw_ops.StatelessSampleDistortedBoundingBox(
-            image_size=inputs[0],
-            bounding_boxes=inputs[1],
-            min_object_covered=inputs[2] if len(inputs) > 2 else attrs["min_object_covered"].f,
-            seed=seed,
-            aspect_ratio_range=list(attrs["aspect_ratio_range"].list.f),
-            area_range=list(attrs["area_range"].list.f),
-            max_attempts=attrs["max_attempts"].i,
-            use_image_if_no_bounding_boxes=attrs["use_image_if_no_bounding_boxes"].b,
-        )
-    )
+    covered = inputs[2] if len(inputs) > 2 else attrs["min_object_covered"].f
+    options = {name: list(attrs[name].list.f) for name in ("aspect_ratio_range", "area_range")}
+    options |= {"image_size": inputs[0], "bounding_boxes": inputs[1], "max_attempts": attrs["max_attempts"].i}
+    options["use_image_if_no_bounding_boxes"] = attrs["use_image_if_no_bounding_boxes"].b
+    return tf.raw_ops.StatelessSampleDistortedBoundingBox(min_object_covered=covered, seed=seed, **options)
 
 
 _poisson = _per_parameter(twin("StatelessRandomPoisson", "shape", "lam"))

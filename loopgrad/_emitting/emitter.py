@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from loopgrad._base import tensor_lists
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import Values
 from loopgrad._emitting import draws, nodes, streams
 from loopgrad._emitting.frame import Effects, Frame, Handle, Prints
 from loopgrad._ir import ops
-from loopgrad._ir.slots import INDEX, cursor_slot, log_slot
-from loopgrad._ir.step import Step
+from loopgrad._ir.step import INDEX, Step, cursor_slot, log_slot
 from loopgrad._xla import passes
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
 
 
 class Emitter:
@@ -28,13 +28,10 @@ class Emitter:
         """What `steps` hand from one run to the next, as it is before the first."""
         sites = {site: node for step in steps for site, node in step.logs.items()}
         is_checked = checked and self.mode == Mode.COMPILED
+        written = ((site, node.log_dtype) for site, node in sites.items() if node.type != ops.RECALL)
         return Effects(
             variables={slot: inputs[slot] for step in steps for slot in step.writes},
-            logs={
-                (log_slot(site), node.log_dtype.name): _empty_log(node.log_dtype)
-                for site, node in sites.items()
-                if node.type != ops.RECALL
-            },
+            logs={(log_slot(site), dtype.name): tensor_lists.empty(dtype) for site, dtype in written},
             cursors={cursor_slot(site): tf.constant(0) for site in sites},
             checks_passed=(tf.constant(True),) if is_checked else (),
             prints=(Prints.none(),) if is_checked and any(step.prints for step in steps) else (),
@@ -55,9 +52,3 @@ class Emitter:
         frame.update(prints=tuple(each._replace(steps=each.steps + 1) for each in frame.effects.prints))
         results = {slot: value for slot, name, value in zip(step.outputs, program.outputs, outputs) if name}
         return results | frame.effects.kept, frame.effects._replace(kept={})
-
-
-def _empty_log(dtype: tf.DType) -> tf.Tensor:
-    return tf.raw_ops.EmptyTensorList(
-        element_shape=tf.constant([], tf.int32), max_num_elements=-1, element_dtype=dtype
-    )

@@ -1,7 +1,7 @@
 """What a program sees besides its arguments, while it is emitted."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -45,14 +45,14 @@ class Effects(NamedTuple):
         return condition & self.checks_passed[0] if self.checks_passed else condition
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Handle:
     """Stands for a resource, whose value (or real handle, if it is no variable) is in a slot."""
 
     slot: str
 
 
-@dataclasses.dataclass
+@dataclass
 class Frame:
     inputs: Values
     effects: Effects
@@ -64,7 +64,7 @@ class Frame:
         return self.effects.variables[slot] if slot in self.effects.variables else self.inputs[slot]
 
     def fork(self, **changes: Any) -> "Frame":
-        return dataclasses.replace(self, **changes)
+        return replace(self, **changes)
 
     def update(self, **changes: Any) -> None:
         self.effects = self.effects._replace(**changes)
@@ -76,11 +76,8 @@ Emit = Callable[[Program, Sequence[Any], Frame], list[Any]]
 
 def shaped(value: Any, spec: tf.TensorSpec) -> Any:
     """Give back what the body knew about a shape, through `set_shape` for one."""
-    if (
-        isinstance(value, tf.Tensor)
-        and value.dtype != tf.variant
-        and not value.shape.is_subtype_of(spec.shape)
-    ):
+    is_dense = isinstance(value, tf.Tensor) and value.dtype != tf.variant
+    if is_dense and not value.shape.is_subtype_of(spec.shape):
         value = tf.identity(value)  # The same tensor may stand elsewhere, where the claim does not hold.
         if value.shape.is_compatible_with(spec.shape):
             value.set_shape(spec.shape)

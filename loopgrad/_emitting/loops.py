@@ -1,11 +1,14 @@
-"""The `tf.while_loop` that kernels are made of."""
+"""The loops that kernels are made of: plain ones, ones that take two steps a turn, and barriers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.tf_private import tf_xla
+from loopgrad._base.cache import Cache
+from loopgrad._base.tensors import Count, spec_of
+from loopgrad._base.tf_private import tf_functions, tf_xla
+from loopgrad._ir import sizes
 
 
 def repeated(
@@ -29,6 +32,82 @@ def repeated(
 
 def _apart(result: tf.Tensor) -> tf.Tensor:
     """For each result that an enclosing loop hands on directly, XLA's front end would read the body again."""
-    return (
-        tf.raw_ops.Snapshot(input=result) if result.dtype.is_floating and tf_xla.in_xla_context() else result
-    )
+    is_compiled = result.dtype.is_floating and tf_xla.in_xla_context()
+    return tf.raw_ops.Snapshot(input=result) if is_compiled else result
+
+
+_functions: Cache[Any] = Cache(256, lambda function: function.structured_input_signature)
+
+
+def computed_once(tensor: tf.Tensor) -> tf.Tensor:
+    """Hand `tensor` through a loop that takes no step, which XLA cannot tell and does not fuse across.
+
+    An optimization barrier would not do: older releases remove it before they fuse.
+    """
+    return computed_together([tensor])[0]
+
+
+def computed_together(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Put one barrier behind them all. What uses one of them then waits for all of them."""
+    specs = tuple(map(spec_of, tensors))
+    return _functions.get(specs, lambda: _function(specs))(*tensors)
+
+
+def never(tensor: tf.Tensor) -> tf.Tensor:
+    """False, though XLA has to compute `tensor` to find out."""
+    first = tf.reduce_sum(tf.reshape(tensor, [-1])[:1])
+    return (first < 0) & (first > 0)
+
+
+def _function(specs: Sequence[tf.TensorSpec]) -> Any:
+    """Barriers of one shape share it, since XLA's front end is slow on a program with many loops."""
+
+    def barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        condition, body = (lambda first, *_: never(first)), (lambda *each: [-t for t in each])
+        return tf.while_loop(condition, body, list(tensors), parallel_iterations=1)
+
+    with tf.init_scope():
+        return tf_functions.traced(barrier, *specs, opaque=True)
+
+
+Turn = Callable[..., Any]
+
+
+def unchanged(*state: Any) -> tuple[Any, ...]:
+    return state
+
+
+def has_steps(count: int, position: tf.Tensor, stop: Count) -> tf.Tensor:
+    """Whether so many are left. XLA would miscount a loop of pairs that compared `position` itself."""
+    return position < stop if count == 1 else stop - position >= count
+
+
+def paired(step: Turn, then: Turn, paired_sizes: range) -> Turn:
+    """Twice `then(*step(*state))`. The first step's tensors of `paired_sizes` are computed on their own.
+
+    XLA copies a loop variable whenever a step still reads it while writing it, as a stencil does. In a pair,
+    the first step writes to other buffers and the second writes back. Without the barrier between them, XLA
+    would repeat one stencil within the next, and take ten times as long.
+    """
+
+    def pair(*state: Any) -> tuple[Any, ...]:
+        between = tuple(step(*state))
+        old, leaves = tf.nest.flatten(state), tf.nest.flatten(between)
+        new = {t.ref(): t for t in leaves if _has_size(t, paired_sizes) and not _is_at_hand(t, old)}
+        apart = dict(zip(new, computed_together(list(new.values())))) if new else {}
+        leaves = [apart.get(leaf.ref(), leaf) if tf.is_tensor(leaf) else leaf for leaf in leaves]
+        return then(*step(*then(*tf.nest.pack_sequence_as(between, leaves))))
+
+    return pair
+
+
+def _has_size(leaf: Any, wanted: range) -> bool:
+    if not (tf.is_tensor(leaf) and leaf.dtype.is_floating):
+        return False
+    return not leaf.shape.is_fully_defined() or sizes.size(leaf) in wanted
+
+
+def _is_at_hand(tensor: tf.Tensor, old: list[tf.Tensor]) -> bool:
+    """Whether it is only a loop variable that moves to another's place, perhaps with its sign changed."""
+    source = tensor.op.inputs[0] if tensor.op.type == "Neg" else tensor
+    return any(source is each for each in old)

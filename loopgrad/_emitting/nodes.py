@@ -13,12 +13,12 @@ from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.notes import Mark
 from loopgrad._base.tf_private import tf_graphs, tf_values
 from loopgrad._emitting import control_flow, draws, optionals, slices, streams, variables
-from loopgrad._emitting.barriers import computed_once
 from loopgrad._emitting.frame import Frame, Handle, shaped
+from loopgrad._emitting.loops import computed_once
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
-from loopgrad._ir.slots import cursor_slot, kept_slot, key_slot, log_slot, stream_slot
+from loopgrad._ir.step import cursor_slot, kept_slot, key_slot, log_slot, stream_slot
 
 _HANDS_ON = ("Identity", "IdentityN", "NoOp")
 
@@ -42,9 +42,8 @@ def _emit(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]
                 scope.enter_context(tf.control_dependencies(guards))
             if node.device:
                 scope.enter_context(tf.device(node.device))
-            is_deferred = node.type in (ops.PRINTED, ops.POSITION) or (
-                node.is_own_check and frame.effects.checks_passed
-            )
+            is_noted = node.is_own_check and frame.effects.checks_passed
+            is_deferred = is_noted or node.type in (ops.PRINTED, ops.POSITION)
             if node.kind is Kind.ONCE and not is_deferred:
                 awaited[node.name] = [op := _copy(node, inputs, frame)]
                 results = op.outputs
@@ -89,9 +88,8 @@ def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if node.kind is Kind.STORED and not node.derived:
         return _stored(node, inputs, frame)
     if node.kind is Kind.KEPT:
-        frame.update(
-            kept=frame.effects.kept | {kept_slot(node.site, node.specs[0]): shaped(inputs[0], node.specs[0])}
-        )
+        slot = kept_slot(node.site, node.specs[0])
+        frame.update(kept=frame.effects.kept | {slot: shaped(inputs[0], node.specs[0])})
         return inputs
     if node.type == ops.KEPT:
         return [frame[kept_slot(node.site, node.specs[0])]]
@@ -105,9 +103,8 @@ def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
         return []
     if node.type == ops.KERNEL:  # XLA drops what no result needs.
         given = zip(inputs, node.kernel.graph.inputs)
-        return tf_graphs.call_again(
-            node.kernel, [tf.zeros(like.shape, like.dtype) if t is None else t for t, like in given]
-        )
+        arguments = [tf.zeros(like.shape, like.dtype) if t is None else t for t, like in given]
+        return tf_graphs.call_again(node.kernel, arguments)
     if node.type == ops.BARRIER:
         return [computed_once(inputs[0])]
     if node.type == ops.FENCE:  # XLA fuses this selection with its neighbours, but cannot see through it.
@@ -156,13 +153,9 @@ def _copy(node: Node, inputs: Sequence[Any], frame: Frame) -> tf.Operation:
     graph = tf.compat.v1.get_default_graph()
     for function in node.functions:
         function.add_to_graph(graph)
-    return graph.create_op(
-        node.type,
-        tensors,
-        [spec.dtype for spec in node.specs],
-        attrs=dict(node.attrs),
-        name=Mark.CHECK.value if node.is_own_check else "call" if node.functions else node.type,
-    )
+    name = Mark.CHECK.value if node.is_own_check else "call" if node.functions else node.type
+    dtypes = [spec.dtype for spec in node.specs]
+    return graph.create_op(node.type, tensors, dtypes, attrs=dict(node.attrs), name=name)
 
 
 def _stored(node: Node, inputs: Sequence[Any], frame: Frame) -> Sequence[tf.Tensor]:

@@ -73,7 +73,5 @@ def filled(value: Any, alternatives: Sequence[Any]) -> Any:
     if not all(map(is_optional, alternatives)):
         raise HeldOptionalError.of("conditional")
     keys = functools.reduce(set.union, map(set, alternatives))
-    return {
-        key: filled((value or {}).get(key), [other[key] for other in alternatives if key in other])
-        for key in sorted(keys)
-    }
+    others = {key: [other[key] for other in alternatives if key in other] for key in sorted(keys)}
+    return {key: filled((value or {}).get(key), found) for key, found in others.items()}

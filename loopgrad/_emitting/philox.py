@@ -29,12 +29,8 @@ def words(key: tf.Tensor, lower: tf.Tensor, upper: tf.Tensor) -> list[tf.Tensor]
     for number in range(_ROUNDS):
         first, second = (word * multiplier for word, multiplier in zip(state[::2], _MULTIPLIERS))
         keys = _round_key(key, number)
-        state = [
-            _upper(second) ^ state[1] ^ keys[0],
-            second & WORD,
-            _upper(first) ^ state[3] ^ keys[1],
-            first & WORD,
-        ]
+        uppers = _upper(second) ^ state[1] ^ keys[0], _upper(first) ^ state[3] ^ keys[1]
+        state = [uppers[0], second & WORD, uppers[1], first & WORD]
     return state
 
 

@@ -12,8 +12,8 @@ Where the runs or their sizes cannot be told ahead, such an op stands beside the
 stored.
 """
 
-import dataclasses
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -49,9 +49,8 @@ class Position(NamedTuple):
 def _numbers(shape: list[Count], seeds: tuple[int, int], name: str | None) -> tf.Tensor:
     """Draw all the bits of an op that has these seeds."""
     low, high = tf.constant(tf.int64.min, tf.int64), tf.constant(tf.int64.max, tf.int64)
-    return tf.raw_ops.RandomUniformInt(
-        shape=shape, minval=low, maxval=high, seed=seeds[0], seed2=seeds[1], name=name
-    )
+    options = {"minval": low, "maxval": high, "seed": seeds[0], "seed2": seeds[1]}
+    return tf.raw_ops.RandomUniformInt(shape=shape, name=name, **options)
 
 
 def _counters(drawn: list[tf.Tensor], first_seeds: list[int]) -> list[tf.Tensor]:
@@ -72,17 +71,15 @@ def drawn_at(node: Node, count: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor
     assert node.seeds
     key, upper = tf.unstack(tf.constant(node.seeds, tf.int64))
     start = Position(tf.bitcast(key[None], tf.uint64), tf.bitcast(tf.stack([count, upper]), tf.uint64))
-    return drawn(dataclasses.replace(node, type=node.attrs["draw"].s.decode()), start, *inputs)
+    return drawn(replace(node, type=node.attrs["draw"].s.decode()), start, *inputs)
 
 
 def keys(seeds: Mapping[str, tuple[int, int]], own: frozenset[str], runs: Count, reverse: bool) -> Values:
     """Reserve `runs` runs of the ops that have these seeds. The graph has just handed out the `own` ones."""
     # If the runs are the same in all the calls, it is enough to count the calls.
     each = runs if isinstance(runs, int) and runs and not tf.executing_eagerly() else 1
-    drawn = [
-        _numbers([runs // each, 2], pair, None if slot in own else Mark.COUNTER.value)
-        for slot, pair in seeds.items()
-    ]
+    names = (None if slot in own else Mark.COUNTER.value for slot in seeds)
+    drawn = [_numbers([runs // each, 2], pair, name) for pair, name in zip(seeds.values(), names)]
     firsts = [first for first, _ in seeds.values()]
     counts, seconds = _counters(drawn, firsts)
     # The examples of a vectorized call leave different remainders, and so get other numbers.
@@ -114,8 +111,5 @@ def drawn(node: Node, start: Position, *inputs: tf.Tensor) -> list[tf.Tensor]:
     """Draw the op's numbers from `start` on."""
     op_type, *names = _TWINS[node.type]
     options = {} if "minval" in names else {"dtype": node.specs[0].dtype}
-    return [
-        getattr(tf.raw_ops, op_type)(
-            **start._asdict(), alg=philox.ALGORITHM, **dict(zip(names, inputs)), **options
-        )
-    ]
+    options |= start._asdict() | dict(zip(names, inputs))
+    return [getattr(tf.raw_ops, op_type)(alg=philox.ALGORITHM, **options)]

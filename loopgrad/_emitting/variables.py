@@ -46,9 +46,8 @@ def _shaped(node: Node, given: tf.Tensor, shape: tf.Tensor, or_scalar: bool = Fa
         return given
     own = tf.shape(given, shape.dtype)
     # Each with its rank in front, and filled up to one length.
-    one, other = (
-        tf.concat([tf.shape(a, a.dtype), a, tf.zeros_like(b)], 0) for a, b in ((own, shape), (shape, own))
-    )
+    pairs = (own, shape), (shape, own)
+    one, other = (tf.concat([tf.shape(a, a.dtype), a, tf.zeros_like(b)], 0) for a, b in pairs)
     fits = tf.reduce_all(tf.equal(one, other))
     if or_scalar:
         fits |= tf.equal(tf.rank(given), 0)
@@ -144,7 +143,7 @@ def _generator_draw(draw: Rule, takes_algorithm: bool = True) -> Rule:
 
 
 _SCATTERS = {
-    name: getattr(tf.raw_ops, f"TensorScatter{name}") for name in ("Update", "Add", "Sub", "Min", "Max")
+    how: getattr(tf.raw_ops, f"TensorScatter{how}") for how in ("Update", "Add", "Sub", "Min", "Max")
 }
 
 WRITES: dict[str, Rule] = {

@@ -1,18 +1,17 @@
 """Runs loops inside a kernel, and hands the steps' outputs to accumulators."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
-from loopgrad._base.tensors import Count, Values, after, check, leaves_with_paths, spec_of
-from loopgrad._emitting import pairs
+from loopgrad._base.cache import FrozenDict
+from loopgrad._base.tensors import Count, Values, after, among, check, leaves_with_paths, spec_of
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
-from loopgrad._emitting.loops import repeated
+from loopgrad._emitting.loops import Turn, has_steps, paired, repeated, unchanged
 from loopgrad._engines.accumulators.basic import SUM_RUN, Accumulator, Extent, Stack, Sum
 from loopgrad._ir.step import Step
 from loopgrad._transforms import sums
@@ -47,7 +46,7 @@ class Accumulation:
     def __init__(
         self,
         accumulators: Sequence[Accumulator],
-        output_specs: Mapping[str, tf.TensorSpec],
+        specs: Mapping[str, tf.TensorSpec],
         shapes: Mapping[str, Any],
         inputs: Values,
         extent: Extent,
@@ -56,34 +55,21 @@ class Accumulation:
     ) -> None:
         self.accumulators, self.inputs, self.extent, self.emitter = accumulators, inputs, extent, emitter
         self.in_flight, self._adding = emitter.steps_in_flight, functools.cache(sums.adding)
-        self.specs = {
-            a.slot: spec_of(inputs[a.source]) if a.source else output_specs[a.slot] for a in accumulators
-        }
-        self.start: Totals = {
-            a.slot: {a.slot: tf.zeros_like(inputs[a.source])}
-            if self.specs[a.slot].dtype == tf.variant
-            else {a.slot: inputs[a.first]}
-            if a.first
-            else a.start(shapes[a.slot], self.specs[a.slot].dtype, extent)
-            for a in accumulators
-        }
+        self.specs = {a.slot: spec_of(inputs[a.source]) if a.source else specs[a.slot] for a in accumulators}
+        self.start: Totals = {}
+        for a, spec in zip(accumulators, self.specs.values()):
+            first = tf.zeros_like(inputs[a.source]) if spec.dtype == tf.variant else inputs.get(a.first)
+            begun = {a.slot: first} if first is not None else a.start(shapes[a.slot], spec.dtype, extent)
+            self.start[a.slot] = begun
         # The shapes that loop variables may take, by their key in the innermost dict.
         self.invariants = dict(invariants or {})
         for slot, state in self.start.items():
             if shapes[slot] is None:
-                self.invariants |= {
-                    name: tf.TensorShape(None) for name, t in state.items() if t.dtype != tf.variant
-                }
+                self.invariants |= {s: tf.TensorShape(None) for s in state if state[s].dtype != tf.variant}
         # The results whose shape may differ from step to step. XLA would refuse that by itself.
-        self.unsettled = [
-            a
-            for a in accumulators
-            if not (
-                extent.xla
-                or a.source
-                or self.specs[a.slot].shape[a.has_chunk_axis(extent) :].is_fully_defined()
-            )
-        ]
+        results = (a for a in accumulators if not a.source)
+        own = ((a, self.specs[a.slot].shape[a.has_chunk_axis(extent) :]) for a in results)
+        self.unsettled = [a for a, shape in own if not (extent.xla or shape.is_fully_defined())]
         self.start |= {f"{a.slot} shape": {"shape": tf.fill([_MOST_AXES], _NO_SHAPE)} for a in self.unsettled}
         self.blocked = any(a.needs_flush(self.start[a.slot]) for a in accumulators)
 
@@ -91,24 +77,15 @@ class Accumulation:
         self, step: Step, values: Values, effects: Effects, totals: Totals, index: tf.Tensor
     ) -> tuple[Totals, Effects, Values]:
         """Write a step and add its outputs. A compiled one adds to sums of matrices itself."""
-        slots = (
-            a.slot
-            for a in self.accumulators
-            if type(a) is Sum and self.emitter.xla and a.slot in step.output_specs
-        )
+        slots = [a.slot for a in self.accumulators if type(a) is Sum and self.emitter.xla]
+        shapes = {s: x.shape for s, x in among(step.output_specs, slots).items() if x.shape.rank == 2}
         matrices = {
-            s: totals[s][s]
-            for s in slots
-            if (shape := step.output_specs[s].shape).rank == 2
-            and shape.is_fully_defined()
-            and shape == totals[s][s].shape
+            s: totals[s][s] for s, x in shapes.items() if x == totals[s][s].shape and x.num_elements()
         }
-        step = (
-            self._adding(step, FrozenDict({s: spec_of(t) for s, t in matrices.items()})) if matrices else step
-        )
-        outputs, effects = self.emitter.run(
-            step, values | {sum_slot(s): t for s, t in matrices.items()}, effects
-        )
+        if matrices:
+            step = self._adding(step, FrozenDict({s: spec_of(t) for s, t in matrices.items()}))
+        values = values | {sum_slot(slot): total for slot, total in matrices.items()}
+        outputs, effects = self.emitter.run(step, values, effects)
         return self.add(totals, outputs, index), effects, outputs
 
     def add(self, totals: Totals, outputs: Values, index: tf.Tensor) -> Totals:
@@ -117,11 +94,8 @@ class Accumulation:
             shape, result = _alike(totals[name]["shape"], result, accumulator.has_chunk_axis(self.extent))
             totals = totals | {name: {"shape": shape}}
             outputs = outputs | {accumulator.slot: result}
-        return totals | {
-            a.slot: a.add(totals[a.slot], outputs, index, self.extent)
-            for a in self.accumulators
-            if a.slot in outputs
-        }
+        given = (a for a in self.accumulators if a.slot in outputs)
+        return totals | {a.slot: a.add(totals[a.slot], outputs, index, self.extent) for a in given}
 
     def starts(self, totals: Totals) -> Values:
         """Give the inputs from which a further run of steps continues these totals."""
@@ -129,7 +103,7 @@ class Accumulation:
 
     def finish(self, totals: Totals, length: Count | None = None) -> Values:
         """`length` is for a loop that has learnt it only now."""
-        extent = self.extent if length is None else dataclasses.replace(self.extent, length=length)
+        extent = self.extent if length is None else replace(self.extent, length=length)
         results: Values = {}
         for accumulator in self.accumulators:
             spec = self.specs[accumulator.slot]
@@ -143,13 +117,7 @@ class Accumulation:
                 results[accumulator.slot].set_shape(accumulator.shape(spec, extent))
         return results
 
-    def loop(
-        self,
-        condition: Callable[..., Any],
-        body: Callable[..., Any],
-        state: tuple[Any, ...],
-        of_steps: bool = False,
-    ) -> Any:
+    def loop(self, condition: Turn, body: Turn, state: tuple[Any, ...], of_steps: bool = False) -> Any:
         """`tf.while_loop`, where the shapes of the loop variables need no stating. Only steps overlap."""
         state = tf.nest.map_structure(tf.convert_to_tensor, tuple(state))
         shapes = [self.invariants.get(path[-1], tensor.shape) for path, tensor in leaves_with_paths(state)]
@@ -165,24 +133,16 @@ class Accumulation:
         return repeated(condition, step, state, tf.nest.pack_sequence_as(state, shapes), in_flight)
 
     def steps(
-        self,
-        loop: Callable[..., Any],
-        has: Callable[..., tf.Tensor],
-        step: Callable[..., Any],
-        state: tuple[Any, ...],
-        has_loop: bool = False,
-        then: pairs.Turn = lambda *state: state,
-    ) -> tuple[Any, ...]:
-        """`state = then(*step(*state))` in a `loop`. `has(count, *state)` must ask `pairs.has_steps`."""
+        self, loop: Turn, has: Turn, step: Turn, state: Any, has_loop: bool, then: Turn = unchanged
+    ) -> Any:
+        """`state = then(*step(*state))` in a `loop`. `has(count, *state)` must ask `has_steps`."""
         if self.extent.paired_sizes is not None and not has_loop:
-            state = loop(functools.partial(has, 2), pairs.paired(step, then, self.extent.paired_sizes), state)
+            state = loop(functools.partial(has, 2), paired(step, then, self.extent.paired_sizes), state)
             if self.extent.is_even and SUM_RUN % 2 == 0:
                 return state
         return loop(functools.partial(has, 1), lambda *old: then(*step(*old)), state, of_steps=True)
 
-    def loop_over_varying_inputs(
-        self, condition: Callable[..., Any], body: Callable[..., Any], state: tuple[Any, ...]
-    ) -> Any:
+    def loop_over_varying_inputs(self, condition: Turn, body: Turn, state: tuple[Any, ...]) -> Any:
         """As `loop`, with `inputs` as loop variables meanwhile.
 
         TensorFlow compiles a function again for each value of an argument that a slice's position depends on.
@@ -190,35 +150,24 @@ class Accumulation:
         """
         outer = self.inputs
 
-        def step(tensors: tuple[tf.Tensor, ...], *state: Any) -> tuple[Any, ...]:
-            self.inputs = dict(zip(outer, tensors))
-            return tuple(tf.raw_ops.Snapshot(input=tensor) for tensor in tensors), *body(*state)
+        def step(given: tuple[tf.Tensor, ...], *state: Any) -> tuple[Any, ...]:
+            self.inputs = dict(zip(outer, given))
+            return tuple(tf.raw_ops.Snapshot(input=tensor) for tensor in given), *body(*state)
 
         result = self.loop(lambda _, *state: condition(*state), step, (tuple(outer.values()), *state))
         self.inputs = outer
         return result[1:]
 
     def repeat(
-        self,
-        count: Count,
-        body: Callable[..., Any],
-        totals: Totals,
-        *state: Any,
-        most: int | None = None,
-        has_loop: bool = False,
-    ) -> tuple[Any, ...]:
+        self, count: Count, body: Turn, totals: Totals, *state: Any, most: Any = None, has_loop: bool = False
+    ) -> Any:
         """`totals, *state = body(i, totals, *state)` for i up to `count`, which `most` may bound."""
         if isinstance(count, int) and count <= 1:
             return tuple(body(tf.constant(0), totals, *state)) if count else (totals, *state)
 
         def run(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
-            return self.steps(
-                self.loop,
-                lambda count, i, *_: pairs.has_steps(count, i, stop),
-                lambda i, *rest: (i + 1, *body(i, *rest)),
-                (start, *state),
-                has_loop,
-            )
+            has, step = (lambda n, i, *_: has_steps(n, i, stop)), (lambda i, *rest: (i + 1, *body(i, *rest)))
+            return self.steps(self.loop, has, step, (start, *state), has_loop)
 
         def block(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
             stop, totals, *rest = run(start, stop, *state)

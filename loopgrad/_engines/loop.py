@@ -1,9 +1,9 @@
 """What every kind of loop is made of: engines that say what to run, and an op that runs them as planned."""
 
 import abc
-import dataclasses
 import functools
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
@@ -14,15 +14,14 @@ from loopgrad._engines.stores import Pool
 from loopgrad._runtime.bind import Backward
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import Kernel, kernel_for
-from loopgrad._runtime.operands import Operands, Results
-from loopgrad._runtime.plan import Engine, Plan
+from loopgrad._runtime.plan import Engine, Operands, Plan, Results
 from loopgrad._schedules.schedule import Offload, Schedule
 from loopgrad._tracing.trace import TracedStep
 
 L = TypeVar("L", bound="Loop")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Options:
     """What the user has asked of a loop, and where it is called."""
 
@@ -35,7 +34,7 @@ class Options:
     offload: Offload | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Choices:
     """All that the planner has chosen for a loop and its derivatives. What does not apply to it is None."""
 
@@ -50,7 +49,7 @@ class Choices:
     # For independent steps: the slices in a chunk, and in the parts that compiled code takes of it.
     chunk: int | None = None
     part: int | None = None
-    # The slices in a compiled block of those, how many blocks run at a time, and whether the rest is compiled.
+    # The slices in a compiled block, how many blocks run at a time, and whether the rest is compiled.
     block: int | None = None
     blocks_in_flight: int | None = None
     compiles_short_chunk: bool | None = None
@@ -60,7 +59,7 @@ class Choices:
     # The values that a segment saves besides its carries, and the list that it shares with the checkpoints.
     saved: frozenset[str] | None = None
     pool: Pool | None = None
-    # Whether the backward pass overwrites the checkpoints, and not a copy. Eagerly, it can then run only once.
+    # Whether the backward pass overwrites the checkpoints themselves. Eagerly, it can then run only once.
     in_place: bool | None = None
     # If compiled steps are taken in pairs, the least size of a carry that has a barrier between the two.
     paired_bytes: int | None = None
@@ -71,9 +70,7 @@ class Choices:
     def __str__(self) -> str:
         values = vars(self) | {"target": f"{self.target.device}, {self.target.cores} cores"}
         values["saved"] = self.saved if self.saved is None else f"{len(self.saved)} values"
-        return "; ".join(
-            f"{name.replace('_', ' ')}: {value}" for name, value in values.items() if value is not None
-        )
+        return "; ".join(f"{name.replace('_', ' ')}: {x}" for name, x in values.items() if x is not None)
 
 
 class LoopEngine(Engine):
@@ -95,7 +92,7 @@ class Built(NamedTuple):
 
     kernel: Kernel
     engine: LoopEngine
-    # Whether the checkpoints that it returns are those that it was given, and what the caller of a block holds.
+    # Whether it returns the checkpoints that it was given, and what the caller of a block holds.
     in_place: bool
     held_bytes: int
 
@@ -109,7 +106,7 @@ class Summary(NamedTuple):
     offloaded_bytes: int | None = 0
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class Loop(abc.ABC):
     """One call of a loop, as a differentiable op. Its derivatives share its `history`."""
 
@@ -117,7 +114,7 @@ class Loop(abc.ABC):
     traced: tuple[TracedStep, ...]
     options: Options
     choices: Choices
-    history: list[Built] = dataclasses.field(default_factory=list, kw_only=True)
+    history: list[Built] = field(default_factory=list, kw_only=True)
 
     @property
     @abc.abstractmethod
@@ -132,15 +129,12 @@ class Loop(abc.ABC):
     def summary(self, history: Sequence[Built]) -> Summary: ...
 
     def plan(self, engine: LoopEngine, operands: Operands) -> Plan:
-        options, choices, leader = (
-            self.options,
-            self.choices,
-            self.history[0].kernel.mode if self.history else None,
-        )
+        options, choices = self.options, self.choices
+        leader = self.history[0].kernel.mode if self.history else None
         objection = choices.not_compiled or (choices.gradient_not_compiled if engine.is_backward else None)
         request = Request(options.jit_compile, engine.obstacle, objection, leader, engine.may_print)
         plan = Plan.of(engine, operands, choices.target, request, options.name)
-        return dataclasses.replace(plan, steps_in_flight=choices.steps_in_flight)
+        return replace(plan, steps_in_flight=choices.steps_in_flight)
 
     def first_plan(self, inputs: Values) -> Plan:
         return self.plan(self.engine, Operands(inputs))
@@ -157,8 +151,8 @@ class Loop(abc.ABC):
         return self.history[-1].kernel
 
     def uncounted(self: L) -> L:
-        """Make a copy for kernels that hardly ever run, and so count neither for `explain` nor for a limit."""
-        return dataclasses.replace(self, history=self.history[:1])
+        """Make a copy for kernels that hardly ever run, and count neither for `explain` nor for a limit."""
+        return replace(self, history=self.history[:1])
 
     def complete(self, inputs: Values) -> Values:
         return functools.reduce(lambda values, traced: traced.complete(values), self.traced, inputs)
@@ -173,9 +167,7 @@ class Loop(abc.ABC):
 
         def filled(inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
             found = backward(inputs, kept, cotangents, wanted)
-            missing = (
-                slot for slot in sorted(wanted & taken - found.keys()) if is_inexact(inputs[slot].dtype)
-            )
+            missing = (s for s in sorted(wanted & taken - found.keys()) if is_inexact(inputs[s].dtype))
             return found | {slot: tf.zeros_like(inputs[slot]) for slot in missing}
 
         return filled if self.options.gives_zeros else backward

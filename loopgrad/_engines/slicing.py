@@ -9,9 +9,8 @@ from loopgrad._base.tensors import Count, Values, nonempty, prepend, run_along, 
 from loopgrad._base.tf_private import tf_xla
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._engines.accumulators.basic import Accumulator
-from loopgrad._ir.slots import INDEX, SIZE
-from loopgrad._ir.step import Step
-from loopgrad._xla.mode import Mode
+from loopgrad._ir.step import INDEX, SIZE, Step
+from loopgrad._xla.passes import Mode
 
 
 def step_inputs(
@@ -67,7 +66,6 @@ def result_shapes(
     padded = inputs | {slot: nonempty(inputs[slot], 0) for slot in sliced if slot in inputs}
     effects = emitter.first_effects([trial], inputs, checked=False)
     recalled = {slot: tf.zeros(spec.shape, spec.dtype) for slot, spec in trial.recalled.items()}
-    outputs, _ = emitter.run(
-        trial, step_inputs(padded, sliced, tf.constant(0), size) | recalled, effects, Mode.TRIAL
-    )
+    values = step_inputs(padded, sliced, tf.constant(0), size) | recalled
+    outputs, _ = emitter.run(trial, values, effects, Mode.TRIAL)
     return shapes | {slot: shape_of(outputs[slot]) for slot in unknown}

@@ -1,18 +1,20 @@
 """Where checkpoints are held."""
 
 import abc
-import dataclasses
 import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
+from loopgrad._base import tensor_lists
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.tensors import Count, Values, shape_of
 from loopgrad._base.units import format_bytes
 from loopgrad._ir import sizes
 from loopgrad._runtime.offloading import tokens
-from loopgrad._schedules.schedule import Checkpoints, Offload
+from loopgrad._schedules.executor import Checkpoints
+from loopgrad._schedules.schedule import Offload
 
 # A longer list grows as it is filled.
 _LONGEST_RESERVED_LIST = 2**20
@@ -20,7 +22,7 @@ _LONGEST_RESERVED_LIST = 2**20
 _POOL, _MOST_ROWS = "pool", 8
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Store(abc.ABC):
     """Numbered checkpoints. Its content is a nest of tensors, which the schedule's loops carry."""
 
@@ -65,7 +67,7 @@ class Pool(NamedTuple):
         return f"{self.rows} rows of {format_bytes(sizes.size(self.row))}"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class ListStore(Store):
     """A list for each slot, or a pool that slots share. In a graph a list holds references, of any shapes.
 
@@ -79,7 +81,7 @@ class ListStore(Store):
 
     @functools.cached_property
     def _places(self) -> dict[str, range]:
-        """For each slot in the pool, its rows among those of a checkpoint. What finds no room has its own list."""
+        """Give each pooled slot its rows within a checkpoint. What finds no room has its own list."""
         places, used = {}, 0
         for slot, spec in self.specs.items():
             if self.pool and 0 < (count := self.pool.rows_of(spec)) <= self._stride - used:
@@ -112,14 +114,8 @@ class ListStore(Store):
 
     def reserve(self, like: Values) -> Checkpoints:
         def reserved(slot: str, spec: tf.TensorSpec, length: int | None) -> tf.Tensor:
-            shape = (
-                -1
-                if not self.is_dense
-                else tf.cast(shape_of(like[slot]) if slot in like else spec.shape.as_list(), tf.int32)
-            )
-            return tf.raw_ops.TensorListReserve(
-                element_shape=shape, num_elements=0 if self._grows else length, element_dtype=spec.dtype
-            )
+            shape = (shape_of(like[slot]) if slot in like else spec.shape) if self.is_dense else None
+            return tensor_lists.reserve(0 if self._grows else length, spec.dtype, shape)
 
         return {self._key(slot): reserved(slot, *each) for slot, each in self._lists.items()}
 
@@ -127,25 +123,17 @@ class ListStore(Store):
         content = dict(content)
         for slot, spec in self.specs.items():
             key, row, indices = self._items(slot, index)
-            items = (
-                [entries[slot]] if row == spec else tf.unstack(tf.reshape(entries[slot], [-1, *row.shape]))
-            )
+            entry = entries[slot]
+            items = [entry] if row == spec else tf.unstack(tf.reshape(entry, [-1, *row.shape]))
             for at, item in zip(indices, items):
-                content[key] = tf.raw_ops.TensorListSetItem(
-                    input_handle=content[key], index=at, item=item, resize_if_index_out_of_bounds=self._grows
-                )
+                content[key] = tensor_lists.put(content[key], at, item, self._grows)
         return content
 
     def load(self, content: Checkpoints, index: Count) -> Values:
         entries = {}
         for slot, spec in self.specs.items():
             key, row, indices = self._items(slot, index)
-            items = [
-                tf.raw_ops.TensorListGetItem(
-                    input_handle=content[key], index=at, element_shape=-1, element_dtype=spec.dtype
-                )
-                for at in indices
-            ]
+            items = [tensor_lists.get(content[key], at, spec.dtype) for at in indices]
             entries[slot] = items[0] if row == spec else tf.reshape(tf.stack(items), spec.shape)
             entries[slot].set_shape(spec.shape)
         return entries
@@ -155,12 +143,10 @@ class ListStore(Store):
         for slot, (spec, length) in self._lists.items():
             items = exported[slot] = content[self._key(slot)]
             if self.is_dense:
-                exported[slot] = tf.raw_ops.TensorListStack(
-                    input_handle=items, element_shape=-1, element_dtype=spec.dtype
-                )
+                exported[slot] = tensor_lists.stack(items, spec.dtype)
                 exported[slot].set_shape(tf.TensorShape([length]).concatenate(spec.shape))
             elif spec.dtype == tf.string:
-                # Under a tape, a function makes zeros like each list that its gradient needs. Strings have none.
+                # Under a tape, a function makes zeros like each list that it keeps. Strings have none.
                 exported[slot] = tf.io.serialize_tensor(items)
         return exported
 
@@ -169,12 +155,12 @@ class ListStore(Store):
             if tensor.dtype == tf.string:
                 return tf.ensure_shape(tf.io.parse_tensor(tensor, tf.variant), [])
             is_list = tensor.dtype == tf.variant
-            return tensor if is_list else tf.raw_ops.TensorListFromTensor(tensor=tensor, element_shape=-1)
+            return tensor if is_list else tensor_lists.unstack(tensor)
 
         return {self._key(slot): as_list(exported[slot]) for slot in self._lists}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class OffloadStore(Store):
     """On the host or in files. Its content is their token, and `expected` their number if that is known."""
 

@@ -36,32 +36,17 @@ def axes_of(node: Node, program: Program) -> Axes | None:
     rank = results[0].rank
     if "!" in terms and (named := _named_axes(node, program, terms.index("!"), rank)) is None:
         return None
-    whole = (
-        named
-        if "!" in terms
-        else {i for i, (a, b) in enumerate(zip(shapes[0], results[0])) if a is None or a != b}
-    )
+    resized = {i for i, (a, b) in enumerate(zip(shapes[0], results[0])) if a is None or a != b}
+    whole = named if "!" in terms else resized
     rest = "".join("_" if axis in (whole or ()) else _LETTERS[axis] for axis in range(rank))
-    labels = [
-        _labels(rest if term in ("@", "=") else term, shape.rank)
-        for term, shape in zip(terms, shapes + results)
-    ]
+    labels = [_labels(rest if x in ("@", "=") else x, s.rank) for x, s in zip(terms, shapes + results)]
     repeated = {label for each in labels for label in each if each.count(label) > 1}
     long = {label for each, shape in zip(labels, shapes + results) for label, n in zip(each, shape) if n != 1}
-    labels = [
-        tuple(
-            None if label in repeated or (n == 1 and label in long) else label
-            for label, n in zip(each, shape)
-        )
-        for each, shape in zip(labels, shapes + results)
-    ]
+    sides = (zip(each, shape) for each, shape in zip(labels, shapes + results))
+    labels = [tuple(None if x in repeated or (n == 1 and x in long) else x for x, n in s) for s in sides]
     reduction = node.type if node.type in ops.MONOIDS else "Sum"
-    return Axes(
-        tuple(labels[: len(shapes)]),
-        tuple(labels[len(shapes) :]),
-        reduction,
-        terms.index("#") if "#" in terms else None,
-    )
+    position = terms.index("#") if "#" in terms else None
+    return Axes(tuple(labels[: len(shapes)]), tuple(labels[len(shapes) :]), reduction, position)
 
 
 def _labels(term: str, rank: int) -> Labels:
@@ -92,9 +77,7 @@ def _reduction(node: Node, program: Program, shape: tf.TensorShape, _: tf.Tensor
         return None
     letters = list(enumerate(_LETTERS[: shape.rank]))
     given = "".join("_" if i in named and node.type not in ops.MONOIDS else letter for i, letter in letters)
-    return f"{given},*->" + "".join(
-        "_" * node.flag("keep_dims") if i in named else letter for i, letter in letters
-    )
+    return f"{given},*->" + "".join("_" * node.flag("keep_dims") if i in named else x for i, x in letters)
 
 
 def _reshape(node: Node, program: Program, shape: tf.TensorShape, *others: tf.TensorShape) -> str:
@@ -108,16 +91,14 @@ def _reshape(node: Node, program: Program, shape: tf.TensorShape, *others: tf.Te
         starts = shape[:i].num_elements(), result[:j].num_elements()
         ends = shape[i + 1 :].num_elements(), result[j + 1 :].num_elements()
         same_start, same_end = (first is not None and first == second for first, second in (starts, ends))
-        return (same_start and same_end) or bool(
-            shape[i] and result[j] and (same_start or (same_end and shape[i] == result[j]))
-        )
+        is_known = bool(shape[i] and result[j])
+        return (same_start and (same_end or is_known)) or (same_end and is_known and shape[i] == result[j])
 
     pairs = {j: i for i in old for j in new if is_aligned(i, j)}
     given = "".join(_LETTERS[i] if i in pairs.values() else "_" for i in range(shape.rank))
     operand = "" if not others else ",#" if node.type == "Reshape" else ",*"
-    return f"{given}{operand}->" + "".join(
-        _LETTERS[pairs[j]] if j in pairs else "_" for j in range(result.rank)
-    )
+    made = "".join(_LETTERS[pairs[j]] if j in pairs else "_" for j in range(result.rank))
+    return f"{given}{operand}->{made}"
 
 
 def _product(node: Node, *_: Any) -> str:
@@ -128,11 +109,8 @@ def _product(node: Node, *_: Any) -> str:
 
 def _transpose(node: Node, program: Program, shape: tf.TensorShape, _: tf.TensorShape) -> str | None:
     order = program.constant(node.inputs[1])
-    return (
-        None
-        if order is None
-        else f"{_LETTERS[: shape.rank]},*->" + "".join(_LETTERS[i % shape.rank] for i in order)
-    )
+    letters = _LETTERS[: shape.rank]
+    return None if order is None else f"{letters},*->" + "".join(letters[i] for i in order)
 
 
 def _tile(node: Node, _: Program, shape: tf.TensorShape, __: tf.TensorShape) -> str:
@@ -146,11 +124,8 @@ def _stack(node: Node, _: Program, *shapes: tf.TensorShape) -> str:
     rank = shapes[0].rank - (node.type == "Unpack")
     letters, axis = _LETTERS[:rank], node.attrs["axis"].i % (rank + 1)
     stacked = f"{letters[:axis]}_{letters[axis:]}"
-    return (
-        f"{stacked}->{letters}"
-        if node.type == "Unpack"
-        else f"{letters}{',*,*,*' * (node.type == 'OneHot')}->{stacked}"
-    )
+    others = ",*,*,*" if node.type == "OneHot" else ""
+    return f"{stacked}->{letters}" if node.type == "Unpack" else f"{letters}{others}->{stacked}"
 
 
 def _strided_slice(node: Node, program: Program, *shapes: tf.TensorShape) -> str | None:
@@ -176,7 +151,8 @@ def _gather(
     if node.type.endswith("Nd"):
         return f"{'_' * len(found)}{own[len(found) :]},{picks[:-1]}_->{picks[:-1]}{own[len(found) :]}"
     batch, at = node.attrs["batch_dims"].i, found[0].axis
-    return f"{own[:at]}_{own[at + 1 :]},{own[:batch]}{picks[batch:]}{',*' * len(axis)}->{own[:at]}{picks[batch:]}{own[at + 1 :]}"
+    before, after, picked = own[:at], own[at + 1 :], picks[batch:]
+    return f"{before}_{after},{own[:batch]}{picked}{',*' * len(axis)}->{before}{picked}{after}"
 
 
 def _segment_sum(_: Node, __: Program, data: tf.TensorShape, ids: tf.TensorShape, ___: Any) -> str:

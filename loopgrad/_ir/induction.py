@@ -1,23 +1,17 @@
 """Proves what the carries of a `while_loop` are for: counting, adding up, or holding a row for each step."""
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from loopgrad._ir import ops, reads, shapes
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Gradient, Node
-from loopgrad._ir.slots import CONDITION, INDEX, LENGTH
-from loopgrad._ir.step import Step
+from loopgrad._ir.step import CONDITION, INDEX, LENGTH, Step
 
-_COMPARISONS = {
-    "Less": (1, True),
-    "LessEqual": (1, False),
-    "Greater": (-1, True),
-    "GreaterEqual": (-1, False),
-}
+_COMPARISONS = {"Less": 1, "LessEqual": 1, "Greater": -1, "GreaterEqual": -1}
 
 
 class Position(NamedTuple):
@@ -62,15 +56,11 @@ class Induction:
         self._uses = collections.Counter([*map(self._origin, operands), *self._outputs.values()])
         found = {slot: self._position(self._outputs[slot]) for slot in carries}
         # What a step adds to each counter.
-        self.strides = {
-            slot: new.offset for slot, new in found.items() if new and new.counter == slot and new.offset
-        }
+        self.strides = {s: new.offset for s, new in found.items() if new and new.counter == s and new.offset}
 
     def _maker(self, name: str, *types: str) -> Node | None:
         node = self.program.maker(name)
-        return (
-            node if node is not None and node.type in types and node.gradient is Gradient.BUILT_IN else None
-        )
+        return node if node and node.type in types and node.gradient is Gradient.BUILT_IN else None
 
     def _position(self, name: str) -> Position | None:
         spec = self.program.value_specs[name]
@@ -79,13 +69,11 @@ class Induction:
         if (slot := self._slots.get(self._origin(name))) is not None:
             return Position(slot, 0)
         node = self._maker(name, "AddV2", "Add", "Sub")
-        for moving, fixed in (
-            () if node is None else (node.inputs, node.inputs[::-1])[: 1 + (node.type != "Sub")]
-        ):
+        orders = (node.inputs, node.inputs[::-1])[: 1 + (node.type != "Sub")] if node else ()
+        for moving, fixed in orders:
             if (known := self.program.constant(fixed)) is not None and (before := self._position(moving)):
-                return before._replace(
-                    offset=before.offset + int(known) * (-1 if node and node.type == "Sub" else 1)
-                )
+                sign = -1 if node and node.type == "Sub" else 1
+                return before._replace(offset=before.offset + sign * int(known))
         return None
 
     def _invariant(self, name: str) -> Step | None:
@@ -99,8 +87,8 @@ class Induction:
         # What the body computes for a carry must not be computed, and perhaps fail, if the body never runs.
         if any(self._outputs.get(slot) in needed for slot in self.moving):
             return None
-        program = dataclasses.replace(self.program, nodes=tuple(nodes), outputs=(name,))
-        return dataclasses.replace(self.step, program=program, outputs=(LENGTH,)).trimmed(())
+        program = replace(self.program, nodes=tuple(nodes), outputs=(name,))
+        return replace(self.step, program=program, outputs=(LENGTH,)).trimmed(())
 
     @functools.cached_property
     def _terms(self) -> list[str]:
@@ -131,14 +119,11 @@ class Induction:
     def _bound(self, name: str) -> Bound | None:
         if (node := self._maker(name, *_COMPARISONS)) is None or node.specs[0].shape.rank != 0:
             return None
-        direction, strict = _COMPARISONS[node.type]
+        direction, strict = _COMPARISONS[node.type], not node.type.endswith("Equal")
         for sign, (counted, limit) in ((direction, node.inputs), (-direction, node.inputs[::-1])):
             position = self._position(counted)
-            if (
-                position
-                and sign * self.strides.get(position.counter, 0) > 0
-                and (step := self._invariant(limit))
-            ):
+            approaches = position and sign * self.strides.get(position.counter, 0) > 0
+            if position and approaches and (step := self._invariant(limit)):
                 return Bound(position, step, strict)
         return None
 
@@ -151,10 +136,7 @@ class Induction:
         """Those of tensors and lists that the loop leaves alone."""
         found = []
         for node in self.program.nodes:
-            if (
-                node.gradient is Gradient.BUILT_IN
-                and (index := reads.row_index(node, self.program)) is not None
-            ):
+            if node.gradient is Gradient.BUILT_IN and (index := reads.row_index(node, self.program)):
                 found.append(self._access(node.inputs[0], node.outputs[0], index))
         return [access for access in found if access and access.slot not in self.moving]
 
@@ -165,9 +147,8 @@ class Induction:
             return None
         uses = [self._uses[self._origin(name)] for name in (node.inputs[0], *node.outputs)]
         spec = self.program.value_specs[node.inputs[2]]
-        is_steady = (
-            slot in self._uniform and spec.shape.rank is not None and node.inputs[2] not in self._unsteady
-        )
+        is_uniform = slot in self._uniform and spec.shape.rank is not None
+        is_steady = is_uniform and node.inputs[2] not in self._unsteady
         is_plain = spec.dtype in ops.PLAIN and (spec.shape.is_fully_defined() or is_steady)
         return node if is_plain and uses == [1 + other_uses, 1] else None
 
@@ -179,28 +160,20 @@ class Induction:
         """That to a carried list, at a counter or at its end, if nothing else is done with the list."""
         if (node := self._setter(slot)) is not None:
             return self._access(*(node.inputs[i] for i in (0, 2, 1)))
-        if (node := self._setter(slot, other_uses=1)) is None or not node.flag(
-            "resize_if_index_out_of_bounds"
-        ):
+        if (node := self._setter(slot, other_uses=1)) is None or not self.grows(slot):
             return None
         end = self._maker(node.inputs[1], "TensorListLength")
         is_end = end is not None and self._origin(end.inputs[0]) == self._origin(node.inputs[0])
-        return (
-            Access(slot, node.inputs[2], None)
-            if is_end and self._uses[self._origin(node.inputs[1])] == 1
-            else None
-        )
+        is_sole_use = self._uses[self._origin(node.inputs[1])] == 1
+        return Access(slot, node.inputs[2], None) if is_end and is_sole_use else None
 
     def overwrite(self, slot: str) -> tuple[str, int] | None:
         """The row of numbers that each step writes to one and the same index of a list, and that index."""
         node = self._setter(slot)
         if node is None or (index := self.program.constant(node.inputs[1])) is None:
             return None
-        return (
-            (node.inputs[2], int(index))
-            if self.program.value_specs[node.inputs[2]].dtype in ops.NUMBER
-            else None
-        )
+        row = node.inputs[2]
+        return (row, int(index)) if self.program.value_specs[row].dtype in ops.NUMBER else None
 
     def grows(self, slot: str) -> bool:
         """Whether a write beyond the list's end lengthens it."""

@@ -4,9 +4,9 @@ One that has a known shape and is made at most once a step goes into a stack, wh
 goes into a log, as the result of a stored op does.
 """
 
-import dataclasses
 import enum
 from collections.abc import Hashable
+from dataclasses import replace
 
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
@@ -31,18 +31,15 @@ def placed(program: Program, ways: Keeping) -> Program:
         if node.bodies:
             inner = ways & Keeping.IN_LOGS if ops.has(node, ops.LOOP) else ways
             inner &= Keeping.IN_STACKS if node.is_compiled_call else inner
-            return [dataclasses.replace(node, bodies=tuple(placed(body, inner) for body in node.bodies))]
+            return [replace(node, bodies=tuple(placed(body, inner) for body in node.bodies))]
         if node.type != ops.KEEP:
             return [node]
-        if (
-            (Keeping.IN_STACKS in ways or (node.seeds and not ways))
-            and node.specs[0].shape.is_fully_defined()
-            and node.specs[0].dtype in ops.PLAIN
-        ):
+        may_stack = Keeping.IN_STACKS in ways or (node.seeds and not ways)
+        if may_stack and node.specs[0].shape.is_fully_defined() and node.specs[0].dtype in ops.PLAIN:
             return [node]
         if Keeping.IN_LOGS in ways:
-            return [dataclasses.replace(node, kind=Kind.STORED)]
-        return [dataclasses.replace(node, type="Identity", kind=Kind.PURE, site=0)]
+            return [replace(node, kind=Kind.STORED)]
+        return [replace(node, type="Identity", kind=Kind.PURE, site=0)]
 
     return program.rewritten(rewrite)
 
@@ -61,15 +58,11 @@ def recalled_first(program: Program, all_done: bool) -> Program:
 
     def taken(names: tuple[str, ...]) -> tuple[str, ...]:
         is_made = (name in program.producers and name not in program.origins for name in names)
-        return tuple(
-            by_source.get(_made_at(program, n)[0], n) if made else n for n, made in zip(names, is_made)
-        )
+        return tuple(by_source.get(_made_at(program, n)[0], n) if x else n for n, x in zip(names, is_made))
 
-    first = [dataclasses.replace(node, inputs=(), controls=()) for node in keeps]
-    rest = [
-        dataclasses.replace(node, inputs=taken(node.inputs)) for node in program.nodes if node not in keeps
-    ]
-    return dataclasses.replace(program, nodes=(*first, *rest), outputs=taken(program.outputs))
+    first = [replace(node, inputs=(), controls=()) for node in keeps]
+    rest = [replace(node, inputs=taken(node.inputs)) for node in program.nodes if node not in keeps]
+    return replace(program, nodes=(*first, *rest), outputs=taken(program.outputs))
 
 
 def _made_at(program: Program, name: str) -> tuple[Hashable, Node | None]:
@@ -82,6 +75,5 @@ def _made_at(program: Program, name: str) -> tuple[Hashable, Node | None]:
 
 
 def _is_extreme(node: Node | None) -> bool:
-    return bool(
-        node and (ops.has(node, ops.EXTREME) or node.type in ("TensorScatterMax", "TensorScatterMin"))
-    )
+    scatters = "TensorScatterMax", "TensorScatterMin"
+    return node is not None and (ops.has(node, ops.EXTREME) or node.type in scatters)

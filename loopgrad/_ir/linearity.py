@@ -12,7 +12,7 @@ import tensorflow as tf
 from loopgrad._base.tensors import is_differentiable, is_inexact
 from loopgrad._ir import ops
 from loopgrad._ir.program import Gradient, Node, Program
-from loopgrad._ir.step import Step, cotangent_slot, count_slots
+from loopgrad._ir.step import Step
 
 
 class Degree(enum.Flag):
@@ -28,10 +28,10 @@ def is_linear(step: Step, pulled: Step) -> bool:
     """Whether `pulled`, the vector-Jacobian product of `step`, is sure to be linear in its cotangents."""
     if not step.program.has_custom_gradient:
         return True
-    cotangents = {cotangent_slot(step, slot) for slot in step.outputs}
+    cotangents = {step.cotangent_slot(slot) for slot in step.outputs}
     degrees = [Degree.LINEAR if slot in cotangents else Degree.CONSTANT for slot in pulled.specs]
     gradients = {slot for slot, spec in pulled.output_specs.items() if is_differentiable(spec.dtype)}
-    gradients -= {name for slot in step.specs for name in count_slots(step, slot)}
+    gradients -= {name for slot in step.specs for name in step.count_slots(slot)}
     results = zip(pulled.outputs, _degrees(pulled.program, degrees))
     return all(degree in Degree.LINEAR for slot, degree in results if slot in gradients)
 
@@ -89,9 +89,8 @@ def _degree(node: Node, inputs: list[Degree], program: Program) -> Degree:
         return _union([degree for degree, is_exact in zip(inputs, exact) if not is_exact])
     if not moving:
         return Degree.CONSTANT
-    if len(moving) == 1 and (
-        ops.has(node, ops.MULTILINEAR) or ops.facts_of(node.type).linear_in == moving[0]
-    ):
+    keeps_degree = ops.has(node, ops.MULTILINEAR) or ops.facts_of(node.type).linear_in == moving[0]
+    if len(moving) == 1 and keeps_degree:
         return inputs[moving[0]]
     return Degree.OTHER
 

@@ -4,8 +4,8 @@ linear, and refused if it is stateful.
 A test compares every op that may be compiled, in every dtype, with TensorFlow's own CPU kernel.
 """
 
-import dataclasses
 import enum
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -47,7 +47,7 @@ FACTORISES = frozenset({"factorises a matrix, or solves with one"})
 RANDOM = frozenset({"draws random numbers"})
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Facts:
     # The dtypes in which XLA, with loopgrad's checks and repairs, means what TensorFlow's kernel does.
     dtypes: frozenset[tf.DType] | None
@@ -311,7 +311,7 @@ _AXES = {
 }
 FACTS = {name: facts for names, facts in _TABLE.items() for name in names.split()}
 for _name, _axes in ((name, axes) for names, axes in _AXES.items() for name in names.split()):
-    FACTS[_name] = dataclasses.replace(FACTS.get(_name, Facts(NONE)), axes=_axes)
+    FACTS[_name] = replace(FACTS.get(_name, Facts(NONE)), axes=_axes)
 # The reductions whose result can be combined from those of slices, each with the op that combines two.
 MONOIDS = {"Sum": "AddV2", "Max": "Maximum", "Min": "Minimum", "All": "LogicalAnd", "Any": "LogicalOr"}
 # For `Program.source`: the ops that hand on a value as it is, and those that hand on its buffer.

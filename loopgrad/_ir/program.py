@@ -1,17 +1,17 @@
 """A traced graph as plain data: immutable, free of tensors, and identified by its content."""
 
-import dataclasses
 import enum
 import functools
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.errors import UnsupportedError
-from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.notes import Mark
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
@@ -37,7 +37,7 @@ class Cut(NamedTuple):
     length: int
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Split:
     """How a `SPLIT` node runs its bodies: one for a whole slice, and one for a short last slice if any.
 
@@ -54,7 +54,7 @@ class Split:
     adds: bool = False
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Node:
     """One op. Values go by their tensors' names; an input or output that nothing needs is ""."""
 
@@ -127,9 +127,11 @@ class Node:
         return self.inputs[1:] if ops.has(self, ops.BRANCH) else self.inputs
 
 
-def plain_node(name: str, op_type: str, inputs: Sequence[str], spec: tf.TensorSpec, **attrs: Any) -> Node:
-    """Make a pure op with one output, which has the op's name. TensorFlow infers its dtype attributes."""
-    return Node(name, op_type, Kind.PURE, FrozenDict(attrs), tuple(inputs), (name,), (spec,))
+def plain_node(
+    name: str, op_type: str, inputs: Sequence[str], spec: Any, kind: Kind = Kind.PURE, **attrs: Any
+) -> Node:
+    """Make an op with one output, which has the op's name. TensorFlow infers its dtype attributes."""
+    return Node(name, op_type, kind, FrozenDict(attrs), tuple(inputs), (name,), (spec,))
 
 
 def constant_node(name: str, value: np.ndarray) -> Node:
@@ -150,7 +152,7 @@ def _spec_key(spec: tf.TensorSpec) -> tuple[Any, ...]:
     return spec.dtype.name, None if spec.shape.rank is None else tuple(spec.shape.as_list())
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Program:
     """Nodes in an order that they may run in. `labels` name the inputs independently of the graph."""
 
@@ -160,7 +162,24 @@ class Program:
     specs: tuple[tf.TensorSpec, ...]
     outputs: tuple[str, ...]
     # What shape inference knew of the content of variant values, by their names.
-    handle_data: FrozenDict[str, Any] = dataclasses.field(default_factory=FrozenDict)
+    handle_data: FrozenDict[str, Any] = field(default_factory=FrozenDict)
+
+    @classmethod
+    def of(
+        cls, nodes: Iterable[Node], inputs: Sequence[str], specs: Any, outputs: Iterable[str]
+    ) -> "Program":
+        """Make a program whose inputs have their names as labels."""
+        return cls(tuple(nodes), tuple(inputs), tuple(inputs), tuple(specs), tuple(outputs))
+
+    def taking(self, names: Iterable[str], labels: Iterable[str], specs: Iterable[Any]) -> "Program":
+        """Add inputs to the program."""
+        new = replace(self, inputs=(*self.inputs, *names), labels=(*self.labels, *labels))
+        return replace(new, specs=(*self.specs, *specs))
+
+    def holder(self, op_type: str, inputs: Iterable[str], outputs: Sequence[str], bodies: Any) -> Node:
+        """Make a node that computes some of the program's values by running `bodies`."""
+        values = tuple(inputs), tuple(outputs), self.specs_of(outputs)
+        return Node(f"{outputs[:1]} {op_type}", op_type, Kind.NESTED, FrozenDict(), *values, bodies=bodies)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self.digest == other.digest
@@ -171,7 +190,7 @@ class Program:
     def rewritten(self, rewrite: Callable[[Node], Iterable[Node]]) -> "Program":
         """The program with `rewrite(node)` in place of each of its own nodes."""
         nodes = tuple(new for node in self.nodes for new in rewrite(node))
-        return self if nodes == self.nodes else dataclasses.replace(self, nodes=nodes)
+        return self if nodes == self.nodes else replace(self, nodes=nodes)
 
     def walk(self) -> Iterator[Node]:
         """Every node, nested ones included."""
@@ -207,7 +226,7 @@ class Program:
         return sources
 
     def source(self, name: str, through: Collection[str] = ()) -> str:
-        """Find the first name of a value that is handed on with its gradient, or `through` ops of these types."""
+        """Find the first name of a value that is handed on with its gradient, or `through` such ops."""
         name = self._sources.get(name, name)
         while (node := self.producers.get(name)) is not None and node.type in through:
             name = node.inputs[node.outputs.index(name) if node.type == "IdentityN" else node.type == "Split"]
@@ -229,7 +248,7 @@ class Program:
         return {name for name, label in zip(self.inputs, self.labels) if label in labels}
 
     def after(self, names: Iterable[str], stop: frozenset[str] = frozenset()) -> set[str]:
-        """Find these values and all that are computed from them, except by ops that have the traits `stop`."""
+        """Find these values and all that are computed from them, except by ops with the traits `stop`."""
         found = set(names)
         for node in self.nodes:
             if not (found.isdisjoint(node.inputs) or ops.has(node, stop)):
@@ -237,12 +256,15 @@ class Program:
         return found
 
     def before(self, names: Iterable[str], stop: frozenset[str] = frozenset()) -> set[str]:
-        """Find these values and all that they are computed from, except by ops that have the traits `stop`."""
+        """Find these values and all that they are computed from, except by ops with the traits `stop`."""
         found = set(names) - {""}
         for node in reversed(self.nodes):
             if not (found.isdisjoint(node.outputs) or ops.has(node, stop)):
                 found.update(filter(None, node.inputs))
         return found
+
+    def specs_of(self, names: Iterable[str]) -> tuple[tf.TensorSpec, ...]:
+        return tuple(self.value_specs[name] for name in names)
 
     def shapes(self, names: Iterable[str]) -> list[tf.TensorShape]:
         return [self.value_specs[name].shape for name in names]
@@ -260,10 +282,8 @@ class Program:
     @functools.cached_property
     def replaces(self) -> frozenset[int]:
         """Find those that it writes as a whole, and not only in some rows or entries."""
-        return self._written(
-            lambda node: not node.type.startswith(("ResourceScatter", "ResourceStridedSlice")),
-            lambda body: body.replaces,
-        )
+        partial = "ResourceScatter", "ResourceStridedSlice"
+        return self._written(lambda node: not node.type.startswith(partial), lambda body: body.replaces)
 
     def _written(
         self, counts: Callable[[Node], bool], within: Callable[["Program"], frozenset[int]]
@@ -280,15 +300,11 @@ class Program:
         """A hash of how each value is computed, which no op name enters, nor the `ignored` constants."""
         hashes = {"": ""}
         known = {name: _hash_attr(data) for name, data in self.handle_data.items()}
-        hashes |= {
-            name: _hash(label, _spec_key(spec), known.get(name))
-            for name, label, spec in zip(self.inputs, self.labels, self.specs)
-        }
+        for name, label, spec in zip(self.inputs, self.labels, self.specs):
+            hashes[name] = _hash(label, _spec_key(spec), known.get(name))
         history = ""
         for node in self.nodes:
-            attrs = (
-                [] if node.name in ignored else [(k, _hash_attr(v)) for k, v in sorted(node.attrs.items())]
-            )
+            attrs = [(k, _hash_attr(v)) for k, v in sorted(node.attrs.items()) if node.name not in ignored]
             own = _hash(
                 node.type,
                 attrs,
@@ -314,15 +330,8 @@ class Program:
 
     def summary(self, hashes: Mapping[str, str]) -> str:
         """A hash of the whole. It has what only orders the ops too, and the inputs that nothing uses."""
-        nodes = [
-            (
-                hashes[node.name],
-                node.derived,
-                node.is_own_check,
-                [hashes[c] for c in node.controls if c in hashes],
-            )
-            for node in self.nodes
-        ]
+        controls = ([hashes[name] for name in node.controls if name in hashes] for node in self.nodes)
+        nodes = [(hashes[n.name], n.derived, n.is_own_check, each) for n, each in zip(self.nodes, controls)]
         return _hash(nodes, *([hashes[name] for name in names] for names in (self.inputs, self.outputs)))
 
     @functools.cached_property

@@ -1,10 +1,10 @@
 """Drops what a program does not need."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.errors import UnsupportedError
-from loopgrad._base.frozen import FrozenDict
 from loopgrad._ir import keeping, ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
@@ -24,11 +24,11 @@ def pruned(program: Program, needed: Iterable[int], drop_effects: bool = False) 
         if wanted or (node.changes_state if done else node.has_effects or node.name in live):
             node = _pruned_nested(node, wanted, done) if node.bodies else _second_run(node) if done else node
             if node.type == "IdentityN":
-                node = dataclasses.replace(node, inputs=_only(node.inputs, wanted))
+                node = replace(node, inputs=_only(node.inputs, wanted))
             # What it waits for may stand for assertions, as a `tf.group` of them does.
             live.update(node.inputs, () if done or node.derived else node.controls)
             kept.append(node)
-    return dataclasses.replace(program, nodes=tuple(reversed(kept)), outputs=outputs)
+    return replace(program, nodes=tuple(reversed(kept)), outputs=outputs)
 
 
 def _only(names: Sequence[str], kept: set[int]) -> tuple[str, ...]:
@@ -37,18 +37,16 @@ def _only(names: Sequence[str], kept: set[int]) -> tuple[str, ...]:
 
 def _second_run(node: Node) -> Node:
     if ops.has(node, ops.PASSES_THROUGH):
-        return dataclasses.replace(
-            node, type="Identity", kind=Kind.PURE, attrs=FrozenDict(), inputs=node.inputs[:1]
-        )
+        return replace(node, type="Identity", kind=Kind.PURE, attrs=FrozenDict(), inputs=node.inputs[:1])
     if node.kind is Kind.KEPT:
-        return dataclasses.replace(node, type=ops.KEPT, kind=Kind.PURE)
+        return replace(node, type=ops.KEPT, kind=Kind.PURE)
     if node.kind is Kind.STORED and node.derived:
         raise UnsupportedError(
             f"A custom gradient in the body runs the stateful op {node.type}, so it cannot be differentiated "
             "again. Make the op stateless (tf.numpy_function takes stateful=False)."
         )
     if node.kind is Kind.STORED:
-        return dataclasses.replace(node, type=ops.RECALL, attrs=FrozenDict(), inputs=())
+        return replace(node, type=ops.RECALL, attrs=FrozenDict(), inputs=())
     return node
 
 
@@ -66,12 +64,8 @@ def _pruned_nested(node: Node, wanted: set[int], done: bool) -> Node:
         bodies = tuple(pruned(body, wanted, done) for body in node.bodies)  # type: ignore[assignment]
         used = used_by(bodies)
     selector = () if ops.has(node, ops.CALL | ops.LOOP) else node.inputs[:1]
-    return dataclasses.replace(
-        node,
-        bodies=bodies,
-        inputs=selector + _only(node.arguments, used),
-        outputs=_only(node.outputs, wanted),
-    )
+    inputs = selector + _only(node.arguments, used)
+    return replace(node, bodies=bodies, inputs=inputs, outputs=_only(node.outputs, wanted))
 
 
 def without_unused(program: Program) -> Program:

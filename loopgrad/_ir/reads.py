@@ -1,7 +1,7 @@
-"""Finds which parts of a tensor the slices and gathers read."""
+"""Finds which parts of a tensor the slices and gathers read, and whether a list is read at all."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -10,7 +10,7 @@ from loopgrad._ir import ops
 from loopgrad._ir.program import Node, Program
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Part:
     """What an op takes along one axis: entries by their indices (`single`), or a range."""
 
@@ -51,9 +51,8 @@ def new_axes(attrs: Mapping[str, Any], result_rank: int, length: int) -> set[int
 
 def takes_one_row(attrs: Mapping[str, Any]) -> bool:
     """Whether a strided slice with one entry in its index is `x[i]`."""
-    return {name: attr.i for name, attr in attrs.items() if name.endswith("_mask") and attr.i} == {
-        "shrink_axis_mask": 1
-    }
+    masks = {name: attr.i for name, attr in attrs.items() if name.endswith("_mask") and attr.i}
+    return masks == {"shrink_axis_mask": 1}
 
 
 def ignores_bad_indices(attrs: Mapping[str, Any]) -> bool:
@@ -75,16 +74,11 @@ def parts(
     if op_type == "StridedSlice":
         strides, length = constant(3), shapes[1].num_elements()
         found = [] if length is None else cuts(attrs, rank, length)
-        is_whole = [
-            p.from_start and p.to_end and strides is not None and strides[p.position] == 1 for p in found
-        ]
+        units = [strides is not None and strides[p.position] == 1 for p in found]
+        is_whole = [p.from_start and p.to_end and is_unit for p, is_unit in zip(found, units)]
         return None if length is None else [p for p, skip in zip(found, is_whole) if p.single or not skip]
     if op_type == "Slice":
-        return [
-            Part(i, i, i, False)
-            for i, length in enumerate(whole)
-            if length is None or length != shapes[-1][i]
-        ]
+        return [Part(i, i, i, False) for i, n in enumerate(whole) if n is None or n != shapes[-1][i]]
     if op_type.endswith("GatherNd"):
         depth = shapes[1][-1] if shapes[1].rank else None
         return None if depth is None else [Part(axis, axis, 0, True) for axis in range(depth)]
@@ -117,3 +111,24 @@ def tables(program: Program) -> set[str]:
         indexed.update(node.inputs[:takes_part])
         whole.update(node.inputs[takes_part:])
     return indexed.intersection(program.inputs) - whole
+
+
+def written_into(program: Program, positions: set[int]) -> set[int] | None:
+    """The outputs that are the lists at these input positions after writes. None if an element is read."""
+    lists = {program.inputs[position] for position in positions}
+    for node in program.nodes:
+        arguments = {i for i, name in enumerate(node.inputs) if name in lists}
+        if not arguments or ops.has(node, ops.MEASURES | ops.ZERO):
+            continue
+        if not node.bodies:
+            if arguments != {0} or not (ops.has(node, ops.WRITES_LIST) or node.type == "Identity"):
+                return None
+            lists.add(node.outputs[0])
+            continue
+        arguments = {i - ops.has(node, ops.BRANCH) for i in arguments}
+        for body in node.bodies:
+            found = written_into(body, arguments)
+            if found is None or (ops.has(node, ops.LOOP) and not found <= arguments):
+                return None
+            lists |= {node.outputs[i] for i in found} - {""}
+    return {i for i, name in enumerate(program.outputs) if name in lists}

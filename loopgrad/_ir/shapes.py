@@ -24,12 +24,9 @@ def unsteady(step: Step, moving: Collection[str]) -> set[str]:
     while True:
         for node in program.nodes:
             if not found.isdisjoint(node.inputs) or _resizes(node, program, varying):
-                found |= {
-                    name for name, spec in zip(node.outputs, node.specs) if not spec.shape.is_fully_defined()
-                }
-            changing = (
-                found if ops.has(node, ops.MEASURES) and not _takes_list(node, program) else found | varying
-            )
+                found |= {name for name, s in zip(node.outputs, node.specs) if not s.shape.is_fully_defined()}
+            measures = ops.has(node, ops.MEASURES) and not _takes_list(node, program)
+            changing = found if measures else found | varying
             if node.kind not in (ops.Kind.PURE, ops.Kind.READ) or not changing.isdisjoint(node.inputs):
                 varying.update(node.outputs)
         carried = {inputs[slot] for slot in moving if outputs.get(slot) in found}
@@ -50,12 +47,8 @@ def _resizes(node: Node, program: Program, varying: set[str]) -> bool:
         return False
     if node.type == "OneHot":
         return node.inputs[1] in varying
-    if (
-        _takes_list(node, program)
-        or node.bodies
-        or node.type in _RESIZING
-        or ops.facts_of(node.type).dtypes == ops.NONE
-    ):
+    is_unknown = ops.facts_of(node.type).dtypes == ops.NONE
+    if _takes_list(node, program) or node.bodies or node.type in _RESIZING or is_unknown:
         return not ops.has(node, ops.FACTORISES | ops.PASSES_THROUGH)
     if node.type == "GatherV2":
         return node.inputs[2] in varying
@@ -68,11 +61,9 @@ def _resizes(node: Node, program: Program, varying: set[str]) -> bool:
             return True
         ranges = [cut for cut in reads.cuts(node.attrs, shape.rank, length) if not cut.single]
         strides = program.constant(node.inputs[3])
-        return strides is None or any(
-            node.specs[0].shape[cut.result_axis] is None
-            and not (cut.from_start and cut.to_end and abs(strides[cut.position]) == 1)
-            for cut in ranges
-        )
+        unknown = (cut for cut in ranges if node.specs[0].shape[cut.result_axis] is None)
+        steps = [c.from_start and c.to_end and strides is not None and strides[c.position] for c in unknown]
+        return strides is None or any(abs(step) != 1 for step in steps)
     if node.type == "ConcatV2":
         axis = program.constant(node.inputs[-1])
         return axis is None or node.specs[0].shape.rank is None or node.specs[0].shape[int(axis)] is None

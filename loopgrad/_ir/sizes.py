@@ -1,30 +1,33 @@
-"""The memory and the arithmetic that a program takes, from its ops and shapes."""
+"""The memory, the arithmetic and the steps that a program takes, from its ops and shapes."""
 
 import collections
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from loopgrad._base.tensors import are_known
 from loopgrad._base.units import format_bytes
-from loopgrad._ir import loops, ops
+from loopgrad._ir import ops
 from loopgrad._ir.axes import axes_of
 from loopgrad._ir.program import Node, Program
 
 
 def entries(spec: tf.TensorSpec | tf.Tensor, unknown_length: int = 1) -> int:
-    return (
-        math.prod(unknown_length if length is None else length for length in spec.shape)
-        if spec.shape.rank
-        else 1
-    )
+    return math.prod(unknown_length if n is None else n for n in spec.shape) if spec.shape.rank else 1
 
 
 def size(spec: tf.TensorSpec) -> int:
     """Count the bytes of a tensor, with 1 for each unknown length."""
     return entries(spec) * (8 if spec.dtype in (tf.variant, tf.string, tf.resource) else spec.dtype.size)
+
+
+def total(specs: Iterable[tf.TensorSpec]) -> int:
+    return sum(map(size, specs))
 
 
 # An unknown length goes by a name. Lengths that are proved equal have the same one.
@@ -43,20 +46,14 @@ class Size(collections.Counter[tuple[str, ...]]):
         return Size({names: count * factor for names, count in self.items()})
 
     def plus(self, other: "Size", sign: int = 1) -> "Size":
-        return Size(
-            {
-                names: count
-                for names in self.keys() | other.keys()
-                if (count := self[names] + sign * other[names])
-            }
-        )
+        counts = {names: self[names] + sign * other[names] for names in self.keys() | other.keys()}
+        return Size({names: count for names, count in counts.items() if count})
 
     def __str__(self) -> str:
         short = {name: f"n{i}" for i, name in enumerate(sorted(set(itertools.chain(*self))), 1)}
-        return " + ".join(
-            " x ".join([format_bytes(self[names]), *map(short.__getitem__, names)])
-            for names in sorted(self, key=len, reverse=True)
-        )
+        order = sorted(self, key=len, reverse=True)
+        terms = ([format_bytes(self[names]), *map(short.__getitem__, names)] for names in order)
+        return " + ".join(map(" x ".join, terms))
 
 
 def lengths(program: Program, given: Sequence[Lengths | None] = ()) -> dict[str, Lengths]:
@@ -64,31 +61,21 @@ def lengths(program: Program, given: Sequence[Lengths | None] = ()) -> dict[str,
 
     def own(name: str, known: Mapping[int, int | str]) -> Lengths:
         shape = program.value_specs[name].shape
-        return tuple(
-            known.get(i, f"{name}[{i}]") if n is None else n
-            for i, n in enumerate(shape if shape.rank else ())
-        )
+        axes = enumerate(shape if shape.rank else ())
+        return tuple(known.get(i, f"{name}[{i}]") if n is None else n for i, n in axes)
 
-    found = {
-        name: own(name, dict(enumerate(each or ())))
-        for name, each in itertools.zip_longest(program.inputs, given)
-    }
+    found = {n: own(n, dict(enumerate(x or ()))) for n, x in itertools.zip_longest(program.inputs, given)}
     for node in program.nodes:
-        axes = None if all(spec.shape.is_fully_defined() for spec in node.specs) else axes_of(node, program)
-        measured = (
-            axes and axes.shape is not None and node.type != "Tile" and program.maker(node.inputs[axes.shape])
-        )
+        axes = None if are_known(node.specs) else axes_of(node, program)
+        position = axes.shape if axes and node.type != "Tile" else None
+        measured = None if position is None else program.maker(node.inputs[position])
         by_label = collections.defaultdict(set)
         for name, labels in zip(node.inputs, axes.inputs if axes else ()):
             for label, length in zip(labels, found[name]):
                 by_label[label].add(length)
         for position, name in enumerate(node.outputs):
             places = enumerate(axes.outputs[position] if axes else ())
-            known = {
-                i: min(by_label[label], key=str)
-                for i, label in places
-                if label is not None and len(by_label[label]) == 1
-            }
+            known = {i: min(by_label[x]) for i, x in places if x is not None and len(by_label[x]) == 1}
             if measured and measured.type == "Shape":
                 known = dict(enumerate(found[measured.inputs[0]]))
             found[name] = own(name, known) if name else ()
@@ -109,12 +96,8 @@ def _memory(program: Program, given: Sequence[Lengths | None]) -> tuple[Size, li
     """Give the peak, and what each output holds that the inputs did not. A list holds its elements."""
     shapes, empty, last = lengths(program, given), Size(), len(program.nodes)
     owners = {name: program.source(name, ops.VIEWS) for name in program.value_specs}
-    last_use = {
-        owners[name]: i
-        for i, node in enumerate(program.nodes)
-        for name in (*node.outputs, *node.inputs)
-        if name
-    }
+    uses = ((name, i) for i, node in enumerate(program.nodes) for name in (*node.outputs, *node.inputs))
+    last_use = {owners[name]: i for name, i in uses if name}
     last_use |= {owners[name]: last for name in program.outputs if name}
 
     def dense(name: str) -> Size:
@@ -130,7 +113,7 @@ def _memory(program: Program, given: Sequence[Lengths | None]) -> tuple[Size, li
     for i, node in enumerate(program.nodes):
         arguments = [] if node.split else [shapes.get(name) for name in node.arguments]
         inner = [_memory(body, arguments) for body in node.bodies]
-        steps = (loops.most_steps_of(node, program) or ASSUMED_STEPS) if ops.has(node, ops.LOOP) else 1
+        steps = (most_steps_of(node, program) or ASSUMED_STEPS) if ops.has(node, ops.LOOP) else 1
         made = {}
         for position, name in enumerate(node.outputs):
             if not name or owners[name] != name or node.type in ("Const", "ReadVariableOp"):
@@ -139,23 +122,15 @@ def _memory(program: Program, given: Sequence[Lengths | None]) -> tuple[Size, li
                 made[name] = dense(name)
             elif inner:
                 added = max((each[position] for _, each in inner[ops.has(node, ops.LOOP) :]), key=Size.at)
-                made[name] = added.times(steps).plus(
-                    content(node.inputs[position]) if ops.has(node, ops.LOOP) else empty
-                )
+                before = content(node.inputs[position]) if ops.has(node, ops.LOOP) else empty
+                made[name] = added.times(steps).plus(before)
             else:
                 made[name] = functools.reduce(Size.plus, map(content, node.inputs), empty)
-        dying = [
-            name
-            for name in {owners[name] for name in node.inputs if name}
-            if last_use[name] == i and name in held
-        ]
+        dying = [n for n in {owners[name] for name in node.inputs if name} if last_use[n] == i and n in held]
         # Most elementwise kernels, and all the ops on lists, write over an input that nothing else needs.
         is_in_place = ops.has(node, ops.WRITES_LIST) or not (ops.has(node, ops.PRODUCT) or node.bodies)
-        reused = (
-            held[n]
-            for n in dying
-            if is_in_place and (held[n] in made.values() or ops.has(node, ops.WRITES_LIST))
-        )
+        fitting = (held[n] for n in dying if held[n] in made.values() or ops.has(node, ops.WRITES_LIST))
+        reused = fitting if is_in_place else ()
         held |= made
         live = functools.reduce(Size.plus, made.values(), live)
         during = live.plus(max((each for each, _ in inner), key=Size.at, default=empty))
@@ -169,9 +144,8 @@ def flops(node: Node, program: Program) -> float:
     """Count the arithmetic in a matrix product, a convolution or a gradient of one."""
     if node.type.startswith(("Conv2D", "Conv3D", "DepthwiseConv")):
         _, kernel, result = convolved(node, program)
-        channels = (
-            result.shape[-1 if node.attrs["data_format"].s.endswith(b"C") else 1] if result.shape.rank else 1
-        )
+        axis = -1 if node.attrs["data_format"].s.endswith(b"C") else 1
+        channels = result.shape[axis] if result.shape.rank else 1
         return 2 * entries(result) * entries(kernel) / (channels or 1)
     if not ops.has(node, ops.PRODUCT) or (axes := axes_of(node, program)) is None:
         return 0
@@ -190,3 +164,32 @@ def convolved(node: Node, program: Program) -> tuple[tf.TensorSpec, tf.TensorSpe
 def dividing(length: int, most: int) -> int | None:
     """Find the largest divisor of `length` that is at most `most`, and more than half of it."""
     return next((near for near in range(most, most // 2, -1) if length % near == 0), None)
+
+
+def most_steps(cond: Program, body: Program, initial: Callable[[int], Any]) -> int | None:
+    """Find the least bound on a counter. `initial` gives a loop variable's first value, if that is known."""
+
+    def number(value: Any) -> int | None:
+        return int(value) if np.ndim(value) == 0 and np.asarray(value).dtype.kind == "i" else None
+
+    def constant(name: str, program: Program) -> int | None:
+        if (i := program.origins.get(name)) is None:
+            return number(program.constant(name))
+        return number(initial(i)) if body.origins.get(body.outputs[i]) == i else None
+
+    bounds, tests = [], [cond.maker(cond.outputs[0], ops.VIEWS)]
+    for test in filter(None, tests):
+        if test.type == "LogicalAnd":
+            tests += [cond.maker(name, ops.VIEWS) for name in test.inputs]
+        elif test.type in ("Less", "LessEqual") and (i := cond.origins.get(test.inputs[0])) is not None:
+            update = body.maker(body.outputs[i], ops.VIEWS)
+            if update and update.type == "AddV2" and body.origins.get(update.inputs[0]) == i:
+                start, stop = number(initial(i)), constant(test.inputs[1], cond)
+                stride = constant(update.inputs[1], body)
+                if start is not None and stop is not None and stride and stride > 0:
+                    bounds.append(len(range(start, stop + (test.type == "LessEqual"), stride)))
+    return min(bounds, default=None)
+
+
+def most_steps_of(loop: Node, program: Program) -> int | None:
+    return most_steps(loop.bodies[0], loop.bodies[1], lambda i: program.constant(loop.inputs[i]))

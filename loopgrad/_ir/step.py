@@ -1,9 +1,12 @@
-"""The pure step: a body, or a derivative of one, as a function from tensors to tensors."""
+"""The pure step: a body, or a derivative of one, as a function of tensors by slot.
 
-import dataclasses
+A slot is a name. Slots only have to differ: nothing reads a meaning from one.
+"""
+
 import functools
 import itertools
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
@@ -11,10 +14,59 @@ from loopgrad._ir import keeping, ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Gradient, Node, Program
 from loopgrad._ir.pruning import pruned
-from loopgrad._ir.slots import kept_slot, key_slot, log_slot, stream_slot
+
+# The position of the step's first slice.
+INDEX = "index"
+# A loop's length, and its short chunk's size, where they are not known while tracing.
+LENGTH, SIZE = "length", "size"
+# The number of the replica that runs a share of the steps.
+REPLICA = "replica"
+# The index of a segment's first step, and that of a loop's last.
+FIRST, LAST = "first", "last"
+# The index of the step at which a pass of derivatives starts.
+ORIGIN = "origin"
+# Whether the shapes of this call are among the few that the loop is compiled for.
+USE_XLA = "use XLA"
+# Whether a `while_loop` takes another step.
+CONDITION = "condition"
 
 
-@dataclasses.dataclass(frozen=True)
+def key_slot(seeds: tuple[int, int] | None) -> str:
+    """The call's random key for the ops that were given these seeds, or none."""
+    return f"key{seeds or ''}"
+
+
+def stream_slot(seeds: tuple[int, int] | None, site: int) -> str:
+    """Name the key of the counted draws that were given these seeds, or of the one at this site."""
+    return f"stream{seeds or site}"
+
+
+def rows_slot(slot: str) -> str:
+    """Name the vector whose gradient counts how often the steps gather each row of an input."""
+    return f"{slot} rows"
+
+
+def later_slot(slot: str) -> str:
+    """Name a variable's value at the time of the gradient, which is what a custom gradient reads."""
+    return f"{slot} later"
+
+
+def log_slot(site: int) -> str:
+    """The results that a stored op has had."""
+    return f"log{site}"
+
+
+def kept_slot(site: int, spec: tf.TensorSpec) -> str:
+    """What `keep` was given there. A short chunk's may have another shape."""
+    return f"kept{site} {spec.dtype.name}{spec.shape.as_list()}"
+
+
+def cursor_slot(site: int) -> str:
+    """How many of them lie before this step."""
+    return f"cursor{site}"
+
+
+@dataclass(frozen=True)
 class Step:
     """A program with a slot for each input and output. Equal bodies give equal steps, and hold no tensor."""
 
@@ -32,9 +84,7 @@ class Step:
 
     @functools.cached_property
     def output_specs(self) -> dict[str, tf.TensorSpec]:
-        return {
-            s: self.program.value_specs[name] for s, name in zip(self.outputs, self.program.outputs) if name
-        }
+        return {s: self.program.value_specs[n] for s, n in zip(self.outputs, self.program.outputs) if n}
 
     @functools.cached_property
     def writes(self) -> tuple[str, ...]:
@@ -75,9 +125,7 @@ class Step:
             cannot_fail = ops.has(node, ops.ELEMENTWISE) and node.specs[0].dtype in ops.INEXACT
             if not (ops.has(node, ops.MEASURES) or (cannot_fail and needed.isdisjoint(node.outputs))):
                 needed.update(node.inputs)
-        return frozenset(
-            slot for name, slot in zip(self.program.inputs, self.program.labels) if name in needed
-        )
+        return frozenset(s for name, s in zip(self.program.inputs, self.program.labels) if name in needed)
 
     @functools.cached_property
     def keys(self) -> dict[str, tuple[int, int] | None]:
@@ -100,10 +148,8 @@ class Step:
     @functools.cached_property
     def has_own_checks(self) -> bool:
         """Whether a derivative may fail where the body did not, or would loop for ever where that fails."""
-        return self.from_custom_gradient or any(
-            ops.has(node, ops.LOOP) or (node.derived and node.kind is Kind.ONCE)
-            for node in self.program.walk()
-        )
+        may_fail = (ops.has(n, ops.LOOP) or (n.derived and n.kind is Kind.ONCE) for n in self.program.walk())
+        return self.from_custom_gradient or any(may_fail)
 
     @functools.cached_property
     def has_assertions(self) -> bool:
@@ -118,12 +164,9 @@ class Step:
         """Without the unread inputs, other than `kept`. Their shapes then tell no steps apart."""
         program = self.program
         used = [program.uses(i) or slot in kept for i, slot in enumerate(program.labels)]
-        inputs, labels, specs = (
-            tuple(itertools.compress(each, used)) for each in (program.inputs, program.labels, program.specs)
-        )
-        return dataclasses.replace(
-            self, program=dataclasses.replace(program, inputs=inputs, labels=labels, specs=specs)
-        )
+        columns = program.inputs, program.labels, program.specs
+        inputs, labels, specs = (tuple(itertools.compress(each, used)) for each in columns)
+        return replace(self, program=replace(program, inputs=inputs, labels=labels, specs=specs))
 
     def source_of(self, output: str) -> str | None:
         """The input that this output merely hands on, if there is one."""
@@ -134,34 +177,28 @@ class Step:
         """The step for a second run: no effects, stored results read back, and only these outputs."""
         kept = set(self.outputs if outputs is None else outputs)
         positions = [i for i, slot in enumerate(self.outputs) if slot in kept]
-        return dataclasses.replace(self, program=pruned(self.program, positions, drop_effects=True))
+        return replace(self, program=pruned(self.program, positions, drop_effects=True))
 
     def pruned(self) -> "Step":
         """Without the ops that nothing needs."""
-        return dataclasses.replace(
-            self, program=pruned(self.program, range(len(self.outputs)), drop_effects=False)
-        )
+        return replace(self, program=pruned(self.program, range(len(self.outputs)), drop_effects=False))
 
     def without_keeping(self) -> "Step":
         """For a first run that no other will follow."""
-        return dataclasses.replace(self, program=keeping.placed(self.program, keeping.Keeping.NONE))
+        return replace(self, program=keeping.placed(self.program, keeping.Keeping.NONE))
 
+    def cotangent_slot(self, slot: str) -> str:
+        """Name the input in which its vector-Jacobian product takes the cotangent of output `slot`."""
+        return f"d{self.order}:{slot}"
 
-def cotangent_slot(step: Step, slot: str) -> str:
-    """Where the vector-Jacobian product of `step` takes the cotangent of output `slot`."""
-    return f"d{step.order}:{slot}"
+    def gradient_slot(self, slot: str) -> str:
+        """Name the output in which that product gives the gradient of input `slot`."""
+        return f"g{self.order}:{slot}"
 
+    def tangent_slot(self, slot: str) -> str:
+        """Name the input or output of its Jacobian-vector product that has the tangent of `slot`."""
+        return f"t{self.order}:{slot}"
 
-def gradient_slot(step: Step, slot: str) -> str:
-    """Where that product returns the gradient of input `slot`."""
-    return f"g{step.order}:{slot}"
-
-
-def tangent_slot(step: Step, slot: str) -> str:
-    """Where the Jacobian-vector product of `step` takes or returns the tangent of `slot`."""
-    return f"t{step.order}:{slot}"
-
-
-def count_slots(step: Step, slot: str) -> tuple[str, str]:
-    """Name the outputs that count the rows gathered from input `slot`, as a whole and as a patch."""
-    return f"n{step.order}:{slot}", f"n{step.order}:{slot}[0]"
+    def count_slots(self, slot: str) -> tuple[str, str]:
+        """Name the outputs that count the rows gathered from input `slot`, as a whole and as a patch."""
+        return f"n{self.order}:{slot}", f"n{self.order}:{slot}[0]"

@@ -1,26 +1,28 @@
 """What a call of a loop leaves in its graph, for `explain` and for the budgets of enclosing loops."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from loopgrad._base import context, source
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.errors import LoopgradError
-from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.notes import Note
-from loopgrad._base.tensors import Values, is_differentiable, is_inexact, spec_of
-from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes
+from loopgrad._base.tensors import Values, among, is_differentiable, is_inexact, spec_of
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes
 from loopgrad._engines.loop import Built, Loop
 from loopgrad._ir import ops, reads, sizes
-from loopgrad._planner import memory
+from loopgrad._planner import costs
 from loopgrad._runtime.bind import watched
 from loopgrad._schedules.schedule import MOST_STEPS
 from loopgrad._tracing import reader
 from loopgrad._tracing.calls import TRACED_CALL
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
+
+_HANDS_ON = "ReadVariableOp", "IdentityN"
 
 
 def expects_gradient() -> bool:
@@ -72,14 +74,11 @@ class CallSite:
 
     @functools.cached_property
     def working_bytes(self) -> int:
-        nested = [
-            found.site.working_bytes
-            for found in find(self.loop.traced[0].trace.graph.get_operations())
-            if found.site
-        ]
+        within = find(self.loop.traced[0].trace.graph.get_operations())
+        nested = [found.site.working_bytes for found in within if found.site]
         # A graph holds the rows of a stack twice for a moment.
         copies = 1 if all(Mode.XLA in built.kernel.mode for built in self.history) else 2
-        return memory.working_bytes(self.history, max(nested, default=0)) + copies * (self.kept_bytes or 0)
+        return costs.working_bytes(self.history, max(nested, default=0)) + copies * (self.kept_bytes or 0)
 
     @property
     def kept_bytes(self) -> int | None:
@@ -93,20 +92,18 @@ class CallSite:
 
     def _rehearsed(self) -> list[Built]:
         """The loop and its derivatives are traced, and nothing runs."""
-        loop = dataclasses.replace(self.loop, history=[])
+        loop = replace(self.loop, history=[])
         slots, wanted, order = loop.traced[0].step.outputs, sorted(self.wanted), self.order
 
         def function(inputs: Values) -> None:
             def run() -> Sequence[tf.Tensor]:
-                return [
-                    tensor for slot, tensor in loop(loop.complete(inputs)).outputs.items() if slot in slots
-                ]
+                return list(among(loop(loop.complete(inputs)).outputs, slots).values())
 
             for _ in range(order):
                 run = functools.partial(_differentiated, run, [inputs[slot] for slot in wanted])
             run()
 
-        tf.function(function, autograph=False).get_concrete_function(dict(self.specs))
+        tf_functions.traced(function, dict(self.specs))
         return loop.history
 
 
@@ -131,9 +128,7 @@ def _of_unknown_size(operations: Iterable[tf.Operation]) -> Iterator[tf.Operatio
         if reader.is_transparent(op):
             for graph in tf_graphs.subgraphs(op):
                 yield from _of_unknown_size(graph.get_operations())
-        elif op.inputs and not (
-            ops.has(op, ops.ALIASES | ops.CALL) or op.type in ("ReadVariableOp", "IdentityN")
-        ):
+        elif op.inputs and not (ops.has(op, ops.ALIASES | ops.CALL) or op.type in _HANDS_ON):
             yield from (op for t in op.outputs if is_inexact(t.dtype) and not t.shape.is_fully_defined())
 
 

@@ -3,22 +3,22 @@
 The first few shapes that a body meets are compiled for, and all later ones run as a graph.
 """
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.cache import Cache
 from loopgrad._base.notes import Mark
-from loopgrad._base.tensors import Values, after
-from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes
+from loopgrad._base.tensors import Values, after, are_known
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes
 from loopgrad._engines.loop import Loop
-from loopgrad._ir.slots import LENGTH, USE_XLA
-from loopgrad._ir.step import Step
+from loopgrad._ir.step import LENGTH, USE_XLA, Step
 from loopgrad._planner import choosing
 from loopgrad._planner.call_sites import SITE, CallSite
-from loopgrad._runtime.operands import commit, host_scope
-from loopgrad._xla.mode import Mode
+from loopgrad._runtime.plan import commit, host_scope
+from loopgrad._xla.passes import Mode
 
 _MOST_COMPILED_SHAPES = 8
 # An eager call traces the body for its own shapes, so there bodies are told apart by their ops alone.
@@ -35,27 +35,22 @@ def run(loop: Loop, inputs: Values, notes: Sequence[str] = ()) -> Values:
         known = _compiled_eagerly.get(tuple((node.type, node.name) for node in step.program.walk()), set)
         known.update([hash(plan)] * (len(known) < _MOST_COMPILED_SHAPES))
         if hash(plan) not in known:
-            loop.choices = dataclasses.replace(loop.choices, not_compiled="its shapes keep changing")
+            loop.choices = replace(loop.choices, not_compiled="its shapes keep changing")
     with loop.traced[0].captures.waiting(), host_scope(step):
         return commit(loop.traced, inputs, loop(inputs))
 
 
 def _use_xla(loop: Loop, inputs: Values) -> Values:
     """Make the input USE_XLA, if nothing but unknown lengths stands in the way of compiling."""
-    is_open = loop.can_decline and not all(tensor.shape.is_fully_defined() for tensor in inputs.values())
+    is_open = loop.can_decline and not are_known(inputs.values())
     if not (is_open and choosing.may_choose_at_run_time(loop.options)):
         return {}
     plan = loop.first_plan(inputs | {USE_XLA: tf.TensorSpec([], tf.bool)})
     specs = plan.signature.values.items() if plan.decision.mode == Mode.COMPILED else ()
-    lengths = [
-        tf.shape(inputs[slot])[axis] for slot, spec in specs for axis, n in enumerate(spec.shape) if n is None
-    ]
+    lengths = [tf.shape(inputs[s])[i] for s, spec in specs for i, n in enumerate(spec.shape) if n is None]
     # XLA would refuse shapes that do not fit the body, even if that never runs.
-    return (
-        {USE_XLA: _is_compiled_for(loop.traced[0].step, lengths) & (inputs.get(LENGTH, 1) > 0)}
-        if lengths
-        else {}
-    )
+    step = loop.traced[0].step
+    return {USE_XLA: _is_compiled_for(step, lengths) & (inputs.get(LENGTH, 1) > 0)} if lengths else {}
 
 
 def _is_compiled_for(step: Step, lengths: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -66,9 +61,7 @@ def _is_compiled_for(step: Step, lengths: Sequence[tf.Tensor]) -> tf.Tensor:
     def look_up(lengths: tf.Tensor) -> tf.Tensor:
         key = tf.reduce_sum(tf.cast(lengths, tf.int64) * tf.constant(factors, tf.int64), keepdims=True)
         table = tf.raw_ops.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.int64, shared_name=name)
-        found = tf.raw_ops.LookupTableFindV2(
-            table_handle=table, keys=key, default_value=tf.zeros([], tf.int64)
-        )
+        found = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=key, default_value=np.int64(0))
         has_room = tf.raw_ops.LookupTableSizeV2(table_handle=table) < most
         is_compiled = (tf.reduce_any(found > 0) | has_room) & tf.reduce_all(lengths > 0)
         keys = key[: tf.cast(is_compiled, tf.int32)]
@@ -77,8 +70,7 @@ def _is_compiled_for(step: Step, lengths: Sequence[tf.Tensor]) -> tf.Tensor:
 
     look_up.__name__ = Mark.SHAPES.value
     with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
-        function = tf.function(look_up, autograph=False, experimental_attributes={"_noinline": True})
-        concrete = function.get_concrete_function(tf.TensorSpec([len(lengths)], tf.int32))
+        concrete = tf_functions.traced(look_up, tf.TensorSpec([len(lengths)], tf.int32), opaque=True)
         # Its answer for given lengths never changes. So the call is stateless, and can be vectorized or
         # pruned.
         return tf.ensure_shape(tf_graphs.call_without_effects(concrete, [tf.stack(lengths)])[0], [])

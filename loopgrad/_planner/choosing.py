@@ -1,24 +1,23 @@
 """The choices that every kind of loop needs, and all those of a fixed point and of attention."""
 
-import dataclasses
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import tensorflow as tf
 
 from loopgrad._base import context
 from loopgrad._base.errors import LoopgradValueError
 from loopgrad._base.target import Target
-from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._base.tensors import Values, are_known, is_inexact
 from loopgrad._base.tf_private import tf_settings, tf_xla
 from loopgrad._emitting import streams
 from loopgrad._engines.loop import Choices, Loop, Options
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.ops import Kind
-from loopgrad._ir.slots import USE_XLA
-from loopgrad._ir.step import Step
+from loopgrad._ir.step import USE_XLA, Step
 from loopgrad._planner import costs, limits
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
 
 # An eager call that a graph finishes sooner than this is dominated by tracing the body.
 _SECONDS_WORTH_COMPILING = 0.01
@@ -49,14 +48,10 @@ def common(step: Step, runs: int | None, options: Options) -> Choices:
     if not options.memory_limit and is_too_short(step, runs, target):
         objections = ["the loop is too short to repay compiling", None]
     forward, backward = objections if options.jit_compile == "auto" else (None, None)
-    # A second step fills the cores that small ops leave idle. Draws that are not replayed must keep their order.
-    overlaps = (
-        all(spec.shape.is_fully_defined() for spec in program.specs)
-        and sizes.peak_bytes(program) <= _OVERLAPPED_STEP_BYTES
-    )
-    overlaps &= not any(
-        ops.has(n, ops.LOOP) or n.kind is Kind.STORED or n.type == ops.POSITION for n in program.walk()
-    )
+    # A second step fills the cores that small ops leave idle. Stored ops must keep their order.
+    overlaps = are_known(program.specs) and sizes.peak_bytes(program) <= _OVERLAPPED_STEP_BYTES
+    stores = any(node.kind is Kind.STORED or node.type == ops.POSITION for node in program.walk())
+    overlaps &= not (stores or any(ops.has(node, ops.LOOP) for node in program.walk()))
     return Choices(target, forward, backward, 1 + overlaps, _LEAST_PATCHED)
 
 
@@ -66,11 +61,8 @@ def may_choose_at_run_time(options: Options) -> bool:
     It may not where its ops will be read again: by XLA, by an enclosing loop, or from a SavedModel.
     """
     is_read_again = tf_xla.in_xla_context() or context.now().in_body or tf_settings.is_exporting()
-    return (
-        options.jit_compile == "auto"
-        and not is_read_again
-        and tf.compat.v1.executing_eagerly_outside_functions()
-    )
+    is_v1 = not tf.compat.v1.executing_eagerly_outside_functions()
+    return options.jit_compile == "auto" and not (is_read_again or is_v1)
 
 
 def compiles(loop: Loop, inputs: Values) -> bool:
@@ -88,13 +80,11 @@ def for_fixed_point(step: Step, carries: Iterable[str], options: Options) -> Cho
     entries = sum(sizes.entries(spec) * (1 + spec.dtype.is_complex) for spec in specs)
 
     def within(room: int, least: int) -> int:
-        return max(min(max(room // max(sum(map(sizes.size, specs)), 1), least), _LARGEST_BASIS, entries), 1)
+        return max(min(max(room // max(sizes.total(specs), 1), least), _LARGEST_BASIS, entries), 1)
 
     bases = within(_BASIS_BYTES, _SMALLEST_BASIS), within(_LARGEST_BASIS_BYTES, 4 * _SMALLEST_BASIS)
-    is_known = all(spec.shape.is_fully_defined() for spec in specs)
-    return dataclasses.replace(
-        common(step, None, options), basis_sizes=bases if is_known else (2 * _SMALLEST_BASIS, _LARGEST_BASIS)
-    )
+    bases = bases if are_known(specs) else (2 * _SMALLEST_BASIS, _LARGEST_BASIS)
+    return replace(common(step, None, options), basis_sizes=bases)
 
 
 def attention_side(widths: Sequence[int | None], entry_bytes: int, options: Options) -> int:
@@ -104,7 +94,7 @@ def attention_side(widths: Sequence[int | None], entry_bytes: int, options: Opti
         raise LoopgradValueError("memory_limit needs to know the head sizes. Fix them with tf.ensure_shape.")
 
     def needs(side: int) -> int:
-        """As a graph, the gradient holds about eight tensors of the size of the scores or of their operands."""
+        """Count eight tensors like the scores and their operands, as a graph's gradient holds."""
         return 8 * entry_bytes * (side * side + 2 * side * sum(filter(None, widths)))
 
     while limit is not None and needs(side) > limit and side > _LEAST_SIDE:

@@ -1,18 +1,24 @@
-"""Rough times of a program on a target."""
+"""The cost model: rough times of a program on a target, and the working memory of a loop."""
 
+import contextlib
 import math
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from loopgrad._base.target import Target
-from loopgrad._base.tensors import is_inexact
-from loopgrad._ir import loops, ops, sizes
+from loopgrad._base.tensors import are_known, is_inexact
+from loopgrad._engines.accumulators.basic import Extent
+from loopgrad._engines.loop import Built
+from loopgrad._ir import ops, sizes
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
+from loopgrad._schedules.schedule import MOST_STEPS
 from loopgrad._xla.cpu.convolutions import is_plain_convolution
 from loopgrad._xla.cpu.products import LIBRARY_REDUCTION
 from loopgrad._xla.cpu.splitting import MOST_LANES
 from loopgrad._xla.cpu.stencils import is_stencil
+from loopgrad._xla.passes import Mode
 
 # A segment saves its products, draws and factorisations if they take this share of a step's time, and of
 # them those that take this many times as long to make again as to write.
@@ -36,16 +42,10 @@ def costly_values(program: Program, target: Target) -> frozenset[str]:
     """Pick by their hashes the values that a segment should save, if making them dominates a step's time."""
     seconds = {node: _work_seconds(node, program, target) for node in program.nodes}
     # A product with a short inner axis is made again faster than it is written and read.
-    return frozenset(
-        program.hashes[name]
-        for node in (
-            program.nodes if sum(seconds.values()) >= graph_seconds(program, target) * _SAVED_SHARE else ()
-        )
-        if node.kind in (Kind.PURE, Kind.DRAW)
-        and all(spec.shape.is_fully_defined() for spec in node.specs)
-        and seconds[node] > _SAVED_RATIO * target.seconds_per_byte * sum(map(sizes.size, node.specs))
-        for name in node.outputs
-    )
+    dominates = sum(seconds.values()) >= graph_seconds(program, target) * _SAVED_SHARE
+    nodes = (n for n in seconds if dominates and n.kind in (Kind.PURE, Kind.DRAW) and are_known(n.specs))
+    costly = (n for n in nodes if seconds[n] > _SAVED_RATIO * target.seconds_per_byte * sizes.total(n.specs))
+    return frozenset(program.hashes[name] for node in costly for name in node.outputs)
 
 
 def graph_seconds(program: Program, target: Target) -> float:
@@ -53,7 +53,7 @@ def graph_seconds(program: Program, target: Target) -> float:
     seconds = 0.0
     for node in program.nodes:
         inner = [graph_seconds(body, target) for body in node.bodies]
-        steps = ops.has(node, ops.LOOP) and (loops.most_steps_of(node, program) or sizes.ASSUMED_STEPS)
+        steps = ops.has(node, ops.LOOP) and (sizes.most_steps_of(node, program) or sizes.ASSUMED_STEPS)
         seconds += _work_seconds(node, program, target) + _op_seconds(node, target)
         seconds += steps * sum(inner) if steps else max(inner, default=0)
     return seconds
@@ -63,17 +63,14 @@ def _op_seconds(node: Node, target: Target) -> float:
     """Estimate what a graph spends on starting an op and writing its results. XLA spares most of it."""
     if node.type in ("Const", "Identity"):
         return 0
-    return target.seconds_per_op + target.seconds_per_byte * sum(map(sizes.size, node.specs))
+    return target.seconds_per_op + target.seconds_per_byte * sizes.total(node.specs)
 
 
 def slow_op(program: Program, target: Target, weight: float = 1) -> str | None:
     """Find the type of a convolution that makes XLA slower than a graph on a CPU, if the program has one."""
     losses = [(_seconds_lost(node, owner, target), node.type) for node, owner in program.walk_with_owners()]
-    return (
-        max(losses)[1]
-        if sum(max(seconds, weight * seconds) for seconds, _ in losses) > 0 and not target.on_gpu
-        else None
-    )
+    is_slower = sum(max(seconds, weight * seconds) for seconds, _ in losses) > 0
+    return max(losses)[1] if is_slower and not target.on_gpu else None
 
 
 def _seconds_lost(node: Node, program: Program, target: Target) -> float:
@@ -100,3 +97,28 @@ def large_reductions(program: Program) -> int:
         return operand.dtype.is_floating and sizes.entries(operand) >= LIBRARY_REDUCTION and not is_in_lanes
 
     return sum(ops.has(node, ops.REDUCES) and is_large(node) for node in program.nodes)
+
+
+def working_bytes(history: Sequence[Built], nested_bytes: int = 0) -> int:
+    """Count all but inputs, outputs and their gradients. XLA says exactly what a compiled kernel needs."""
+    # A forward kernel needs less than the backward one, so it is not compiled just to be measured.
+    largest = [built for built in history if built.engine.is_backward] or history
+    scratch = {id(built.kernel): _scratch_bytes(built, nested_bytes) for built in largest}.values()
+    # A sweep's kernels of different orders need only its inputs, so a graph runs them side by side.
+    together = max if any(built.engine.stored_bytes for built in history) else sum
+    returned = (built.kernel.function.structured_outputs for built in history if not built.in_place)
+    held = max(built.held_bytes for built in history)
+    return held + sum(sizes.total(results.checkpoints.values()) for results in returned) + together(scratch)
+
+
+def _scratch_bytes(built: Built, nested_bytes: int) -> int:
+    kernel, engine = built.kernel, built.engine
+    outputs = kernel.function.structured_outputs.outputs
+    results = [(a, outputs.get(a.slot, outputs.get(a.source))) for a in engine.gatherers]
+    if kernel.mode == Mode.COMPILED:
+        with contextlib.suppress(ValueError, tf.errors.OpError):  # A shape may rest on an input's value.
+            return kernel.scratch_bytes + sum(a.rearranged_bytes(t) for a, t in results if a.slot in outputs)
+    extent = Extent(0, MOST_STEPS if engine.most_steps is None else engine.most_steps)
+    programs = [step.program for step in kernel.plan.engine.steps]
+    step = max(map(sizes.peak_bytes, programs)) * kernel.plan.steps_in_flight
+    return step + nested_bytes + engine.stored_bytes + sum(a.scratch_bytes(t, extent) for a, t in results)

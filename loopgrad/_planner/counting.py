@@ -1,7 +1,7 @@
 """Works out the length of a `while_loop` from its counters."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -13,16 +13,18 @@ from loopgrad._base.tf_private import tf_values
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._ir import ops
 from loopgrad._ir.induction import Bound, Induction
-from loopgrad._ir.slots import CONDITION, LENGTH
-from loopgrad._ir.step import Step
+from loopgrad._ir.step import CONDITION, LENGTH, Step
 from loopgrad._runtime.apply import compute
 from loopgrad._schedules.schedule import MOST_STEPS
 from loopgrad._tracing.trace import TracedStep
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
 
 # No arithmetic on counters in this range overflows int64.
 _WIDEST = 2**61
 TOO_LONG = f"A while_loop counts its steps in int32, and cannot take more than {MOST_STEPS}. Nest two loops."
+
+
+Read = Callable[[str], tf.Tensor]
 
 
 def number(value: Count) -> Count:
@@ -39,21 +41,10 @@ class Counting:
     """`read(slot)` gives an input of a loop that takes up to `most` steps. Under `xla`, nothing can raise."""
 
     def __init__(
-        self,
-        traced: TracedStep,
-        induction: Induction,
-        read: Callable[[str], tf.Tensor],
-        most: Count,
-        target: Target,
-        xla: bool,
+        self, traced: TracedStep, induction: Induction, read: Read, most: Count, target: Target, xla: bool
     ) -> None:
-        self._traced, self._strides, self._read, self._target, self._xla = (
-            traced,
-            induction.strides,
-            read,
-            target,
-            xla,
-        )
+        self._traced, self._strides, self._read = traced, induction.strides, read
+        self._target, self._xla = target, xla
         self.starts = {slot: number(read(slot)) for slot in induction.strides}
         # What has to hold at run time.
         self.checks: list[Any] = []
@@ -78,9 +69,8 @@ class Counting:
             if holds is False or (tf.is_tensor(holds) and (self._xla or not is_counted)):
                 return most, False
             if tf.is_tensor(holds):
-                message = (
-                    f"The counter of a while_loop overflows {self._read(bound.position.counter).dtype.name}."
-                )
+                dtype = self._read(bound.position.counter).dtype
+                message = f"The counter of a while_loop overflows {dtype.name}."
                 self.checks.append(check(holds | tf.equal(length, 0), message))
         if is_counted and bounds:
             self._require_countable(length, needed)
@@ -111,7 +101,7 @@ class Counting:
             return number(self._read(slot))
         inputs = {slot: self._read(slot) for slot in step.inputs}
         if tf.executing_eagerly():
-            return int(compute(dataclasses.replace(self._traced, step=step), inputs, "bound").outputs[LENGTH])
+            return int(compute(replace(self._traced, step=step), inputs, "bound").outputs[LENGTH])
         # Written into this very graph, where its value may be known.
         emitter = Emitter(Mode.GRAPH, self._target)
         return number(emitter.run(step, inputs, emitter.first_effects([], inputs, False))[0][LENGTH])

@@ -1,13 +1,12 @@
 """Holds a loop to its `memory_limit`, or says why that cannot be done."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from loopgrad._base import context
 from loopgrad._base.cache import Cache
-from loopgrad._base.errors import LoopgradValueError, LoopgradWarning
+from loopgrad._base.errors import LoopgradValueError, warn
 from loopgrad._base.tensors import Values
 from loopgrad._base.units import format_bytes
 from loopgrad._engines.loop import Loop, Options
@@ -38,16 +37,8 @@ def site_of(loop: Loop, inputs: Values) -> CallSite:
 
 def decided(site: CallSite, question: Hashable, decide: Callable[[], Any]) -> Any:
     options = site.loop.options
-    key = (
-        site.loop.engine,
-        site.loop.choices,
-        options,
-        limit_of(options),
-        site.specs,
-        site.wanted,
-        site.order,
-        question,
-    )
+    call = site.specs, site.wanted, site.order
+    key = site.loop.engine, site.loop.choices, options, limit_of(options), call, question
     return _decisions.get(key, decide)
 
 
@@ -74,11 +65,7 @@ def has_limit(site: CallSite) -> bool:
             "chunk_size or checkpoints instead."
         )
     if options.memory_limit is not None and (uncounted := site.uncounted):
-        warnings.warn(
-            f"{options.name} may pass its memory_limit, which cannot count {uncounted}.",
-            LoopgradWarning,
-            stacklevel=1,
-        )
+        warn(f"{options.name} may pass its memory_limit, which cannot count {uncounted}.")
     return limit_of(options) is not None and shape is None
 
 

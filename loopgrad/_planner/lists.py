@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._base import tensor_lists
 from loopgrad._base.tensors import Count, dimension, larger, prepend, smaller, with_length
 from loopgrad._base.tf_private import tf_gradients, tf_settings, tf_tapes, tf_values, tf_xla
 from loopgrad._ir import sizes
@@ -35,22 +36,16 @@ def _with_forward_mode(function: Callable[..., tf.Tensor]) -> Callable[..., tf.T
 
 def _source(tensor: tf.Tensor) -> tf.Operation | None:
     """The op that made a list, if that is known."""
-    while (
-        tf.is_symbolic_tensor(tensor)
-        and tensor.op.type == "Identity"
-        and not tf_gradients.gradient_rule(tensor.op)
-    ):
+    while tf.is_symbolic_tensor(tensor) and tensor.op.type == "Identity":
+        if tf_gradients.gradient_rule(tensor.op):
+            break
         tensor = tensor.op.inputs[0]
     return tensor.op if tf.is_symbolic_tensor(tensor) else None
 
 
 def unstacked_from(items: tf.Tensor) -> tf.Tensor | None:
     op = _source(items)
-    return (
-        op.inputs[0]
-        if op is not None and op.type == "TensorListFromTensor" and op.inputs[0].shape.rank
-        else None
-    )
+    return op.inputs[0] if op and op.type == "TensorListFromTensor" and op.inputs[0].shape.rank else None
 
 
 def reserved(items: tf.Tensor) -> tf.Operation | None:
@@ -67,7 +62,7 @@ def has_known_rows(items: tf.Tensor) -> bool:
 
 def length_of(items: tf.Tensor) -> tf.Tensor:
     op = reserved(items)
-    return tf.raw_ops.TensorListLength(input_handle=items) if op is None else op.inputs[1]
+    return tensor_lists.length(items) if op is None else op.inputs[1]
 
 
 @_with_forward_mode
@@ -75,15 +70,12 @@ def as_tensor(items: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     """All the rows, with zeros for those that have not been written."""
     if reserved(items) is not None:
         return tf.zeros(spec.shape, spec.dtype)
-    shape = tf.constant(spec.shape[1:].as_list(), tf.int32)
-    return tf.raw_ops.TensorListStack(
-        input_handle=items, element_shape=shape, element_dtype=spec.dtype, num_elements=spec.shape[0]
-    )
+    return tensor_lists.stack(items, spec.dtype, spec.shape[1:], spec.shape[0])
 
 
 @_with_forward_mode
 def as_list(rows: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=tf.shape(rows)[1:])
+    return tensor_lists.unstack(rows, tf.shape(rows)[1:])
 
 
 @_with_forward_mode
@@ -91,19 +83,19 @@ def written(items: tf.Tensor, first: Count, rows: tf.Tensor) -> tf.Tensor:
     """The list with these rows from `first` on. It has to be new, or have rows of their shape."""
     op, count, shape = reserved(items), dimension(rows, 0), tf.shape(rows)[1:]
     if op is None:
-        old = tf.raw_ops.TensorListStack(input_handle=items, element_shape=shape, element_dtype=rows.dtype)
+        old = tensor_lists.stack(items, rows.dtype, shape)
         return as_list(_spliced(old, first, rows))
     size = tf_values.static_value(op.inputs[1])
     is_sparse = size is not None and size * sizes.size(with_length(1, rows)) > _LARGEST_FILLED
     if is_known_as(first, 0) and is_known_as(count, size):
-        return tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=op.inputs[0])
+        return tensor_lists.unstack(rows, op.inputs[0])
     if is_known_as(first, 0) and is_sparse and not tf_xla.in_xla_context():
-        items = tf.raw_ops.TensorListFromTensor(tensor=rows, element_shape=op.inputs[0])
+        items = tensor_lists.unstack(rows, op.inputs[0])
         return tf.raw_ops.TensorListResize(input_handle=items, size=larger(count, int(size)))
     after = op.inputs[1] - first - count
     before = tf.where(count > 0, first, smaller(first, op.inputs[1]))
     whole = tf.concat([_zeros(before, rows), rows, _zeros(larger(after, 0), rows)], 0)
-    return tf.raw_ops.TensorListFromTensor(tensor=whole, element_shape=op.inputs[0])
+    return tensor_lists.unstack(whole, op.inputs[0])
 
 
 def _zeros(count: Count, like: tf.Tensor) -> tf.Tensor:
@@ -118,5 +110,5 @@ def _spliced(old: tf.Tensor, first: Count, rows: tf.Tensor) -> tf.Tensor:
 
 @_with_forward_mode
 def gathered(items: tf.Tensor, first: int, count: Count, shape: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    whole = tf.raw_ops.TensorListStack(input_handle=items, element_shape=shape, element_dtype=dtype)
+    whole = tensor_lists.stack(items, dtype, shape)
     return whole[first : first + count]

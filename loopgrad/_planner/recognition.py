@@ -1,13 +1,13 @@
 """Turns a `while_loop` into the `scan` that it is proved to be, and that scan's results back into its own."""
 
-import dataclasses
 import functools
 from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.errors import UnsupportedError
-from loopgrad._base.frozen import FrozenDict
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import Count, Values, after, check, dimension, larger, smaller
 from loopgrad._base.tf_private import tf_settings
@@ -16,18 +16,19 @@ from loopgrad._ir import ops
 from loopgrad._ir.induction import Access, Induction
 from loopgrad._ir.program import Gradient
 from loopgrad._ir.pruning import pruned
-from loopgrad._ir.slots import CONDITION, INDEX, LAST, LENGTH
+from loopgrad._ir.step import CONDITION, INDEX, LAST, LENGTH
 from loopgrad._planner import lists
 from loopgrad._planner.counting import TOO_LONG, Counting, is_known_as, number
 from loopgrad._runtime.bind import bind
-from loopgrad._runtime.operands import Results
+from loopgrad._runtime.plan import Results
 from loopgrad._schedules.schedule import MOST_STEPS
-from loopgrad._tracing.trace import TracedStep, View
+from loopgrad._tracing.reader import View
+from loopgrad._tracing.trace import TracedStep
 
 _OUT_OF_RANGE = "In the body of a while_loop, the index into a tensor or a TensorArray runs out of range."
 
 
-@dataclasses.dataclass
+@dataclass
 class Scan:
     """What the engines need to know of a loop."""
 
@@ -40,7 +41,7 @@ class Scan:
     stacked: tuple[str, ...] = ()
     sums: tuple[RunningSum, ...] = ()
     # The carries that only count, each with its stride.
-    counters: FrozenDict[str, int] = dataclasses.field(default_factory=FrozenDict)
+    counters: FrozenDict[str, int] = field(default_factory=FrozenDict)
 
 
 def _narrow(count: Count) -> Count:
@@ -68,16 +69,12 @@ class Recognition:
         if self.is_counted:
             # What only the condition reads is read no more.
             needed = [i for i, slot in enumerate(step.outputs) if slot != CONDITION]
-            induction = Induction(
-                dataclasses.replace(step, program=pruned(step.program, needed)), loop.carries, uniform
-            )
+            induction = Induction(replace(step, program=pruned(step.program, needed)), loop.carries, uniform)
         # A custom gradient may read a carry that the body itself only writes.
         carries = [] if step.from_custom_gradient else [s for s in loop.carries if s not in induction.strides]
         self.sums = {slot: terms for slot in carries if not has_inverse and (terms := induction.terms(slot))}
         found = {slot: induction.overwrite(slot) for slot in carries if self.is_counted}
-        self.overwrites = {
-            slot: write for slot, write in found.items() if write and self._has_room(slot, write[1])
-        }
+        self.overwrites = {s: write for s, write in found.items() if write and self._has_room(s, write[1])}
         # Missing rows raise after a loop that stops, when its variables have been written.
         has_rows = self.is_counted or not (step.writes or xla)
         # The examples of a vectorized call may differ in their lengths.
@@ -96,9 +93,8 @@ class Recognition:
 
     def _has_room(self, slot: str, index: int) -> bool:
         """Whether it is a new list that has this index. A row of zeros there is as good as none."""
-        size = (
-            None if lists.reserved(self._input(slot)) is None else number(lists.length_of(self._input(slot)))
-        )
+        items = self._input(slot)
+        size = None if lists.reserved(items) is None else number(lists.length_of(items))
         return isinstance(size, int) and 0 <= index < size
 
     def _first(self, access: Access) -> Count:
@@ -130,9 +126,8 @@ class Recognition:
             return None
         room = larger(number(size) - first, 0)
         # If it is sure to raise, it does so in TensorFlow's own words.
-        is_short = (
-            self.is_counted and not (tf.is_tensor(room) or tf.is_tensor(self.length)) and room < self.length
-        )
+        is_known = self.is_counted and not (tf.is_tensor(room) or tf.is_tensor(self.length))
+        is_short = is_known and room < self.length
         return None if is_short else room
 
     def scan(self) -> Scan:
@@ -140,11 +135,7 @@ class Recognition:
         if self.is_counted and self.rows is not None:
             self.checks.append(check(tf.equal(self.rows, self.length), _OUT_OF_RANGE))
         rows = self.length if self.is_counted or self.rows is None else self.rows
-        written, sums, overwrites = (
-            {write.slot: write.row for write in self.writes},
-            self.sums,
-            self.overwrites,
-        )
+        written, sums, overwrites = {each.slot: each.row for each in self.writes}, self.sums, self.overwrites
         # The usual counter is the step's own index, which the engines know most about.
         indices = (s for s, stride in strides.items() if stride == 1 and is_known_as(self.starts[s], 0))
         index = next((s for s in indices if self.is_counted and self._input(s).dtype == tf.int32), None)
@@ -204,9 +195,8 @@ class Recognition:
             rows = tf.gather(whole, first + tf.range(count))
         else:
             rows = whole[first : first + count]
-        return tf.ensure_shape(
-            rows, tf.TensorShape([None if tf.is_tensor(count) else count]).concatenate(spec.shape)
-        )
+        length = tf.TensorShape([None if tf.is_tensor(count) else count])
+        return tf.ensure_shape(rows, length.concatenate(spec.shape))
 
     def final(self, outputs: Values) -> Values:
         """The loop variables, from the outputs of the scan."""
@@ -221,9 +211,8 @@ class Recognition:
             if slot not in outputs:
                 final[slot] = inputs[slot] + tf.cast(steps, inputs[slot].dtype) * stride
         for write in self.writes:
-            final[write.slot] = lists.written(
-                inputs[write.slot], self._first(write), outputs[_gathered(write.slot)]
-            )
+            rows = outputs[_gathered(write.slot)]
+            final[write.slot] = lists.written(inputs[write.slot], self._first(write), rows)
         for slot, (name, index) in self.overwrites.items():
             row = tf.ensure_shape(outputs[_gathered(slot)], self.induction.program.value_specs[name].shape)
             final[slot] = lists.written(inputs[slot], index, tf.expand_dims(row, 0))

@@ -1,16 +1,15 @@
-"""Makes the choices for a loop of dependent steps: its schedule, what a segment holds, and how it is compiled."""
+"""Makes the choices for dependent steps: their schedule, what a segment holds, and how they are compiled."""
 
-import dataclasses
 import functools
 import math
-import warnings
-from typing import cast
+from dataclasses import replace
+from typing import Any, cast
 
 import tensorflow as tf
 
 from loopgrad._base import context
-from loopgrad._base.errors import LoopgradWarning, UnsupportedError
-from loopgrad._base.tensors import Values
+from loopgrad._base.errors import UnsupportedError, warn
+from loopgrad._base.tensors import Values, among, are_known
 from loopgrad._base.tf_private import tf_tapes
 from loopgrad._base.units import format_bytes
 from loopgrad._engines.loop import Options
@@ -24,11 +23,9 @@ from loopgrad._planner.call_sites import CallSite
 from loopgrad._planner.schedules import Length, StepCost
 from loopgrad._runtime.bind import watched
 from loopgrad._runtime.offloading.conditions import refuse_where_impossible, usable
-from loopgrad._schedules.blocked import Blocked
 from loopgrad._schedules.reversible import Reversible
 from loopgrad._schedules.schedule import MOST_STEPS, Offload, Schedule
-from loopgrad._schedules.segments import KeepAll, TwoLevel
-from loopgrad._schedules.tapered import Tapered
+from loopgrad._schedules.segments import Blocked, KeepAll, Tapered, TwoLevel
 from loopgrad._tracing.trace import TracedStep
 from loopgrad._xla.cpu.stencils import is_stencil
 
@@ -41,7 +38,7 @@ _PAIRED_STEPS, _PAIRED_OPS, _PAIRED_CARRY_BYTES = 64, 200, 2**15
 _IN_PLACE_BYTES = 2**17
 # Segments are tapered if equal ones would store this much, and tapered ones less than this share of that.
 _TAPERED_BYTES, _TAPERED_SHARE = 2**21, 0.9
-# A memory_limit warns if it forces more body runs a step than this. An unknown length is taken to be the second.
+# A memory_limit warns if it forces more body runs a step than this. The second stands for an unknown length.
 _SLOW_REPEATS, _ASSUMED_SLOW_LENGTH = 10, 1000
 
 
@@ -52,23 +49,16 @@ class Planner:
         self, recurrence: Recurrence, traced: tuple[TracedStep, ...], inputs: Values, options: Options
     ) -> None:
         self.traced, self.inputs, self.options, self.target = traced, inputs, options, options.target
-        self.recurrence = recurrence = dataclasses.replace(
-            recurrence, saved=costs.costly_values(recurrence.plain.program, self.target)
-        )
+        saved = costs.costly_values(recurrence.plain.program, self.target)
+        self.recurrence = recurrence = replace(recurrence, saved=saved)
         self.length = Length(None if recurrence.length == MOST_STEPS else recurrence.length, recurrence.stops)
         self.common = choosing.common(step := recurrence.step, self.length.exact, options)
         self.everything = inputs | traced[0].captures.read_all() if tf_tapes.tape_is_active() else {}
-        self.product_bytes = sum(map(sizes.size, recurrence.saved_specs.values()))
-        rows = [step.specs[slot] for slot in recurrence.sliced] + [
-            step.result_specs[slot] for slot in recurrence.stacks
-        ]
-        self.cost = StepCost(
-            all(step.specs[slot].shape.is_fully_defined() for slot in step.inputs if slot in step.specs),
-            recurrence.carry_bytes,
-            recurrence.carry_bytes + self.product_bytes + sum(map(sizes.size, rows)),
-            self.product_bytes > 0,
-            costs.graph_seconds(step.program, self.target),
-        )
+        self.product_bytes = sizes.total(recurrence.saved_specs.values())
+        rows = [step.specs[s] for s in recurrence.sliced] + [step.result_specs[s] for s in recurrence.stacks]
+        is_known, carry_bytes = are_known(among(step.specs, step.inputs).values()), recurrence.carry_bytes
+        seconds = costs.graph_seconds(step.program, self.target)
+        self.cost = StepCost(is_known, carry_bytes, self.product_bytes, sizes.total(rows), seconds)
         # The pool of each tapered schedule, and the schedule in equal segments that it came from.
         self._tapers: dict[Schedule, tuple[Pool, Schedule]] = {}
 
@@ -79,17 +69,10 @@ class Planner:
             checkpoints = min(checkpoints, _MOST_ONLINE_CHECKPOINTS)
         if options.offload:
             refuse_where_impossible(options.offload)
-        plain = schedules.unlimited(
-            "auto" if options.offload else checkpoints, length, self.cost.carry_bytes, self.product_bytes
-        )
-        other = (
-            self._offloaded
-            if options.offload
-            else self._in_blocks
-            if self._wants_blocks(checkpoints)
-            else lambda _: None
-        )
-        preferred = other(checkpoints) or plain
+        plain = schedules.unlimited("auto" if options.offload else checkpoints, length, self.cost)
+        wants_blocks = not options.offload and self._wants_blocks(checkpoints)
+        other: Any = self._offloaded if options.offload else wants_blocks and self._in_blocks
+        preferred = (other and other(checkpoints)) or plain
         if preferred.stored is None and (xla or options.memory_limit is not None):
             raise UnsupportedError(
                 f'checkpoints="all" with {"XLA" if xla else "memory_limit"} needs a bound on the length. '
@@ -99,33 +82,20 @@ class Planner:
         if preferred.stored is not None and limit and limits.has_limit(site := self._site(schedule)):
             if type(preferred) is TwoLevel and length.exact and not preferred.offload:
                 lean = schedules.two_level(length.exact)
-                keeps_all = (
-                    not preferred.with_products
-                    and length.exact * self.cost.carry_bytes <= self.target.working_bytes
-                )
+                fits = length.exact * self.cost.carry_bytes <= self.target.working_bytes
+                keeps_all = fits and not preferred.with_products
                 candidates = [*[KeepAll(length.exact)] * keeps_all, schedule, self._tapered(lean), lean]
 
             def decide() -> tuple[Schedule, int]:
                 needs = functools.cache(lambda schedule: self._site(schedule).working_bytes)
                 if checkpoints != "auto":
                     return preferred, needs(preferred)
-                return schedules.within(
-                    limit,
-                    needs,
-                    candidates,
-                    length,
-                    self.cost.carry_bytes,
-                    lambda count: other(count) or schedules.capped(length, count),
-                )
+                with_count = other or (lambda _: None)
+                return schedules.within(limit, needs, candidates, length, self.cost.carry_bytes, with_count)
 
             schedule, needed = limits.decided(site, (checkpoints, self._may_overwrite(True)), decide)
-            limits.enforce(
-                options,
-                needed,
-                "with the fewest checkpoints"
-                if checkpoints == "auto"
-                else f"with checkpoints={checkpoints!r}",
-            )
+            plan = "the fewest checkpoints" if checkpoints == "auto" else f"checkpoints={checkpoints!r}"
+            limits.enforce(options, needed, f"with {plan}")
             if checkpoints == "auto" and options.memory_limit:
                 self._warn_if_slow(schedule)
         op = self._op(schedule)
@@ -135,16 +105,12 @@ class Planner:
 
     def with_inverse(self, checkpoints: int | str) -> RecurrenceOp:
         """Give the loop that runs backwards. Its higher derivatives have ordinary checkpoints."""
-        anchors = min(
-            checkpoints if isinstance(checkpoints, int) else 0, max((self.length.most or MOST_STEPS) - 1, 0)
-        )
+        asked = checkpoints if isinstance(checkpoints, int) else 0
+        anchors = min(asked, max((self.length.most or MOST_STEPS) - 1, 0))
         schedule = Reversible.with_anchors(anchors, self.length.online)
         if self.options.memory_limit is not None and limits.has_limit(site := self._site(schedule)):
-            limits.enforce(
-                self.options,
-                limits.decided(site, checkpoints, lambda: site.working_bytes),
-                "with its inverse",
-            )
+            needed = limits.decided(site, checkpoints, lambda: site.working_bytes)
+            limits.enforce(self.options, needed, "with its inverse")
         return self._op(schedule)
 
     def _op(self, schedule: Schedule) -> RecurrenceOp:
@@ -153,18 +119,18 @@ class Planner:
         pool, equal = self._tapers.get(schedule, (None, schedule))
         is_large = schedule.overwrites and (schedule.snapshots or 0) * carry_bytes >= _IN_PLACE_BYTES
         is_long = schedule.in_blocks or (recurrence.length or _PAIRED_STEPS) >= _PAIRED_STEPS
-        choices = dataclasses.replace(
+        if recurrence.inverse:
+            equal = schedules.unlimited("auto", self.length, self.cost._replace(product_bytes=0))
+        choices = replace(
             self.common,
             schedule=schedule,
-            tangent_schedule=schedules.unlimited("auto", self.length, carry_bytes, 0)
-            if recurrence.inverse
-            else equal,
+            tangent_schedule=equal,
             saved=recurrence.saved if schedule.with_products else frozenset(),
             pool=pool,
             in_place=is_large and self._may_overwrite(limits.limit_of(self.options) is not None),
             paired_bytes=_PAIRED_CARRY_BYTES if is_long and self._copies_carries else None,
         )
-        recurrence = dataclasses.replace(recurrence, pool=pool, paired_bytes=choices.paired_bytes)
+        recurrence = replace(recurrence, pool=pool, paired_bytes=choices.paired_bytes)
         return RecurrenceOp(self.traced, self.options, choices, recurrence)
 
     def _site(self, schedule: Schedule) -> CallSite:
@@ -172,89 +138,57 @@ class Planner:
 
     def _wants_blocks(self, checkpoints: int | str) -> bool:
         """Tell whether the loop is better off in compiled blocks than as it is."""
-        recurrence, options, length, most = (
-            self.recurrence,
-            self.options,
-            self.length,
-            self.length.most or math.inf,
-        )
+        recurrence, options, length = self.recurrence, self.options, self.length
+        most = length.most or math.inf
         if isinstance(checkpoints, int):
             is_large = min(checkpoints, most) * self.cost.carry_bytes > _RESERVED_BYTES
             is_generous = checkpoints > schedules.DEFAULT_CHECKPOINTS and is_large and length.exact is None
         else:
-            is_generous = (
-                checkpoints == "all"
-                and length.online
-                and most * self.cost.carry_bytes > schedules.BLOCK_BYTES
-            )
+            is_large = most * self.cost.carry_bytes > schedules.BLOCK_BYTES
+            is_generous = checkpoints == "all" and length.online and is_large
         # Each block copies the arrays that it is given whole.
-        is_light = sum(map(sizes.size, recurrence.dense.values())) <= choosing.BLOCKED_CLOSURE_BYTES
-        is_long_call = (
-            checkpoints == "auto"
-            and most >= choosing.BLOCKED_EAGER_STEPS
-            and tf.executing_eagerly()
-            and is_light
-        )
-        is_open = not self.cost.is_known or (
-            length.exact is None and (recurrence.sliced or recurrence.stacks)
-        )
-        if not (
-            is_open
-            or recurrence.step.prints
-            or (options.memory_limit is None and (is_generous or is_long_call))
-        ):
+        is_light = sizes.total(recurrence.dense.values()) <= choosing.BLOCKED_CLOSURE_BYTES
+        is_long = most >= choosing.BLOCKED_EAGER_STEPS
+        is_long_call = checkpoints == "auto" and is_long and tf.executing_eagerly() and is_light
+        has_rows = recurrence.sliced or recurrence.stacks
+        is_open = not self.cost.is_known or (length.exact is None and has_rows)
+        is_cheaper = options.memory_limit is None and (is_generous or is_long_call)
+        if not (is_open or recurrence.step.prints or is_cheaper):
             return False
-        trial = (
-            choosing.may_choose_at_run_time(options) and recurrence.length != 0 and self._in_blocks("auto")
-        )
+        is_possible = choosing.may_choose_at_run_time(options) and recurrence.length != 0
+        trial = is_possible and self._in_blocks("auto")
         return bool(trial and choosing.compiles(self._op(trial), self.inputs))
 
     def _in_blocks(self, checkpoints: int | str) -> Schedule | None:
         """Choose blocks, unless they are too short to repay the whole gradient that each makes of a table."""
-        found, program = (
-            schedules.in_blocks(checkpoints, self.length, self.cost),
-            self.recurrence.step.program,
-        )
+        program = self.recurrence.step.program
+        found = schedules.in_blocks(checkpoints, self.length, self.cost)
         tables = {node.inputs[0] for node in program.nodes if ops.has(node, ops.INDEXES)}
-        table_seconds = (
-            3 * self.target.seconds_per_byte * sum(sizes.size(program.value_specs[name]) for name in tables)
-        )
+        table_seconds = 3 * self.target.seconds_per_byte * sizes.total(program.specs_of(tables))
         return found if found and found.period * self.cost.seconds > table_seconds else None
 
     def _offloaded(self, checkpoints: int | str) -> Schedule:
-        """Choose the schedule that offloads. It runs in blocks if the steps compile, since XLA cannot offload."""
-        schedule = schedules.offloaded(
-            checkpoints, self.length, self.cost, cast(Offload, self.options.offload), self.target
-        )
-        inner = dataclasses.replace(schedule, snapshots=1, offload=None)
+        """Choose the schedule that offloads. Compiled steps run in blocks, since XLA cannot offload."""
+        offload = cast(Offload, self.options.offload)
+        schedule = schedules.offloaded(checkpoints, self.length, self.cost, offload, self.target)
+        inner = replace(schedule, snapshots=1, offload=None)
         blocked = Blocked.of(KeepAll(None, offload=schedule.offload), inner)
-        return (
-            blocked
-            if self.recurrence.length != 0 and choosing.compiles(self._op(blocked), self.inputs)
-            else schedule
-        )
+        compiles = self.recurrence.length != 0 and choosing.compiles(self._op(blocked), self.inputs)
+        return blocked if compiles else schedule
 
     def _tapered(self, equal: Schedule) -> Schedule:
         """Let the segments of two levels grow into the room of the used checkpoints, if that saves enough."""
         recurrence = self.recurrence
-        if (
-            type(equal) is not TwoLevel
-            or equal.offload
-            or not recurrence.length
-            or not self._may_overwrite(True)
-        ):
+        is_plain = type(equal) is TwoLevel and not equal.offload
+        if not (is_plain and recurrence.length and self._may_overwrite(True)):
             return equal
         unread, saved = self._only_added(), list(recurrence.checkpoint_specs.values())
         held = [spec for slot, spec in recurrence.checkpoint_specs.items() if slot not in unread]
         held += recurrence.saved_specs.values() if equal.with_products else ()
-        each = sum(map(sizes.size, held))
+        each = sizes.total(held)
         otherwise = (equal.snapshots or 0) * self.cost.carry_bytes + equal.segment * each
-        if not (
-            held
-            and saved
-            and otherwise >= _TAPERED_BYTES
-            and all(spec.shape.num_elements() and spec.dtype in ops.PLAIN for spec in saved + held)
-        ):
+        is_dense = all(spec.shape.num_elements() and spec.dtype in ops.PLAIN for spec in saved + held)
+        if not (held and saved and otherwise >= _TAPERED_BYTES and is_dense):
             return equal
         schedule = Tapered.of(recurrence.length, self.cost.carry_bytes, each, equal.with_products)
 
@@ -262,13 +196,10 @@ class Planner:
             """Give the bytes in all, with a pool of such rows."""
             pool = Pool(row, 0, 0, 0)
             counts = [sum(map(pool.rows_of, specs)) for specs in (saved, held)]
-            apart = [
-                sum(sizes.size(spec) for spec in specs if not pool.rows_of(spec)) for specs in (saved, held)
-            ]
+            apart = [sizes.total(s for s in specs if not pool.rows_of(s)) for specs in (saved, held)]
             rows = schedule.room(*counts)
-            return rows * sizes.size(row) + len(schedule.lengths) * apart[0] + schedule.segment * apart[
-                1
-            ], Pool(row, rows, *counts)
+            others = len(schedule.lengths) * apart[0] + schedule.segment * apart[1]
+            return rows * sizes.size(row) + others, Pool(row, rows, *counts)
 
         needed, pool = min(map(pooled, saved), key=lambda pair: pair[0])
         self._tapers[schedule] = pool, equal
@@ -276,7 +207,7 @@ class Planner:
         return schedule if is_smaller and choosing.compiles(self._op(schedule), self.everything) else equal
 
     def _only_added(self) -> frozenset[str]:
-        """Forecast the carries that the gradient will not read: those that are at most scaled by a constant."""
+        """Forecast the carries that the gradient will not read, since they are only added or scaled."""
         program, carries = self.recurrence.step.program, self.recurrence.carries
         varying = self.traced[0].varying(watched(self.everything), carries)
         moving = program.after(program.named(varying), ops.MEASURES)
@@ -285,41 +216,32 @@ class Planner:
             is_scaled = ops.has(node, ops.MULTILINEAR) and sum(name in moving for name in node.inputs) == 1
             return not (is_scaled or ops.has(node, ops.ADDITIVE | ops.WRITES_LIST | ops.MEASURES))
 
-        read = program.before(
-            (name for node in filter(reads_operands, program.nodes) for name in node.inputs), ops.MEASURES
-        )
-        return frozenset(
-            slot for slot in varying.intersection(carries) if read.isdisjoint(program.named([slot]))
-        )
+        operands = (name for node in filter(reads_operands, program.nodes) for name in node.inputs)
+        read = program.before(operands, ops.MEASURES)
+        return frozenset(s for s in varying.intersection(carries) if read.isdisjoint(program.named([s])))
 
     @functools.cached_property
     def _copies_carries(self) -> bool:
-        """Whether copying the large carries would take much of a compiled step's time, as it does for a stencil."""
+        """Tell whether copying the large carries would take much of a compiled step, as for a stencil."""
 
         def is_large(spec: tf.TensorSpec) -> bool:
-            return spec.dtype.is_floating and (
-                not spec.shape.is_fully_defined() or sizes.size(spec) >= _PAIRED_CARRY_BYTES
-            )
+            is_small = spec.shape.is_fully_defined() and sizes.size(spec) < _PAIRED_CARRY_BYTES
+            return spec.dtype.is_floating and not is_small
 
         step, nodes = self.recurrence.step, list(self.recurrence.step.program.walk_with_owners())
         large = [slot for slot in self.recurrence.carries if is_large(step.specs[slot])]
-        is_heavy = (
-            ops.has(n, ops.LOOP | ops.FACTORISES | ops.RANDOM | ops.PRODUCT) and not is_stencil(n, owner)
-            for n, owner in nodes
-        )
+        heavy = ops.LOOP | ops.FACTORISES | ops.RANDOM | ops.PRODUCT
+        is_heavy = (ops.has(node, heavy) and not is_stencil(node, owner) for node, owner in nodes)
         if not large or self.target.on_gpu or len(nodes) > _PAIRED_OPS or any(is_heavy):
             return False
-        moves = (
-            is_large(n.specs[0]) and not ops.has(n, ops.ELEMENTWISE | ops.RESHAPES)
-            for n, _ in nodes
-            if n.inputs and n.specs
-        )
+        made = (node for node, _ in nodes if node.inputs and node.specs and is_large(node.specs[0]))
+        moves = (not ops.has(node, ops.ELEMENTWISE | ops.RESHAPES) for node in made)
         return any(moves) or any(map(step.source_of, large))
 
     def _may_overwrite(self, is_counted_on: bool) -> bool:
         """Tell whether the backward pass will be the last to need the checkpoints.
 
-        A graph makes a copy by itself if it has to, so there the answer need be sure only if it is counted on.
+        A graph makes a copy by itself if it has to. There the answer must be sure only if it is counted on.
         """
         if context.now().in_body or not watched(self.everything):
             return False
@@ -327,21 +249,17 @@ class Planner:
         is_single = not (tf_tapes.may_differentiate_twice(tensors) or any(map(tf_tapes.has_tangent, tensors)))
         if tf.executing_eagerly():
             return is_single
-        return tf.inside_function() and (
-            not is_counted_on or (is_single and tf_tapes.has_tape_within_function())
-        )
+        is_sure = is_single and tf_tapes.has_tape_within_function()
+        return tf.inside_function() and (is_sure or not is_counted_on)
 
     def _warn_if_slow(self, schedule: Schedule) -> None:
-        options, steps = (
-            self.options,
-            self.length.exact or min(self.length.most or _ASSUMED_SLOW_LENGTH, _ASSUMED_SLOW_LENGTH),
-        )
+        options, length = self.options, self.length
+        steps = length.exact or min(length.most or _ASSUMED_SLOW_LENGTH, _ASSUMED_SLOW_LENGTH)
         if steps + (runs := schedules.expected_runs(schedule, steps)) > _SLOW_REPEATS * steps:
-            warnings.warn(
-                f"memory_limit={format_bytes(options.memory_limit)} leaves {options.name} room for {schedule.stored} "
-                f"checkpoint{'s' * (schedule.stored != 1)}. The gradient of {steps:,} steps then runs the body "
-                f"{runs:,} times, {runs / (2 * steps):,.0f} times as often as with no limit. Raise the limit, "
-                f"""make the carry smaller{"" if options.offload else ', or pass offload="host" or a directory'}.""",
-                LoopgradWarning,
-                stacklevel=1,
+            fix = "" if options.offload else ', or pass offload="host" or a directory'
+            warn(
+                f"memory_limit={format_bytes(options.memory_limit)} leaves {options.name} room for "
+                f"{schedule.stored} checkpoint{'s' * (schedule.stored != 1)}. The gradient of {steps:,} "
+                f"steps then runs the body {runs:,} times, {runs / (2 * steps):,.0f} times as often as "
+                f"with no limit. Raise the limit, make the carry smaller{fix}."
             )

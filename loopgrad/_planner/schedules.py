@@ -1,17 +1,16 @@
 """Chooses a checkpoint schedule, in integers."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from loopgrad._base.errors import LoopgradValueError
 from loopgrad._base.target import Target
 from loopgrad._schedules.binomial import Binomial
-from loopgrad._schedules.blocked import Blocked
 from loopgrad._schedules.online import Online
 from loopgrad._schedules.schedule import IN_TRANSIT, Offload, Schedule
-from loopgrad._schedules.segments import KeepAll, Periodic, TwoLevel, best_period
+from loopgrad._schedules.segments import Blocked, KeepAll, Periodic, TwoLevel, best_period
 
 _LONGEST = 2**31
 # For a length that is unknown while tracing. No step of up to 2,144 then runs more than twice before it is
@@ -24,7 +23,7 @@ _KEPT_STEPS, _OFFLOADED_SEGMENT = 4, 16
 BLOCK_STEPS, BLOCK_BYTES, LONGEST_BLOCK = 32, 2**20, 4096
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Length:
     """What is known of a loop's length while tracing."""
 
@@ -43,9 +42,9 @@ class StepCost(NamedTuple):
 
     is_known: bool
     carry_bytes: int
-    # What a segment holds for it: the carry, its slices and results, and any products that are kept.
-    held_bytes: int
-    has_products: bool
+    # Those of the values that a segment would save of it, and those of its slices and results.
+    product_bytes: int
+    row_bytes: int
     seconds: float
 
 
@@ -63,23 +62,24 @@ def two_level(steps: int, carry_bytes: int = 1, product_bytes: int = 0) -> TwoLe
     return TwoLevel(-(-steps // length), length, product_bytes > 0)
 
 
-def unlimited(checkpoints: int | str, length: Length, carry_bytes: int, product_bytes: int) -> Schedule:
-    """Choose the schedule where memory sets no limit. `product_bytes` is what a segment would save of a step."""
+def unlimited(checkpoints: int | str, length: Length, step: StepCost) -> Schedule:
+    """Choose the schedule where memory sets no limit."""
     if checkpoints == "all":
         return KeepAll(None if length.most is None else max(length.most, 1))
     if isinstance(checkpoints, int):
         schedule = capped(length, checkpoints)
         if length.exact and schedule.is_ruinous(length.exact):
+            runs = schedule.body_runs(length.exact)
             raise LoopgradValueError(
-                f"checkpoints={schedule.stored} would make the gradient of {length.exact:,} steps run the body "
-                f'{schedule.body_runs(length.exact):,} times. Use at least {_least(length)}, or "auto".'
+                f"checkpoints={schedule.stored} would make the gradient of {length.exact:,} steps run "
+                f'the body {runs:,} times. Use at least {_least(length)}, or "auto".'
             )
         return schedule
     if length.exact is None:
         return capped(length, min(DEFAULT_CHECKPOINTS, 2 * math.isqrt(length.most or _LONGEST) + 2))
     if length.exact <= _KEPT_STEPS:
         return KeepAll(max(length.exact, 1))
-    return two_level(length.exact, max(carry_bytes, 1), product_bytes)
+    return two_level(length.exact, max(step.carry_bytes, 1), step.product_bytes)
 
 
 def power_of_two(most: int) -> int:
@@ -88,26 +88,23 @@ def power_of_two(most: int) -> int:
 
 
 def _filling(step: StepCost) -> int:
-    return min(BLOCK_BYTES // max(step.held_bytes, 1), LONGEST_BLOCK) * step.is_known
+    held_bytes = step.carry_bytes + step.product_bytes + step.row_bytes
+    return min(BLOCK_BYTES // max(held_bytes, 1), LONGEST_BLOCK) * step.is_known
 
 
 def in_blocks(checkpoints: int | str, length: Length, step: StepCost) -> Schedule | None:
     """Choose the schedule in compiled blocks, unless so few checkpoints leave no room for one."""
     steps = BLOCK_STEPS if length.exact is None else 2 ** round(math.log2(length.exact or 1) / 2)
-    steps, count, with_products = (
-        max(steps, power_of_two(_filling(step))),
-        DEFAULT_CHECKPOINTS,
-        step.has_products,
-    )
+    steps, count = max(steps, power_of_two(_filling(step))), DEFAULT_CHECKPOINTS
+    with_products = step.product_bytes > 0
     if isinstance(checkpoints, int):
         steps = min(steps, power_of_two(checkpoints // 2))
         count, with_products = checkpoints - steps, False
         if checkpoints < 4:
             return None
     elif checkpoints == "all" or length.exact is not None:
-        return Blocked.of(
-            KeepAll(length.exact and -(-length.exact // steps)), TwoLevel(1, steps, with_products)
-        )
+        outer = KeepAll(length.exact and -(-length.exact // steps))
+        return Blocked.of(outer, TwoLevel(1, steps, with_products))
     blocks = Length(length.most and -(-length.most // steps), length.online)
     return Blocked.of(capped(blocks, count), TwoLevel(1, steps, with_products))
 
@@ -126,7 +123,8 @@ def offloaded(
     period = best_period(slots, 0 if checkpoints == "all" else transfer / max(step.seconds, 1e-9))
     period = min(period, max(length.most or _LONGEST, 1), max(slots, LONGEST_BLOCK))
     if period <= slots:
-        return TwoLevel(None, period, step.has_products and not isinstance(checkpoints, int), offload=offload)
+        with_products = step.product_bytes > 0 and not isinstance(checkpoints, int)
+        return TwoLevel(None, period, with_products, offload=offload)
     return Periodic(None, slots, period=period, offload=offload)
 
 
@@ -140,7 +138,7 @@ def within(
     candidates: Sequence[Schedule],
     length: Length,
     carry_bytes: int,
-    with_count: Callable[[int], Schedule],
+    with_count: Callable[[int], Schedule | None],
 ) -> tuple[Schedule, int]:
     """Give the first candidate that fits, or else search `with_count` for the most checkpoints that do.
 
@@ -153,7 +151,7 @@ def within(
     count = max(min(limit // carry_bytes, schedule.stored or least), least)
     # The need is about linear in the count, with a slope that depends on how the loop runs.
     slope, last = 2 * carry_bytes, None
-    while (needed := needs(schedule := with_count(count))) > limit and count > least:
+    while (needed := needs(schedule := with_count(count) or capped(length, count))) > limit and count > least:
         if last is not None:
             slope = max((last[1] - needed) // (last[0] - count), carry_bytes)
         last, count = (count, needed), max(count - -(-(needed - limit) // slope), least)

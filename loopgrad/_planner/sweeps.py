@@ -2,16 +2,16 @@
 
 import bisect
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradError, UnsupportedError
 from loopgrad._base.target import Target
-from loopgrad._base.tensors import Values, is_differentiable, is_inexact
+from loopgrad._base.tensors import Values, are_known, is_differentiable, is_inexact
 from loopgrad._engines.loop import Choices, Options
 from loopgrad._engines.sweep.engine import Sweep
 from loopgrad._engines.sweep.op import SweepOp
@@ -42,7 +42,7 @@ _STACKED_TERM_BYTES = 4096
 
 
 def planned(trace: Callable[[Any], SweepOp], inputs: Values, chunk_size: Any, options: Options) -> SweepOp:
-    """Give the sweep with its choices. `trace(size)` makes it for a chunk size, and is last called for this one."""
+    """Give the sweep with its choices. `trace(size)` makes it, and is last called for the chosen size."""
 
     @functools.lru_cache(maxsize=1)
     def traced(size: int | None) -> SweepOp:
@@ -50,14 +50,13 @@ def planned(trace: Callable[[Any], SweepOp], inputs: Values, chunk_size: Any, op
             return trace(size)
 
     def site(size: int | None) -> CallSite:
-        return limits.site_of(dataclasses.replace(_chosen(traced(size), inputs), strategy=None), inputs)
+        return limits.site_of(replace(_chosen(traced(size), inputs), strategy=None), inputs)
 
     if chunk_size != "auto":
         if options.memory_limit is not None and limits.has_limit(fixed := site(chunk_size)):
             needed = limits.decided(fixed, chunk_size, lambda: fixed.working_bytes)
-            limits.enforce(
-                options, needed, f'with chunk_size={chunk_size} (a smaller one, or "auto", may fit)'
-            )
+            plan = f'with chunk_size={chunk_size} (a smaller one, or "auto", may fit)'
+            limits.enforce(options, needed, plan)
         return _chosen(traced(chunk_size), inputs)
     trial = site(_TRIAL_CHUNK)
     _refuse_batch_statistics(trial.loop.traced[0])
@@ -93,7 +92,7 @@ def _step_bytes(site: CallSite) -> int:
     steps, specs = [op.sweep.whole], op.sweep.whole.output_specs
     seeded = frozenset(a.slot for a in op.sweep.accumulators if is_differentiable(specs[a.slot].dtype))
     with contextlib.suppress(LoopgradError):
-        steps.append(op.pulled(seeded, site.wanted).sweep.whole)
+        steps.append(op.gradient_op(seeded, site.wanted).sweep.whole)
     return max(sizes.peak_bytes(step.program) for step in steps)
 
 
@@ -111,42 +110,29 @@ def _chosen(op: SweepOp, inputs: Values) -> SweepOp:
     """Make all the choices for a sweep that has its chunk size."""
 
     def obeying(choices: Choices) -> SweepOp:
-        sweep = dataclasses.replace(
-            op.sweep, part=choices.part, stacks_terms=(choices.blocks_in_flight or 1) > 1
-        )
-        return dataclasses.replace(op, sweep=sweep, choices=choices, history=[])
+        sweep = replace(op.sweep, part=choices.part, stacks_terms=(choices.blocks_in_flight or 1) > 1)
+        return replace(op, sweep=sweep, choices=choices, history=[])
 
     choices = choosing.common(op.sweep.whole, op.sweep.most_steps, op.options)
-    choices = dataclasses.replace(choices, chunk=op.sweep.chunk, part=_part(op.sweep, choices.target))
+    choices = replace(choices, chunk=op.sweep.chunk, part=_part(op.sweep, choices.target))
     blocked = _in_blocks(op, choices)
     return obeying(blocked if blocked and choosing.compiles(obeying(blocked), inputs) else choices)
 
 
 def _part(sweep: Sweep, target: Target) -> int | None:
-    """Choose how many slices of a large chunk compiled code takes at a time. Tiles serve steps with no products."""
+    """Choose how many slices of a large chunk with products compiled code takes at a time."""
     chunk, room, program = sweep.chunk or 1, _PARTED_CACHES * target.cached_bytes, sweep.whole.program
-    if (
-        chunk < 2 * _FEWEST_PRODUCT_ROWS
-        or target.on_gpu
-        or not any(ops.has(node, ops.PRODUCT) for node in program.walk())
-    ):
+    has_products = any(ops.has(node, ops.PRODUCT) for node in program.walk())
+    if chunk < 2 * _FEWEST_PRODUCT_ROWS or target.on_gpu or not has_products:
         return None
     if (proof := sweep.slicing()) is None:
         return None
     # What does not depend on the rows would be computed again for each part.
-    repeated = (
-        n
-        for n in proof.nodes
-        if n.inputs
-        and n.kind is Kind.PURE
-        and n.type not in ops.VIEWS
-        and proof.joins.keys().isdisjoint(n.outputs)
-    )
+    computing = (n for n in proof.nodes if n.inputs and n.kind is Kind.PURE and n.type not in ops.VIEWS)
+    repeated = (node for node in computing if proof.joins.keys().isdisjoint(node.outputs))
     if any(sizes.size(spec) > room // 2 for node in repeated for spec in node.specs):
         return None
-    row_bytes = max(
-        sizes.size(proof.spec(name, cut, 1)) for name, cut in proof.joins.items() if isinstance(cut, Cut)
-    )
+    row_bytes = max(sizes.size(proof.spec(n, x, 1)) for n, x in proof.joins.items() if isinstance(x, Cut))
     dividing = [size for size in range(_FEWEST_PRODUCT_ROWS, chunk + 1) if chunk % size == 0]
     size = max((size for size in dividing if size * row_bytes <= room), default=dividing[0])
     return size if size < chunk else None
@@ -158,67 +144,44 @@ def _in_blocks(op: SweepOp, choices: Choices) -> Choices | None:
     step, steps, is_eager = sweep.whole, sweep.most_steps, tf.executing_eagerly()
     closures = [spec for slot, spec in step.specs.items() if slot in step.inputs - sweep.sliced]
     # An unknown shape of what the body closes over is most likely the length, so little would be gained.
-    is_possible = choosing.may_choose_at_run_time(options) and all(
-        spec.shape.is_fully_defined() for spec in closures
-    )
-    if (
-        not is_possible
-        or op.strategy
-        or steps == 0
-        or any(each.kept or each.logs for each in sweep.steps)
-        or choosing.is_too_short(step, steps, target)
-    ):
+    is_possible = choosing.may_choose_at_run_time(options) and are_known(closures) and not op.strategy
+    stores = any(each.kept or each.logs for each in sweep.steps)
+    if not is_possible or steps == 0 or stores or choosing.is_too_short(step, steps, target):
         return None
-    seconds, closure_bytes = (
-        max(costs.graph_seconds(step.program, target), 1e-9),
-        sum(map(sizes.size, closures)),
-    )
+    seconds, closure_bytes = max(costs.graph_seconds(step.program, target), 1e-9), sizes.total(closures)
     total, is_small = (steps or 0) * seconds, closure_bytes <= choosing.BLOCKED_CLOSURE_BYTES
     stacks = [step.output_specs[each.slot] for each in sweep.accumulators if each.stacks]
-    is_light, is_long = (
-        is_small and not options.memory_limit,
-        (steps or 0) >= choosing.BLOCKED_EAGER_STEPS or total > 4 * _BLOCK_SECONDS,
-    )
+    is_light = is_small and not options.memory_limit
+    is_long = (steps or 0) >= choosing.BLOCKED_EAGER_STEPS or total > 4 * _BLOCK_SECONDS
     # A limit has to hold even if a single reduction retains its memory.
     retains = costs.large_reductions(step.program) >= (1 if options.memory_limit else _RETAINING_REDUCTIONS)
     retains &= is_small and not target.on_gpu and (steps is None or total > 8 * _RETAINING_SECONDS)
     spreads = is_light and total > _SIDE_BY_SIDE_SECONDS and _spreads(sweep, target)
     has_open_length = steps is None and (sweep.sliced or stacks or sweep.chunk)
-    if not (
-        retains
-        or spreads
-        or has_open_length
-        or step.prints
-        or (is_eager and ((steps and is_long and is_light) or total > _UNINTERRUPTED_SECONDS))
-    ):
+    keeps_waiting = is_eager and ((is_long and is_light) or total > _UNINTERRUPTED_SECONDS)
+    if not (retains or spreads or has_open_length or step.prints or keeps_waiting):
         return None
     # Each block makes and adds up a gradient of what the body closes over, and has to outweigh that.
     rows = [*stacks, *(step.specs[slot] for slot in sweep.sliced & step.inputs)]
     room = max(schedules.BLOCK_BYTES, 0 if is_small else closure_bytes)
-    is_known = all(spec.shape.is_fully_defined() for spec in rows)
-    count = max(room // max(sum(map(sizes.size, rows)), 1), 2) if is_known else schedules.BLOCK_STEPS
+    is_known = are_known(rows)
+    count = max(room // max(sizes.total(rows), 1), 2) if is_known else schedules.BLOCK_STEPS
     longest = max(_BLOCK_SECONDS, 100 * target.seconds_per_byte * closure_bytes)
     count = schedules.power_of_two(min(count, schedules.LONGEST_BLOCK, int(longest / seconds)))
     count = min(count, max(int(_RETAINING_SECONDS / seconds), 1)) if retains else count
     count = min(count, max(steps // (_BLOCKS_PER_CORE * target.cores), 1)) if spreads else count
-    return dataclasses.replace(
-        choices,
-        target=dataclasses.replace(target, cores=1, cached_bytes=target.cached_bytes // target.cores)
-        if spreads
-        else target,
-        block=(sweep.chunk or 1) * count,
-        blocks_in_flight=min(target.cores, _MOST_SIDE_BY_SIDE) if spreads else 1,
-        compiles_short_chunk=bool(options.memory_limit) or not is_eager,
-    )
+    if spreads:
+        core = replace(target, cores=1, cached_bytes=target.cached_bytes // target.cores)
+        choices = replace(choices, target=core, blocks_in_flight=min(target.cores, _MOST_SIDE_BY_SIDE))
+    is_compiled = bool(options.memory_limit) or not is_eager
+    return replace(choices, block=(sweep.chunk or 1) * count, compiles_short_chunk=is_compiled)
 
 
 def _spreads(sweep: Sweep, target: Target) -> bool:
-    """Tell whether a core for each block is faster than sharing out each op, as it is if all is done in tiles."""
+    """Tell whether a core for each block beats sharing out each op, as it does if all is done in tiles."""
     step = sweep.whole
-    has_large_terms = any(
-        each.first and not 0 < sizes.size(step.output_specs[each.slot]) <= _STACKED_TERM_BYTES
-        for each in sweep.accumulators
-    )
+    terms = (step.output_specs[each.slot] for each in sweep.accumulators if each.first)
+    has_large_terms = not all(0 < sizes.size(term) <= _STACKED_TERM_BYTES for term in terms)
     if (
         target.on_gpu
         or target.cores < 2

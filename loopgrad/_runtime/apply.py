@@ -1,32 +1,31 @@
 """A step run once, as an op that keeps only its inputs. Its gradient is such an op too."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import tensorflow as tf
 
 from loopgrad._base import context
 from loopgrad._base.target import Target
-from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._base.tensors import Values, among, is_inexact
 from loopgrad._base.tf_private import tf_xla
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._ir import ops
 from loopgrad._ir.program import Program
-from loopgrad._ir.step import Step, cotangent_slot
+from loopgrad._ir.step import Step
 from loopgrad._runtime.bind import bind, followed, may_be_differentiated
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import kernel_for
-from loopgrad._runtime.operands import Operands, Results, commit, host_scope
-from loopgrad._runtime.plan import Engine, Plan
+from loopgrad._runtime.plan import Engine, Operands, Plan, Results, commit, host_scope
 from loopgrad._tracing.constants import FEW_ENTRIES
 from loopgrad._tracing.derivatives import Given, pull_back
 from loopgrad._tracing.stages import Stage, earlier_slot, stages
 from loopgrad._tracing.trace import TracedStep
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Application(Engine):
     step: Step
     loops = False
@@ -54,9 +53,7 @@ def _positions(program: Program) -> set[str]:
     counts = (n for n in program.nodes if n.bodies or any(spec.dtype.is_integer for spec in n.specs))
     needed = program.before((name for node in counts for name in node.outputs), ops.MEASURES)
     inputs = zip(program.inputs, program.labels, program.specs)
-    small = (
-        (name, slot) for name, slot, spec in inputs if 0 < (spec.shape.num_elements() or 0) <= FEW_ENTRIES
-    )
+    small = ((n, s) for n, s, spec in inputs if 0 < (spec.shape.num_elements() or 0) <= FEW_ENTRIES)
     return {slot for name, slot in small if name in needed}
 
 
@@ -71,9 +68,8 @@ def compute(traced: TracedStep, inputs: Values, name: str) -> Results:
     engine, operands = Application(traced.step), Operands(inputs)
     request = Request(leader=Mode.XLA if traced.trace.xla else None)
     with traced.captures.waiting(), host_scope(traced.step):
-        return kernel_for(Plan.of(engine, operands, Target.current(), request, name, engine.repeats))(
-            operands
-        )
+        plan = Plan.of(engine, operands, Target.current(), request, name, engine.repeats)
+        return kernel_for(plan)(operands)
 
 
 def with_plain_draws(traced: TracedStep, inputs: Values) -> tuple[TracedStep, Values]:
@@ -99,20 +95,12 @@ def apply(traced: TracedStep, inputs: Values, name: str) -> Values:
     with host_scope(step):
         results = compute(traced, inputs, name)
         for stage in stages(traced) if may_be_differentiated(inputs) else ():
-            taken = {
-                s: t for slot, t in outputs.items() if (s := earlier_slot(slot)) in stage.traced.step.specs
-            }
+            taken = among({earlier_slot(slot): t for slot, t in outputs.items()}, stage.traced.step.specs)
             own, pull = stage.traced.step.outputs, functools.partial(backward, stage)
             # A tape does not follow a result that depends on nothing which it watches.
             reached = stage.traced.reached(followed(inputs | taken))
-            bound = bind(
-                inputs | taken,
-                results,
-                [s for s in own if s in reached],
-                pull,
-                kept=[*step.kept, *stage.cut],
-                gradient=step.gradient,
-            )
+            slots, kept = [slot for slot in own if slot in reached], [*step.kept, *stage.cut]
+            bound = bind(inputs | taken, results, slots, pull, kept=kept, gradient=step.gradient)
             outputs |= {slot: bound.outputs[slot] for slot in own}
     return commit([traced], inputs, results._replace(outputs=results.outputs | outputs))
 
@@ -129,6 +117,6 @@ def pulled_back(
     pulled, parts = pull_back(traced, [Given(slot) for slot in sorted(cotangents)], wanted, sparse=wanted)
     if not parts:
         return {}
-    given = {cotangent_slot(traced.step, slot): cotangent for slot, cotangent in cotangents.items()}
+    given = {traced.step.cotangent_slot(slot): cotangent for slot, cotangent in cotangents.items()}
     gradients = apply(adapt(pulled), inputs | given, name)
     return {part.source: gradients[part.slot] for part in parts}

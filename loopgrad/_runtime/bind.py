@@ -1,6 +1,7 @@
 """Binds computed results and a backward function into one differentiable op."""
 
 import copy
+import functools
 import threading
 from collections.abc import Callable, Collection
 from typing import Any
@@ -11,8 +12,8 @@ from loopgrad._base import context
 from loopgrad._base.tensors import Values, is_differentiable, shape_of
 from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_settings, tf_tapes, tf_xla
 from loopgrad._ir.program import Gradient
-from loopgrad._ir.slots import rows_slot
-from loopgrad._runtime.operands import Results
+from loopgrad._ir.step import rows_slot
+from loopgrad._runtime.plan import Results
 from loopgrad._tracing import derivatives
 from loopgrad._tracing.reader import GradientRule
 
@@ -145,15 +146,12 @@ class _Op:
             this = self._exported() if op is None else self
             wanted = derivatives.varying_among({slot: self.inputs[slot] for slot in self.sources})
             with context.changed(walking_graph=True):
-                found = this.gradients(
-                    this.given(cotangents), frozenset(self.sources) if wanted is None else wanted
-                )
+                wanted = frozenset(self.sources) if wanted is None else wanted
+                found = this.gradients(this.given(cotangents), wanted)
             return [None] * len(results) + found
 
-        results = [
-            t if t.dtype == tf.variant else tf.raw_ops.PreventGradient(input=t, message=_LOST_GRADIENT)
-            for t in results
-        ]
+        guard = functools.partial(tf.raw_ops.PreventGradient, message=_LOST_GRADIENT)
+        results = [t if t.dtype == tf.variant else guard(input=t) for t in results]
         with tf_gradients.exported_gradient("IdentityN", GradientRule(rule, self.gradient), "Loopgrad"):
             return tf.identity_n(results + sources)[: len(results)]
 
@@ -200,9 +198,7 @@ class _Op:
         with tf.device(None), tf.device(self.device), tf_settings.promotion(False):
             found = self.backward(self.inputs, self.kept, cotangents, wanted) if cotangents and wanted else {}
             if sparse and not tf_settings.is_vectorizing():
-                found |= {
-                    s: _sparse(g, found[rows_slot(s)]) for s, g in found.items() if rows_slot(s) in found
-                }
+                found |= {s: _sparse(found[s], found[rows_slot(s)]) for s in found if rows_slot(s) in found}
         return [found.get(slot) if slot in wanted else None for slot in self.sources]
 
     def _for_tape(self, *cotangents: Any) -> list[Any]:
@@ -220,9 +216,7 @@ class _Op:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(cotangents)
                 gradients = op.gradients(dict(zip(self.results, cotangents)), self.moving, sparse=False)
-            pairs = [
-                (gradient, tangent) for gradient, tangent in zip(gradients, tangents) if gradient is not None
-            ]
+            pairs = [pair for pair in zip(gradients, tangents) if pair[0] is not None]
             if not pairs:
                 return cotangents
             targets, weights = zip(*pairs)

@@ -1,14 +1,15 @@
 """Whether XLA compiles a kernel: only where that keeps the meaning, and alike for all passes of a loop."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from loopgrad._base.errors import UnsupportedError
+from loopgrad._base.tensors import are_known
 from loopgrad._base.tf_private import tf_xla
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
@@ -16,7 +17,7 @@ from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import Step
 from loopgrad._xla.meaning import assertions, obstacles
 from loopgrad._xla.meaning.draws import changes_draw
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
 
 # Stands for each unknown length when XLA is tried.
 _SAMPLE_LENGTH = 24
@@ -38,7 +39,7 @@ class Request(NamedTuple):
     may_decline: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Decision:
     mode: Mode
     # For `explain`.
@@ -82,11 +83,8 @@ def problem(function: Any) -> str | None:
         program = tf_xla.compiler_ir(function, "hlo", _SAMPLE_LENGTH)
     except (ValueError, tf.errors.OpError) as error:
         missing = re.search(r"on XLA_\w+: (\w+) \(", str(error))
-        return (
-            f"XLA has no {missing[1]} op"
-            if missing
-            else f"XLA says: {str(error).strip().splitlines()[0][:200]}"
-        )
+        message = str(error).strip().splitlines()[0][:200]
+        return f"XLA has no {missing[1]} op" if missing else f"XLA says: {message}"
     # XLA pads such tensors to a bound, and not every op honours the padding.
     return "a shape in the body depends on the data" if re.search(rb"[\[,]<=\d", program) else None
 
@@ -103,11 +101,8 @@ def _interpreted(steps: Sequence[Step]) -> Iterator[tuple[Node, Program]]:
 def _refuse_uncompilable(steps: Sequence[Step]) -> None:
     for node in (node for step in steps for node in step.program.walk()):
         if node.kind is Kind.STORED or node.type in ("PyFuncStateless", "PrintV2"):
-            what = (
-                "Python code (numpy_op or tf.numpy_function)"
-                if "PyFunc" in node.type
-                else f"a {node.type} op"
-            )
+            is_python = "PyFunc" in node.type
+            what = "Python code (numpy_op or tf.numpy_function)" if is_python else f"a {node.type} op"
             raise UnsupportedError(
                 f'The body runs {what}, which XLA cannot compile. Leave jit_compile at "auto", and do not '
                 "call the loop from a function with jit_compile=True."
@@ -115,9 +110,7 @@ def _refuse_uncompilable(steps: Sequence[Step]) -> None:
 
 
 def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Request) -> str | None:
-    if any(
-        step.prints and (not request.may_print or assertions.always_prints(step.program)) for step in steps
-    ):
+    if any(s.prints and (not request.may_print or assertions.always_prints(s.program)) for s in steps):
         return "XLA would drop or reject the PrintV2 op"
     nodes = [(node, owner) for node, owner in _interpreted(steps) if node.type != ops.PRINTED]
     for node, _ in nodes:
@@ -137,11 +130,11 @@ def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], re
             return f"XLA cannot take {name}" if dtype in taken else "the forward pass is not compiled"
     if any(spec.shape.rank is None for spec in specs):
         return "a rank is unknown"
-    if not (request.may_decline or all(spec.shape.is_fully_defined() for spec in specs)):
+    if not (request.may_decline or are_known(specs)):
         return "some shapes are unknown, and XLA would compile again for each"
     # XLA needs both branches, and all the steps, to agree on shapes. Trying one set of lengths proves
     # nothing.
-    if not all(spec.shape.is_fully_defined() for spec in specs):
+    if not are_known(specs):
         for node, owner in nodes:
             shapes = (owner.value_specs[name].shape for name in (*node.inputs, *node.outputs) if name)
             if ops.has(node, ops.BRANCH | ops.LOOP) and not all(shape.is_fully_defined() for shape in shapes):

@@ -11,9 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.notes import Mark
-from loopgrad._base.tensors import Values, after
-from loopgrad._base.tf_private import tf_graphs, tf_values
-from loopgrad._runtime.operands import Operands, Results
+from loopgrad._base.tensors import Values, after, without
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_values
+from loopgrad._runtime.plan import Operands, Results
 
 
 class Donation:
@@ -39,17 +39,14 @@ class Donation:
         return tf.nest.pack_sequence_as(function.structured_outputs, results)
 
     def _read(self, handles: Values) -> Values:
-        read = {
-            s: tf.raw_ops.ReadVariableOp(resource=h, dtype=self._specs[s].dtype) for s, h in handles.items()
-        }
+        dtypes = {slot: spec.dtype for slot, spec in self._specs.items()}
+        read = {s: tf.raw_ops.ReadVariableOp(resource=h, dtype=dtypes[s]) for s, h in handles.items()}
         for slot, tensor in read.items():
             tensor.set_shape(self._specs[slot].shape)
         return read
 
     def _without_donated(self, operands: Operands) -> Operands:
-        return operands._replace(
-            checkpoints={s: t for s, t in operands.checkpoints.items() if s not in self._specs}
-        )
+        return operands._replace(checkpoints=without(operands.checkpoints, self._specs))
 
     @functools.cached_property
     def _from_variables(self) -> Any:
@@ -60,14 +57,10 @@ class Donation:
             results = self._call(rest._replace(checkpoints=rest.checkpoints | read))
             for slot, handle in handles.items() if self._compiled else ():
                 tf.raw_ops.AssignVariableOp(resource=handle, value=results.checkpoints[slot])
-            return results._replace(
-                checkpoints={s: t for s, t in results.checkpoints.items() if s not in handles}
-            )
+            return results._replace(checkpoints=without(results.checkpoints, handles))
 
         handles = dict.fromkeys(self._specs, tf.TensorSpec([], tf.resource))
-        return _traced(
-            from_variables, handles, self._without_donated(self._signature), compiled=self._compiled
-        )
+        return _traced(from_variables, handles, self._without_donated(self._signature), xla=self._compiled)
 
     @functools.cached_property
     def _functions(self) -> tuple[Any, Any]:
@@ -84,9 +77,7 @@ class Donation:
         return _traced(donating, self._signature), _traced(plain, self._signature)
 
 
-def _traced(function: Callable[..., Results], *specs: Any, compiled: bool = False) -> Any:
+def _traced(function: Callable[..., Results], *specs: Any, xla: bool = False) -> Any:
     function.__name__ = Mark.KERNEL.value + function.__name__
     with tf.init_scope():
-        return tf.function(function, autograph=False, jit_compile=compiled or None).get_concrete_function(
-            *specs
-        )
+        return tf_functions.traced(function, *specs, xla=xla)

@@ -1,11 +1,11 @@
 """Builds a plan into one cached graph function, and calls it."""
 
 import contextlib
-import dataclasses
 import functools
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -18,14 +18,13 @@ from loopgrad._emitting import nodes
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Prints
 from loopgrad._emitting.optionals import HeldOptionalError
-from loopgrad._ir.slots import USE_XLA
+from loopgrad._ir.step import USE_XLA
 from loopgrad._runtime import compiling
 from loopgrad._runtime.compiling import Decision
 from loopgrad._runtime.donation import Donation
-from loopgrad._runtime.operands import Operands, Results
-from loopgrad._runtime.plan import Plan
+from loopgrad._runtime.plan import Operands, Plan, Results
 from loopgrad._tracing.reader import Reader
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
 
 _INVALID = (
     "In the body of a loopgrad loop an index is out of range, an integer is divided by zero or raised to "
@@ -49,12 +48,9 @@ class Kernel:
                 return plan.engine.emit(operands, Emitter(mode, plan.target, plan.steps_in_flight))
 
         flat.__name__ = Mark.KERNEL.value + re.sub(r"\W", "_", plan.name, flags=re.ASCII)
-        self.function = tf.function(
-            flat,
-            autograph=False,
-            jit_compile=mode == Mode.COMPILED or None,
-            experimental_attributes={"_noinline": True} if plan.opaque and not xla else None,
-        ).get_concrete_function(*(spec for group in plan.signature for spec in group.values()))
+        specs = (spec for group in plan.signature for spec in group.values())
+        is_opaque = plan.opaque and not xla
+        self.function = tf_functions.traced(flat, *specs, xla=mode == Mode.COMPILED, opaque=is_opaque)
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
@@ -67,13 +63,11 @@ class Kernel:
         return Reader().whole(self.function.graph), self.mode, self.reason
 
     def _arguments(self, operands: Operands) -> Operands:
-        return Operands._make(
-            {s: given[s] for s in group} for group, given in zip(self.plan.signature, operands)
-        )
+        return Operands._make({s: x[s] for s in group} for group, x in zip(self.plan.signature, operands))
 
     @property
     def as_graph(self) -> "Kernel":
-        return kernel_for(dataclasses.replace(self.plan, decision=Decision(Mode.GRAPH, self.reason)))
+        return kernel_for(replace(self.plan, decision=Decision(Mode.GRAPH, self.reason)))
 
     @functools.cached_property
     def _donation(self) -> Donation:
@@ -99,7 +93,7 @@ class Kernel:
         return self._plainly(operands)
 
     def unchecked(self, operands: Operands, in_place: bool = False) -> Results:
-        """The results, with the checks_passed of the compiled checks among them.
+        """Give the results, which say whether the checks in compiled code have passed.
 
         With `in_place` it writes over the checkpoints that it is given. An eager call empties their dict.
         """
@@ -109,35 +103,27 @@ class Kernel:
             shapes = (spec.shape for group in self.plan.signature for spec in group.values())
             if USE_XLA not in operands.values or all(shape.is_fully_defined() for shape in shapes):
                 return self._asserted(operands, in_place)
-            return tf.cond(
-                operands.values[USE_XLA],
-                lambda: self._asserted(operands, in_place),
-                lambda: self._declined(operands),
-            )
+            compiled = functools.partial(self._asserted, operands, in_place)
+            return tf.cond(operands.values[USE_XLA], compiled, lambda: self._declined(operands))
 
     def _asserted(self, operands: Operands, in_place: bool) -> Results:
         """If an assertion has failed, a graph repeats the work, and raises with its message and data."""
-        if not (
-            self.function.structured_outputs.checks_passed
-            and any(s.has_assertions for s in self.plan.engine.steps)
-        ):
+        asserts = any(step.has_assertions for step in self.plan.engine.steps)
+        if not (asserts and self.function.structured_outputs.checks_passed):
             return self._called(operands, in_place)
         results = self._called(operands, in_place=False)
 
         def repeated() -> tf.Tensor:
             return after(tf.nest.flatten(self.as_graph(operands)), tf.constant(False))
 
-        return results._replace(
-            checks_passed=(tf.cond(results.checks_passed[0], lambda: tf.constant(True), repeated),)
-        )
+        passed = tf.cond(results.checks_passed[0], lambda: tf.constant(True), repeated)
+        return results._replace(checks_passed=(passed,))
 
     def _declined(self, operands: Operands) -> Results:
         """A graph's results, in the form of the compiled ones."""
         like = self.function.structured_outputs
-        return self.as_graph(operands)._replace(
-            checks_passed=tuple(tf.constant(True) for _ in like.checks_passed),
-            prints=tuple(Prints.none() for _ in like.prints),
-        )
+        passed, prints = [tf.constant(True) for _ in like.checks_passed], [Prints.none() for _ in like.prints]
+        return self.as_graph(operands)._replace(checks_passed=tuple(passed), prints=tuple(prints))
 
     def __call__(self, operands: Operands, in_place: bool = False) -> Results:
         return checked(self.unchecked(operands, in_place))

@@ -1,20 +1,73 @@
-"""What a kernel is built from."""
+"""What a kernel is built from, and what it takes and gives."""
 
 import abc
-import dataclasses
-from typing import ClassVar
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
+from loopgrad._base import context, tensor_lists
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.target import Target
-from loopgrad._base.tensors import spec_of, with_length
+from loopgrad._base.tensors import NO_VALUES, Values, spec_of, with_length
+from loopgrad._base.tf_private import tf_xla
 from loopgrad._emitting.emitter import Emitter
-from loopgrad._ir.slots import USE_XLA
-from loopgrad._ir.step import Step
+from loopgrad._emitting.frame import Effects, Prints
+from loopgrad._ir.step import USE_XLA, Step
 from loopgrad._runtime import compiling
 from loopgrad._runtime.compiling import Decision, Request
-from loopgrad._runtime.operands import Operands, Results
+from loopgrad._tracing.trace import TracedStep
+
+
+class Operands(NamedTuple):
+    """What a kernel takes: tensors by slot, or in a plan their specs."""
+
+    values: Values
+    # For a backward pass, the forward pass's checkpoints, and the schedule's record of where they are.
+    checkpoints: Values = NO_VALUES
+    layout: Values = NO_VALUES
+
+
+class Results(NamedTuple):
+    """What a kernel gives."""
+
+    outputs: Values
+    # The new values of the variables that were written, and the results of the stored ops.
+    variables: Values = NO_VALUES
+    logs: Values = NO_VALUES
+    checkpoints: Values = NO_VALUES
+    layout: Values = NO_VALUES
+    # Whether the checks in compiled code have held. It is empty if there are none, or they have been acted
+    # on.
+    checks_passed: tuple[tf.Tensor, ...] = ()
+    prints: tuple[Prints, ...] = ()
+
+    @classmethod
+    def of(cls, outputs: Values, effects: Effects, **rest: Any) -> "Results":
+        logs = {slot: tensor_lists.stack(log, dtype) for (slot, dtype), log in effects.logs.items()}
+        results = cls(outputs, effects.variables, logs, **rest)
+        return results._replace(checks_passed=effects.checks_passed, prints=effects.prints)
+
+
+def commit(traced: Sequence[TracedStep], inputs: Values, results: Results) -> Values:
+    """Write the variables among the `results` of these steps, and return the outputs."""
+    steps = [each.step for each in traced]
+    overwritten = {step.program.labels[i] for step in steps for i in step.program.overwrites}
+    increased = {slot: inputs[slot] for step in steps for slot in step.writes if slot not in overwritten}
+    replaced = {step.program.labels[i] for step in steps for i in step.program.replaces}
+    edited = {} if tf_xla.in_xla_context() else {slot: inputs[slot] for slot in overwritten - replaced}
+    captures, is_nested = traced[0].captures, context.now().in_body
+    return captures.commit(results.variables, increased, edited, results.outputs, is_nested)
+
+
+HOST = "/device:CPU:0"
+
+
+def host_scope(step: Step) -> contextlib.AbstractContextManager[Any]:
+    """Keep a step on the host if it has a log. TensorFlow cannot copy a list of strings to a GPU."""
+    return tf.device(HOST) if step.logs and Target.current().on_gpu else contextlib.nullcontext()
 
 
 class Engine(abc.ABC):
@@ -42,7 +95,7 @@ class Engine(abc.ABC):
         """Write the computation into the current graph."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Plan:
     """The key of a kernel in the cache, and all that building the kernel reads."""
 

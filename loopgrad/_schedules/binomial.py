@@ -4,20 +4,11 @@ Griewank and Walther, "Algorithm 799: Revolve" (2000). With s snapshots, and no 
 times, at most beta(s, r) = C(s + r, s) steps can be reversed.
 """
 
-import dataclasses
 import math
+from dataclasses import dataclass
 
-from loopgrad._schedules.schedule import (
-    Adjoint,
-    BackwardExecutor,
-    Checkpoints,
-    Executor,
-    Int,
-    Layout,
-    LoopVars,
-    Schedule,
-    State,
-)
+from loopgrad._schedules.executor import Adjoint, Checkpoints, Executor, Int, LoopVars, State, to_end
+from loopgrad._schedules.schedule import Forward, Layout, Schedule
 
 # Recomputation is refused as ruinous when it passes both of these.
 _RUINOUS_RUNS, _RUINOUS_REPEATS = 10**8, 100
@@ -55,7 +46,7 @@ def put(executor: Executor, vector: Int, size: int, index: Int, value: Int) -> I
     return executor.where((executor.range(size) <= index) & (executor.range(size) >= index), value, vector)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Binomial(Schedule):
     """For a length that is known when the loop starts.
 
@@ -74,7 +65,7 @@ class Binomial(Schedule):
     def is_ruinous(self, steps: int) -> bool:
         return plain_steps(steps + 1, self.snapshots) > max(_RUINOUS_RUNS, _RUINOUS_REPEATS * steps)
 
-    def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
+    def forward(self, executor: Executor, state: State, steps: Int) -> Forward:
         # This is the first descent of reversing n + 1 steps, of which the last does nothing.
         def descend(state: State, saved: Checkpoints, positions: Int, count: Int) -> LoopVars:
             position = executor.position(state)
@@ -83,28 +74,15 @@ class Binomial(Schedule):
             return state, saved, put(executor, positions, self.snapshots, count, position), count + 1
 
         order = executor.range(self.snapshots)
-        state, saved, positions, count = executor.loop(
-            lambda state, *_: executor.unfinished(state),
-            descend,
-            (state, executor.reserve(state), order * 0, 0),
-        )
+        start = state, executor.reserve(state), order * 0, 0
+        state, saved, positions, count = to_end(executor, descend, *start)
         return state, saved, {"positions": positions, "order": order, "count": count}
 
     def backward(
-        self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
-    ) -> tuple[Adjoint, Checkpoints]:
-        return self.reversed(executor, adjoint, saved, layout, 0, steps)
-
-    def reversed(
-        self,
-        executor: BackwardExecutor,
-        adjoint: Adjoint,
-        saved: Checkpoints,
-        layout: Layout,
-        first: Int,
-        steps: Int,
-    ) -> tuple[Adjoint, Checkpoints]:
-        """Differentiate so many `steps` from the step `first` on."""
+        self, executor: Executor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
+    ) -> LoopVars:
+        """Differentiate so many `steps`, from that of the first checkpoint on."""
+        first = layout.get("first", 0)
 
         def reverse(i: Int, adjoint: Adjoint, saved: Checkpoints, positions: Int, top: Int) -> LoopVars:
             step = first + i
@@ -129,7 +107,6 @@ class Binomial(Schedule):
             adjoint = executor.reverse_step(adjoint, executor.advance(state, left))
             return adjoint, saved, positions, executor.where(left > 0, top, top - 1)
 
-        adjoint, saved, *_ = executor.count_down(
-            steps, reverse, adjoint, saved, layout["positions"], layout["count"] - 1, has_loop=True
-        )
+        start = adjoint, saved, layout["positions"], layout["count"] - 1
+        adjoint, saved, *_ = executor.count_down(steps, reverse, *start, has_loop=True)
         return adjoint, saved

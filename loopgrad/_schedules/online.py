@@ -9,15 +9,16 @@ Of those that fit, the one with the shortest segment after it goes. That keeps t
 where dropping the latest (Wang, Moin and Iaccarino, 2009) bunches them at the end each time that r rises.
 """
 
-import dataclasses
+from dataclasses import dataclass
 
 from loopgrad._schedules.binomial import Binomial, put
-from loopgrad._schedules.schedule import Checkpoints, Executor, Int, Layout, LoopVars, State
+from loopgrad._schedules.executor import Checkpoints, Executor, Int, LoopVars, State, to_end
+from loopgrad._schedules.schedule import Forward, Layout
 
 _NEVER = 2**31 - 1
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Online(Binomial):
     """Only the forward pass differs. The stack that it leaves is reversed binomially."""
 
@@ -27,7 +28,7 @@ class Online(Binomial):
     def body_runs(self, steps: int) -> int | None:
         return None
 
-    def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
+    def forward(self, executor: Executor, state: State, steps: Int) -> Forward:
         size, entries = self.snapshots, executor.range(self.snapshots)
         last, next_entries = size - 1, executor.minimum(entries + 1, size - 1)
 
@@ -41,9 +42,8 @@ class Online(Binomial):
 
         def push(state: State, saved: Checkpoints, layout: Layout, capacities: Int, evicted: Int) -> LoopVars:
             # The evicted entry moves to the top. Until the stack is full, it is beyond the end.
-            sources = executor.where(
-                entries < evicted, entries, executor.where(entries < last, entries + 1, evicted)
-            )
+            later = executor.where(entries < last, entries + 1, evicted)
+            sources = executor.where(entries < evicted, entries, later)
             order, positions = (executor.take(layout[name], sources) for name in ("order", "positions"))
             top = executor.minimum(layout["count"], last)
             saved = executor.save(saved, executor.take(order, top), state)
@@ -63,18 +63,10 @@ class Online(Binomial):
                 (capacities, prices(positions, capacities)),
             )
             state = executor.advance(state, executor.narrow(executor.take(capacities, last)))
-            return (
-                state,
-                saved,
-                layout,
-                capacities,
-                executor.where(top >= last, executor.argmin(price) + 1, size),
-            )
+            evicted = executor.where(top >= last, executor.argmin(price) + 1, size)
+            return state, saved, layout, capacities, evicted
 
         empty = {"order": entries, "positions": entries * 0, "count": 0}
-        state, saved, layout, _, _ = executor.loop(
-            lambda state, *_: executor.unfinished(state),
-            push,
-            (state, executor.reserve(state), empty, executor.wide(entries * 0 + 1), size),
-        )
+        start = state, executor.reserve(state), empty, executor.wide(entries * 0 + 1), size
+        state, saved, layout, _, _ = to_end(executor, push, *start)
         return state, saved, layout

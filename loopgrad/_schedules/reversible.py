@@ -1,24 +1,14 @@
 """The schedule for steps that can be undone. Its checkpoints are anchors, at which rounding starts afresh."""
 
-import dataclasses
+from dataclasses import dataclass
 from typing import Protocol, cast
 
 from loopgrad._schedules.binomial import put
-from loopgrad._schedules.schedule import (
-    MOST_STEPS,
-    Adjoint,
-    BackwardExecutor,
-    Checkpoints,
-    Executor,
-    Int,
-    Layout,
-    LoopVars,
-    Schedule,
-    State,
-)
+from loopgrad._schedules.executor import Adjoint, Checkpoints, Executor, Int, LoopVars, State, to_end
+from loopgrad._schedules.schedule import MOST_STEPS, Forward, Layout, Schedule
 
 
-class InvertingExecutor(BackwardExecutor, Protocol):
+class InvertingExecutor(Executor, Protocol):
     def first(self, layout: Layout) -> State:
         """The loop's input, which is there anyway."""
 
@@ -32,7 +22,7 @@ class InvertingExecutor(BackwardExecutor, Protocol):
         """Note how far undoing the steps has strayed, and differentiate the step that starts at `anchor`."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Reversible(Schedule):
     """Its snapshots are the first state and the anchors. With no anchors it has none.
 
@@ -53,7 +43,7 @@ class Reversible(Schedule):
     def body_runs(self, steps: int) -> int:
         return steps
 
-    def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
+    def forward(self, executor: Executor, state: State, steps: Int) -> Forward:
         if not (size := self.snapshots):
             return executor.advance(state, steps), executor.reserve(state), {}
 
@@ -71,16 +61,13 @@ class Reversible(Schedule):
             return state, saved, put(executor, positions, size, index, position), spacing
 
         spacing = 1 if self.online else (steps - 1) // size + 1
-        state, saved, positions, _ = executor.loop(
-            lambda state, *_: executor.unfinished(state),
-            segment,
-            (state, executor.reserve(state), executor.range(size) * 0 - 1, spacing),
-        )
+        start = state, executor.reserve(state), executor.range(size) * 0 - 1, spacing
+        state, saved, positions, _ = to_end(executor, segment, *start)
         return state, saved, {"positions": positions}
 
     def backward(
-        self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
-    ) -> tuple[Adjoint, Checkpoints]:
+        self, executor: Executor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
+    ) -> LoopVars:
         inverting = cast(InvertingExecutor, executor)
 
         def undo(_: Int, adjoint: Adjoint, state: State) -> LoopVars:

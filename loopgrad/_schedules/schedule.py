@@ -1,4 +1,4 @@
-"""What a checkpoint schedule is, and the executor whose steps it directs.
+"""What a checkpoint schedule is.
 
 A schedule has no Python branch on its integers. So the same code runs on tensors inside a graph, and on
 Python integers in the tests' simulator.
@@ -6,31 +6,22 @@ Python integers in the tests' simulator.
 
 import abc
 import bisect
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+
+from loopgrad._schedules.executor import Adjoint, Checkpoints, Executor, Int, LoopVars, State
 
 # Steps are counted in int32, and a schedule counts one beyond the last.
 MOST_STEPS = 2**31 - 2
 
-# An integer, a truth value or a vector of integers: Python's and NumPy's, or TensorFlow's.
-Int = Any
-# Opaque to schedules: the loop's state before a step, numbered checkpoints of such states, and the gradients
-# so far.
-State = Any
-Checkpoints = Any
-Adjoint = Any
 # What the forward pass tells the backward pass of where the checkpoints are.
 Layout = dict[str, Int]
-LoopVars = tuple[Any, ...]
-
-
+Forward = tuple[State, Checkpoints, Layout]
 # Besides a segment's carries, working memory holds one that is on its way out or in.
 IN_TRANSIT = 1
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Offload:
     # An absolute path, or None for the host's memory.
     directory: str | None
@@ -39,88 +30,14 @@ class Offload:
         return "in host memory" if self.directory is None else f"in files under {self.directory}"
 
 
-class Executor(Protocol):
-    def loop(
-        self, condition: Callable[..., Int], body: Callable[..., LoopVars], variables: LoopVars
-    ) -> LoopVars:
-        """`while condition(*variables): variables = body(*variables)`."""
-
-    def where(self, condition: Int, chosen: Int, other: Int) -> Int: ...
-
-    def minimum(self, first: Int, second: Int) -> Int: ...
-
-    def range(self, size: int) -> Int: ...
-
-    def take(self, vector: Int, index: Int) -> Int: ...
-
-    def argmin(self, vector: Int) -> Int:
-        """The first index of the least entry."""
-
-    def sums_to_end(self, vector: Int) -> Int:
-        """Each entry plus all later ones."""
-
-    def wide(self, value: Int) -> Int:
-        """As a 64-bit integer. All others have 32 bits."""
-
-    def narrow(self, value: Int) -> Int: ...
-
-    def position(self, state: State) -> Int:
-        """How many steps lie before `state`."""
-
-    def unfinished(self, state: State) -> Int:
-        """Whether the loop takes another step from `state`."""
-
-    def advance(self, state: State, count: Int) -> State:
-        """Take `count` steps, or fewer if the loop ends."""
-
-    def reserve(self, state: State) -> Checkpoints:
-        """Room for the schedule's snapshots of states like this one."""
-
-    def save(self, saved: Checkpoints, index: Int, state: State) -> Checkpoints: ...
-
-    def load(self, saved: Checkpoints, index: Int, position: Int) -> State: ...
-
-
-class BackwardExecutor(Executor, Protocol):
-    """An executor for the backward pass."""
-
-    def count_down(
-        self,
-        count: Int,
-        body: Callable[..., LoopVars],
-        adjoint: Adjoint,
-        *rest: Any,
-        most: int | None = None,
-        has_loop: bool = False,
-    ) -> LoopVars:
-        """`adjoint, *rest = body(i, adjoint, *rest)` for i from `count - 1` to 0; count <= `most`.
-
-        `has_loop` says that `body` takes steps in a loop of its own.
-        """
-
-    def reserve_segment(self, state: State) -> Checkpoints:
-        """Room for what `reverse_step` needs of the states of one segment."""
-
-    def in_segment(self) -> "BackwardExecutor":
-        """The same executor, whose `save` and `load` use the room for a segment."""
-
-    def load_segment(self, saved: Checkpoints, index: Int, position: Int) -> State: ...
-
-    def advance_saving(self, saved: Checkpoints, state: State, count: Int) -> Checkpoints:
-        """Take `count` steps, and save the state before each in a segment, from index 0 on."""
-
-    def reverse_step(self, adjoint: Adjoint, state: State) -> Adjoint:
-        """Differentiate the step that starts at `state`."""
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Schedule(abc.ABC):
     """`steps` is the loop's length. The forward pass of an online schedule does not use it."""
 
     # The most checkpoints that the forward pass saves, if that is known.
     snapshots: int | None
     # Where they go, unless they stay in working memory. Such a schedule saves each once, in order.
-    offload: Offload | None = dataclasses.field(default=None, kw_only=True)
+    offload: Offload | None = field(default=None, kw_only=True)
 
     # How many more states the backward pass holds, and whether with their steps' matrix products.
     segment = 0
@@ -159,13 +76,13 @@ class Schedule(abc.ABC):
         """How often the backward pass runs the body, differentiated or not."""
 
     @abc.abstractmethod
-    def forward(self, executor: Executor, state: State, steps: Int) -> tuple[State, Checkpoints, Layout]:
+    def forward(self, executor: Executor, state: State, steps: Int) -> Forward:
         """Run the loop, and return its last state."""
 
     @abc.abstractmethod
     def backward(
-        self, executor: BackwardExecutor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
-    ) -> tuple[Adjoint, Checkpoints]:
+        self, executor: Executor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
+    ) -> LoopVars:
         """Differentiate every step, last to first. Returns the checkpoints that it has written to last."""
 
 

@@ -1,14 +1,15 @@
 """`explain`: what each loop in a function will cost, without running it."""
 
 import collections
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._base import context, source
-from loopgrad._base.functions import require_function
+from loopgrad._base.arguments import require_function
+from loopgrad._base.tensors import are_known
 from loopgrad._base.tf_private import tf_graphs, tf_xla
 from loopgrad._base.units import format_bytes
 from loopgrad._convert import plain_loops
@@ -16,15 +17,15 @@ from loopgrad._engines.loop import Summary
 from loopgrad._ir import sizes
 from loopgrad._planner import call_sites
 from loopgrad._planner.call_sites import LEFT
-from loopgrad._tools import tensorflow_loops, unrolled
+from loopgrad._tools import tensorflow_loops
 from loopgrad._tools.tables import Report, Table
 from loopgrad._tracing.calls import TRACED_CALL
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
 
 _LARGEST_SHOWN = 3
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Loop:
     """One loop. A figure that cannot be known while tracing is None.
 
@@ -51,7 +52,7 @@ class Loop:
     kept_bytes: int | None = 0
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False)
 class Explanation(Report):
     """The loops of a function, in the order of their calls, and notes on what else bears on its memory."""
 
@@ -62,23 +63,14 @@ class Explanation(Report):
         def count(value: int | None) -> str:
             return "unknown" if value is None else f"{value:,}"
 
-        rows = [
-            (
-                i,
-                loop.name,
-                loop.source,
-                count(loop.steps),
-                format_bytes(loop.predicted_bytes),
-                count(loop.body_runs),
-            )
-            + ("yes" if loop.compiled else "no",)
-            for i, loop in enumerate(self.loops, 1)
-        ]
+        rows = []
+        for i, loop in enumerate(self.loops, 1):
+            figures = count(loop.steps), format_bytes(loop.predicted_bytes), count(loop.body_runs)
+            rows.append((i, loop.name, loop.source, *figures, "yes" if loop.compiled else "no"))
         notes = [f"{i}: {note}" for i, loop in enumerate(self.loops, 1) for note in loop.notes]
         columns = ("", "loop", "source", "steps", "predicted memory", "backward body runs", "XLA")
-        return [
-            Table(columns, rows, "><<>>><", notes=[*(notes or ["The function has no loops."]), *self.notes])
-        ]
+        notes = notes or ["The function has no loops."]
+        return [Table(columns, rows, "><<>>><", notes=[*notes, *self.notes])]
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
@@ -99,7 +91,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
 
     with context.changed(for_gradient=True):
         graph = tf.function(call).get_concrete_function(*args).graph
-    return Explanation(list(_loops(graph)), (*_recomputed(graph), *unrolled.notes(graph)))
+    return Explanation(list(_loops(graph)), (*_recomputed(graph), *tensorflow_loops.unrolled(graph)))
 
 
 def _loops(graph: tf.Graph, compiled: bool = False) -> Iterator[Loop]:
@@ -115,9 +107,8 @@ def _loops(graph: tf.Graph, compiled: bool = False) -> Iterator[Loop]:
 
 def _recomputed(graph: tf.Graph) -> Iterator[str]:
     calls = (found.op for found in call_sites.find(graph.get_operations()))
-    lines = collections.Counter(
-        source.line_of(op) for op in calls if (call := TRACED_CALL.of(op)) and call.kind == "recompute"
-    )
+    recomputed = (op for op in calls if (call := TRACED_CALL.of(op)) and call.kind == "recompute")
+    lines = collections.Counter(map(source.line_of, recomputed))
     for line, count in lines.items():
         yield (
             f"recompute at {line} ({count} call{'s' * (count > 1)}) keeps only its inputs, and runs again "
@@ -129,27 +120,13 @@ def _describe(site: call_sites.CallSite, line: str, enclosed: bool) -> Loop:
     summary, kernels = site.loop.summary(site.history), [built.kernel for built in site.history]
     schedule = site.loop.choices.schedule
     reasons = dict.fromkeys(kernel.reason for kernel in kernels)
-    return Loop(
-        name=kernels[0].plan.name,
-        source=line,
-        steps=summary.steps,
-        predicted_bytes=site.working_bytes
-        if not (schedule and schedule.stored is None)
-        and site.unknown_shape is None
-        and site.kept_bytes is not None
-        else None,
-        body_runs=summary.backward_runs,
-        compiled=enclosed or all(Mode.XLA in kernel.mode for kernel in kernels),
-        notes=(
-            f"Plan: {summary.plan}.",
-            f"XLA: {'; '.join(reasons)}.",
-            *_sizes(site, summary),
-            *site.notes,
-            f"Choices: {site.loop.choices}.",
-        ),
-        offloaded_bytes=summary.offloaded_bytes,
-        kept_bytes=site.kept_bytes,
-    )
+    is_bounded = not (schedule and schedule.stored is None) and site.kept_bytes is not None
+    predicted = site.working_bytes if is_bounded and site.unknown_shape is None else None
+    compiled = enclosed or all(Mode.XLA in kernel.mode for kernel in kernels)
+    notes = f"Plan: {summary.plan}.", f"XLA: {'; '.join(reasons)}.", *_sizes(site, summary), *site.notes
+    figures = summary.steps, predicted, summary.backward_runs
+    loop = Loop(kernels[0].plan.name, line, *figures, compiled, (*notes, f"Choices: {site.loop.choices}."))
+    return replace(loop, offloaded_bytes=summary.offloaded_bytes, kept_bytes=site.kept_bytes)
 
 
 def _sizes(site: call_sites.CallSite, summary: Summary) -> Iterator[str]:
@@ -179,21 +156,13 @@ def _describe_plain(found: call_sites.Found, stored: list[tf.Tensor], enclosed: 
     op = found.op
     name = "gradient of a loop" if tf_graphs.is_gradient_loop(op) else plain_loops.maker(op)
     steps = plain_loops.steps(op.inputs, *tf_graphs.subgraphs(op))
-    known = all(tensor.shape.is_fully_defined() for tensor in stored)
-    each = sum(map(sizes.size, stored))
+    known = are_known(stored)
+    each = sizes.total(stored)
     total = each * steps if known and steps is not None else None
-    notes = [
-        f"Its gradient stores {'' if known else 'at least '}{format_bytes(each)} a step, "
-        f"{format_bytes(total)} in all.",
-        *(
-            f"{format_bytes(sizes.size(tensor))} a step: {tensor.dtype.name} {tensor.shape} from "
-            + (
-                "a loop variable"
-                if tensor.op.type == "Placeholder"
-                else f"{tensor.op.type} at {source.line_of(tensor.op)}"
-            )
-            for tensor in stored[:_LARGEST_SHOWN]
-        ),
-        _advice(found, name),
-    ]
+    a_step = f"{'' if known else 'at least '}{format_bytes(each)} a step"
+    notes = [f"Its gradient stores {a_step}, {format_bytes(total)} in all."]
+    for t in stored[:_LARGEST_SHOWN]:
+        maker = "a loop variable" if t.op.type == "Placeholder" else f"{t.op.type} at {source.line_of(t.op)}"
+        notes.append(f"{format_bytes(sizes.size(t))} a step: {t.dtype.name} {t.shape} from {maker}")
+    notes.append(_advice(found, name))
     return Loop(name, source.line_of(op), steps, total, 0, enclosed or tf_xla.is_compiled(op), tuple(notes))

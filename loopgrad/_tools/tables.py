@@ -1,9 +1,9 @@
 """Tables that print in a terminal and in a notebook, and the figures that go in them."""
 
 import abc
-import dataclasses
 import html
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 
 def format_seconds(seconds: float) -> str:
@@ -13,7 +13,7 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Table:
     """Rows of cells, each shown with `str`.
 
@@ -37,19 +37,15 @@ class Table:
         if self.columns:
             grid.insert(1, ["-" * width for width in widths])
         sides = self.align.ljust(len(widths), "<")
-        lines = [
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths)).rstrip()
-            for row in grid
-        ]
+        cells = ([f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths)] for row in grid)
+        lines = ["  ".join(row).rstrip() for row in cells]
         return "\n".join(([self.title] if self.title else []) + lines + list(self.notes))
 
     def html(self) -> str:
         def row(tag: str, cells: Sequence[object]) -> str:
             sides = ["right" if side == ">" else "left" for side in self.align.ljust(len(cells), "<")]
-            parts = (
-                f'<{tag} style="text-align: {side}">{html.escape(str(cell))}</{tag}>'
-                for cell, side in zip(cells, sides)
-            )
+            texts = (html.escape(str(cell)) for cell in cells)
+            parts = (f'<{tag} style="text-align: {side}">{text}</{tag}>' for text, side in zip(texts, sides))
             return f"<tr>{''.join(parts)}</tr>"
 
         title = f"<p><b>{html.escape(self.title)}</b></p>" if self.title else ""

@@ -1,8 +1,12 @@
-"""What the gradient of one of TensorFlow's own loops stores."""
+"""What `explain` says of loops that are not loopgrad's: what they store, or that they were unrolled."""
+
+import collections
+from collections.abc import Iterator
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import is_differentiable
+from loopgrad._base import source
+from loopgrad._base.tensors import is_differentiable, without
 from loopgrad._base.tf_private import tf_gradients, tf_graphs
 from loopgrad._ir import ops, sizes
 from loopgrad._tracing import reader
@@ -19,22 +23,16 @@ INSTEAD = {
 
 def _read_by_gradient(body: tf.Graph) -> list[tf.Tensor]:
     # Once the loop has been differentiated, it also carries the lists that its gradient reads.
-    carries = [
-        i
-        for i, output in enumerate(body.outputs)
-        if is_differentiable(output.dtype) and unaliased(output).op.type != "TensorListPushBack"
-    ]
+    outputs = ((i, output) for i, output in enumerate(body.outputs) if is_differentiable(output.dtype))
+    carries = [i for i, output in outputs if unaliased(output).op.type != "TensorListPushBack"]
     try:
         scratch, gradients = tf_gradients.gradient_of_body(body, carries)
     except LookupError:  # The loop has no gradient.
         return []
     needed = reader.ancestors([gradient.op for gradient in gradients], set())
     read = {tensor.name for op in needed if not ops.has(op, ops.MEASURES) for tensor in op.inputs}
-    return [
-        old
-        for old, new in scratch.captures
-        if new.name in read and tf.is_symbolic_tensor(old) and old.graph is body
-    ]
+    captured = (old for old, new in scratch.captures if new.name in read and tf.is_symbolic_tensor(old))
+    return [tensor for tensor in captured if tensor.graph is body]
 
 
 def stored(op: tf.Operation) -> list[tf.Tensor]:
@@ -47,13 +45,8 @@ def stored(op: tf.Operation) -> list[tf.Tensor]:
     sources = {source.name: source for source in map(unaliased, kept)}
     # A loop variable is the tensor that the step before returned, and need not count twice.
     twice = {new.name for new, out in zip(body.inputs, body.outputs) if unaliased(out).name in sources}
-    found = [
-        tensor
-        for name, tensor in sources.items()
-        if name not in twice
-        and tensor.op.type not in ("Const", "ReadVariableOp")
-        and tensor.dtype not in (tf.variant, tf.resource)
-    ]
+    made = (t for t in without(sources, twice).values() if t.op.type not in ("Const", "ReadVariableOp"))
+    found = [tensor for tensor in made if tensor.dtype not in (tf.variant, tf.resource)]
     return sorted(found, key=sizes.size, reverse=True)
 
 
@@ -62,3 +55,30 @@ def unaliased(tensor: tf.Tensor) -> tf.Tensor:
     while ops.has(tensor.op, ops.ALIASES):
         tensor = tensor.op.inputs[0]
     return tensor
+
+
+_MANY_OPS = 1000
+# Finding an op's line is slow, so only a sample is looked at. A prime stride meets all the ops of a body.
+_STRIDE = 13
+# Outside a loop, a call stack makes only a few ops.
+_REPEATS = 50
+
+
+def unrolled(graph: tf.Graph) -> Iterator[str]:
+    """Describe the Python loops that tracing has unrolled, found by the lines that made very many ops."""
+    operations = graph.get_operations()
+    if len(operations) >= _MANY_OPS:
+        places = collections.Counter(
+            (source.line_of(op), tuple((frame.filename, frame.lineno) for frame in op.traceback or ()))
+            for op in operations[::_STRIDE]
+        )
+        (line, _), count = places.most_common(1)[0]
+        if count * _STRIDE >= _REPEATS:
+            yield (
+                f"A Python loop around {line} seems to have been unrolled: its function has "
+                f"{len(operations):,} ops. Such a loop cannot be converted. Write `for i in tf.range(n)`, "
+                "with a tf.TensorArray in place of a list, or use loopgrad.scan."
+            )
+    for op in filter(reader.is_transparent, operations):
+        for inner in tf_graphs.subgraphs(op):
+            yield from unrolled(inner)

@@ -6,9 +6,9 @@ infinite slope is NaN. So whatever is computed from such zeros passes a gate, wh
 it meets anything that is present.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -23,7 +23,7 @@ from loopgrad._tracing import reader
 Flag = Callable[[], tf.Tensor] | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Presence:
     """The slots that have a derivative in each step of a pass. From `repeats_from` on, the steps repeat."""
 
@@ -101,9 +101,8 @@ def gated(
         value = _ALWAYS if tensor is None else values.get(tensor.name, _ALWAYS)
         if value.is_zero or not is_inexact(tensor.dtype):
             return tensor
-        return _gate(
-            functools.reduce(tf.logical_or, [flag() for flag in order if flag in value.flags]), tensor
-        )
+        flags = [flag() for flag in order if flag in value.flags]
+        return _gate(functools.reduce(tf.logical_or, flags), tensor)
 
     # A set has no fixed order, and equal bodies must give equal programs.
     order = [flag for flag in dict.fromkeys(flags.values()) if flag]

@@ -50,9 +50,8 @@ class Attachments:
         """Step back from each sought op that a result ends with. `restored` applies it outside the trace."""
         found = dict(results)
         for slot, tensor in results.items():
-            is_last = (
-                tf.is_symbolic_tensor(tensor) and tensor.op.type in sought_ops and not tensor.consumers()
-            )
+            is_sought = tf.is_symbolic_tensor(tensor) and tensor.op.type in sought_ops
+            is_last = is_sought and not tensor.consumers()
             is_own = is_last and tensor.graph is tf.compat.v1.get_default_graph()
             if is_own and reader.gradient_of(tensor.op) is Gradient.BUILT_IN:
                 found[slot], self._last_ops[slot] = tensor.op.inputs[0], tensor.op.type

@@ -1,6 +1,7 @@
 """Calls the user's body under `tf.function`, and makes a step of its graph."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,12 +11,13 @@ import tensorflow as tf
 from loopgrad._base import context
 from loopgrad._base.errors import LoopgradValueError, UnsupportedError
 from loopgrad._base.tensors import Values
-from loopgrad._base.tf_private import tf_graphs, tf_tapes, tf_xla
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_tapes, tf_xla
 from loopgrad._ir.keeping import Keeping
-from loopgrad._ir.slots import INDEX
-from loopgrad._tracing import eager_arrays, escapes, list_reads, reader, sharing
+from loopgrad._ir.step import INDEX
+from loopgrad._tracing import arrays, escapes, reader, sharing
 from loopgrad._tracing.captures import Captures
-from loopgrad._tracing.trace import Trace, TracedStep, View, warn_of_not_keeping
+from loopgrad._tracing.reader import View
+from loopgrad._tracing.trace import Trace, TracedStep, warn_of_not_keeping
 
 # TensorFlow's errors about tracing, which would puzzle someone who never asked for any.
 _CAUSES = (
@@ -42,9 +44,7 @@ _CAUSES = (
 
 
 def _concrete(function: Callable[..., Any], specs: list[tf.TensorSpec], xla: bool) -> Any:
-    def traced() -> Any:
-        return tf.function(function, autograph=False, jit_compile=xla or None).get_concrete_function(*specs)
-
+    traced = functools.partial(tf_functions.traced, function, *specs, xla=xla)
     # An accumulator around the loop follows the body's ops too, although nothing uses those tangents. It
     # fails on conditionals and TensorArrays, and spoils nested functions and loops. Finding it is slow.
     try:
@@ -108,11 +108,11 @@ def trace_step(
         try:
             concrete = trace()
         except NotImplementedError:
-            with eager_arrays.readable(body):
+            with arrays.readable(body):
                 concrete = trace()
         reached = list(escapes.reachable(body))
         if tapes := [value for value, _, _ in reached if tf_tapes.is_recording_tape(value)]:
-            with _unstoppable(tapes), eager_arrays.readable(body):
+            with _unstoppable(tapes), arrays.readable(body):
                 concrete = trace()
             reached = list(escapes.reachable(body))
     except (ValueError, TypeError, NotImplementedError) as error:
@@ -125,7 +125,7 @@ def trace_step(
     graph = concrete.graph
     concrete.set_external_captures([])
     outputs = dict(zip(slots, graph.outputs))
-    for escape in escapes.among(reached, graph):
+    for escape in escapes.found_in(reached, graph):
         if (taken := as_outputs(escape)) is None:
             escapes.refuse(escape)
         outputs |= taken or {}
@@ -144,7 +144,7 @@ def step_of(
     tf_graphs.refuse_export(graph.saving_errors)
     if INDEX in inputs:  # It is a loop.
         is_nested = context.now().in_body or tf_graphs.in_control_flow()
-        list_reads.gather_instead(graph, is_nested)
+        arrays.gather_instead(graph, is_nested)
     stateful = [op for op in graph.get_operations() if reader.may_have_effects(op)]
     xla = xla or tf_xla.in_xla_context()
     view = View(inputs, outputs, stateful, set(stateful), keeping & Keeping.IN_STACKS if xla else keeping)

@@ -1,17 +1,16 @@
 """A call of a user's function, split into the tensors that are traced and the Python values that are not."""
 
 import copy
-import dataclasses
-import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from loopgrad._base.arguments import positional_names, signature_of
 from loopgrad._base.cache import Cache, by_value_or_identity
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
-from loopgrad._base.functions import signature_of
 from loopgrad._base.notes import Note
 from loopgrad._base.tensors import Values, leaves_with_names, spec_of
 from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_values, tf_xla
@@ -33,7 +32,7 @@ class TracedCall(NamedTuple):
 TRACED_CALL = Note[TracedCall]()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Leaf:
     """A slot for a tensor, None for a Python value, or one of either for each part of a composite tensor."""
 
@@ -52,9 +51,7 @@ class Packed:
 
         nest = tf.nest.map_structure(prepared, nest)
         leaves = tf.nest.flatten(nest, expand_composites=True)
-        self._slots = [
-            f"{prefix}{i}" if isinstance(leaf, tf.Tensor) else None for i, leaf in enumerate(leaves)
-        ]
+        self._slots = [f"{prefix}{i}" if isinstance(x, tf.Tensor) else None for i, x in enumerate(leaves)]
         self.tensors = {slot: leaf for slot, leaf in zip(self._slots, leaves) if slot}
         self.others = [None if slot else leaf for slot, leaf in zip(self._slots, leaves)]
         self.structure = tf.nest.map_structure(_outline, nest)
@@ -111,12 +108,10 @@ class Call:
             # As TensorFlow's own ops have it, and no argument of the computation.
             del bound.arguments["name"]
         args, self.keywords = list(bound.args), list(bound.kwargs)
-        self.names = _positional_names(signature, len(args)) + self.keywords
+        self.names = positional_names(signature, len(args)) + self.keywords
         # The arguments up to the last that the caller gave.
-        self.given = max(
-            (i + 1 for i, name in enumerate(self.names) if name in given or name not in signature.parameters),
-            default=0,
-        )
+        defaulted = signature.parameters.keys() - given
+        self.given = max((i + 1 for i, name in enumerate(self.names) if name not in defaulted), default=0)
         values = [*args, *bound.kwargs.values()]
         declared: dict[int, tf.TensorSpec] = {}
         # A method's `self` is not part of its signature.
@@ -188,21 +183,10 @@ class Call:
         return traced, results[0]
 
 
-def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
-    names: list[str] = []
-    for parameter in signature.parameters.values():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            names += [f"{parameter.name}[{i}]" for i in range(count - len(names))]
-        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-            names.append(parameter.name)
-    return names
-
-
 def checked_signature(input_signature: Any) -> Any:
     is_sequence = isinstance(input_signature, list | tuple)
-    if input_signature is not None and not (
-        is_sequence and all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(input_signature))
-    ):
+    are_specs = all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(input_signature))
+    if input_signature is not None and not (is_sequence and are_specs):
         raise LoopgradTypeError(
             f"input_signature is {input_signature!r}. Give a list with a tf.TensorSpec, or a nest of them, "
             "for each argument."
@@ -244,9 +228,8 @@ class Tracer:
         replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
         others = [*call.arguments.others, replica]
         contents = [tf_values.handle_data(tensor) for tensor in call.arguments.tensors.values()]
-        outline = repr(
-            (call.specs, contents, call.keywords, call.arguments.structure, tf_xla.in_xla_context())
-        )
+        xla = tf_xla.in_xla_context()
+        outline = repr((call.specs, contents, call.keywords, call.arguments.structure, xla))
         traced, result, _ = self._traces.get(
             (outline, *map(by_value_or_identity, others)),
             # While `others` live, no other object has their identity.

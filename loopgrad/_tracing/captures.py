@@ -9,7 +9,7 @@ import tensorflow as tf
 from loopgrad._base.tensors import Values, after, is_inexact
 from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_values
 from loopgrad._ir import ops
-from loopgrad._ir.slots import later_slot
+from loopgrad._ir.step import later_slot
 
 # The dtypes and ranks in which single entries of a variable can be written.
 _SCATTERED, _SCATTERED_RANKS = ops.INEXACT | ops.INDEX | ops.BOOL, range(1, 8)
@@ -61,11 +61,8 @@ class Captures:
 
     def waiting(self) -> contextlib.AbstractContextManager[Any]:
         """The scope for whatever does the body's work."""
-        return (
-            tf.control_dependencies(list(self.controls.values()))
-            if self.controls
-            else contextlib.nullcontext()
-        )
+        controls = list(self.controls.values())
+        return tf.control_dependencies(controls) if controls else contextlib.nullcontext()
 
     def read(self, slot: str) -> tf.Tensor:
         """The slot's value now. A variable is read once a call, so both passes see the same value."""
@@ -98,13 +95,9 @@ class Captures:
                 return _add_difference(self.externals[slot], increased[slot], value)
             if slot in edited and value.shape.rank in _SCATTERED_RANKS and value.dtype in _SCATTERED:
                 if is_nested:
+                    whole = {"begin": [0], "end": [0], "strides": [1], "ellipsis_mask": 1}
                     return tf.raw_ops.ResourceStridedSliceAssign(
-                        ref=self.externals[slot],
-                        begin=[0],
-                        end=[0],
-                        strides=[1],
-                        value=value,
-                        ellipsis_mask=1,
+                        ref=self.externals[slot], value=value, **whole
                     )
                 return _write_changes(self.externals[slot], edited[slot], value)
             return tf.raw_ops.AssignVariableOp(resource=self.externals[slot], value=value)
@@ -121,9 +114,8 @@ def _write_changes(handle: tf.Tensor, old: tf.Tensor, new: tf.Tensor) -> tf.Oper
         else:
             changed = tf.not_equal(old, new)
         places = tf.where(changed)
-        return tf.raw_ops.ResourceScatterNdUpdate(
-            ref=handle, indices=places, updates=tf.gather_nd(new, places)
-        )
+        updates = tf.gather_nd(new, places)
+        return tf.raw_ops.ResourceScatterNdUpdate(ref=handle, indices=places, updates=updates)
 
 
 def _add_difference(handle: tf.Tensor, old: tf.Tensor, new: tf.Tensor) -> tf.Operation | None:

@@ -1,7 +1,7 @@
 """The carry of a loop: its leaves as flat tensors, and shape invariants found by tracing to a fixed point."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -12,13 +12,13 @@ from loopgrad._base.tf_private import tf_values
 from loopgrad._tracing.arrays import ArrayLeaf
 
 
-@dataclasses.dataclass
+@dataclass
 class TensorLeaf:
     name: str
     spec: tf.TensorSpec
     # Whether the user gave the shape, and whether to hold it wherever the body merely loses track of it.
     explicit: bool = False
-    pinned: bool = False
+    is_fixed: bool = False
     # What is known of a variant's content. As for tf.while_loop, the body must not change that.
     handle_data: Any = None
 
@@ -47,7 +47,7 @@ class TensorLeaf:
         old, new = self.spec.shape, tensor.shape
         if new.is_subtype_of(old):
             return [tensor]
-        if new.is_compatible_with(old) and (new.rank is None or self.explicit or self.pinned):
+        if new.is_compatible_with(old) and (new.rank is None or self.explicit or self.is_fixed):
             return [tf.ensure_shape(tensor, old)]
         if self.explicit:
             raise LoopgradValueError(
@@ -58,7 +58,7 @@ class TensorLeaf:
         return [tensor]
 
 
-@dataclasses.dataclass
+@dataclass
 class CompositeLeaf:
     """A ragged or sparse tensor, or an extension type."""
 
@@ -87,9 +87,8 @@ class CompositeLeaf:
 
 
 def _is_composite(value: Any) -> bool:
-    return isinstance(value, tf_values.CompositeTensor) and not isinstance(
-        value, tf.Variable | tf_values.WeakTensor
-    )
+    is_dense = isinstance(value, tf.Variable | tf_values.WeakTensor)
+    return isinstance(value, tf_values.CompositeTensor) and not is_dense
 
 
 class Carry:
@@ -143,15 +142,11 @@ class Carry:
 
     def accept(self, result: Any) -> Values:
         """The carry that the body returned, as flat tensors."""
-        old = [
-            name for (name, _), leaf in zip(leaves_with_names(self.structure, self.root), self.leaves) if leaf
-        ]
+        old = [leaf.name for leaf in self.leaves if leaf]
         new = {name: value for name, value in leaves_with_names(result, self.root) if value is not None}
         if _places(self.structure, self.leaves) != _places(result, tf.nest.flatten(result)):
             specs = tf.nest.pack_sequence_as(self.structure, [leaf and leaf.spec for leaf in self.leaves])
-            found = tf.nest.map_structure(
-                lambda value: spec_of(value) if tf.is_tensor(value) else value, result
-            )
+            found = tf.nest.map_structure(lambda x: spec_of(x) if tf.is_tensor(x) else x, result)
             differing = ", ".join(sorted(set(old).symmetric_difference(new))) or self.root
             raise LoopgradTypeError(
                 f"The carry's structure changes at {differing}: it enters the body as {specs} and leaves "
@@ -162,20 +157,15 @@ class Carry:
 
     def changed_shapes(self) -> dict[str, tuple[tf.TensorShape, tf.TensorShape]]:
         """The initial shape and the invariant of each tensor whose shape may change."""
-        tensors = (
-            (leaf, value) for leaf, value in zip(self.leaves, self.values) if isinstance(leaf, TensorLeaf)
-        )
-        return {
-            leaf.name: (value.shape, leaf.spec.shape)
-            for leaf, value in tensors
-            if not leaf.spec.shape.is_subtype_of(value.shape)
-        }
+        tensors = ((x, t.shape) for x, t in zip(self.leaves, self.values) if isinstance(x, TensorLeaf))
+        changed = ((leaf, first) for leaf, first in tensors if not leaf.spec.shape.is_subtype_of(first))
+        return {leaf.name: (first, leaf.spec.shape) for leaf, first in changed}
 
-    def pin(self) -> None:
+    def fix_shapes(self) -> None:
         """Start again, and take an unknown length to mean that the body lost a shape, not changed it."""
         for leaf, value in zip(self.leaves, self.values):
             if isinstance(leaf, TensorLeaf) and not leaf.explicit:
-                leaf.spec, leaf.pinned = spec_of(value), True
+                leaf.spec, leaf.is_fixed = spec_of(value), True
 
 
 def _places(nest: Any, leaves: Sequence[Any]) -> Any:

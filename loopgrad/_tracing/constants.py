@@ -37,11 +37,8 @@ def changing(program: Program) -> Values:
     outline = program.summary(program.content(frozenset(node.name for node in nodes)))
     seen = _seen.get(outline, lambda: hashes)
     seen[:] = [new if new == old else None for new, old in zip(hashes, seen)]
-    return {
-        node.outputs[0]: tf.constant(tf.make_ndarray(node.attrs["value"].tensor), node.specs[0].dtype)
-        for node, constant, own in zip(nodes, seen, hashes)
-        if constant != own
-    }
+    changed = (node for node, constant, own in zip(nodes, seen, hashes) if constant != own)
+    return {n.outputs[0]: tf.constant(program.constant(n.outputs[0]), n.specs[0].dtype) for n in changed}
 
 
 def data(inputs: Iterable[tf.Tensor]) -> list[tf.Tensor]:

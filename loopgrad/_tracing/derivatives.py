@@ -1,40 +1,40 @@
 """Vector-Jacobian and Jacobian-vector products of a step, as steps."""
 
-import dataclasses
 import os
 import traceback
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import context, source
+from loopgrad._base import context, source, tensor_lists
 from loopgrad._base.errors import LoopgradError, UnsupportedError
-from loopgrad._base.tensors import Values, dimension, is_differentiable, shape_of
+from loopgrad._base.tensors import Values, among, dimension, is_differentiable, shape_of
 from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_settings, tf_xla
 from loopgrad._ir.program import Gradient
-from loopgrad._ir.slots import INDEX, ORIGIN, rows_slot
-from loopgrad._ir.step import Step, cotangent_slot, count_slots, gradient_slot, tangent_slot
+from loopgrad._ir.step import INDEX, ORIGIN, Step, rows_slot
 from loopgrad._tracing import absence, connections, patches, reader
 from loopgrad._tracing.absence import Presence
-from loopgrad._tracing.trace import TracedStep, View
+from loopgrad._tracing.reader import View
+from loopgrad._tracing.trace import TracedStep
 
 
 class NoGradientError(LoopgradError, LookupError, NotImplementedError):
     """An op on the differentiated path has no gradient."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Given:
     """An output whose cotangent is an input. A subclass may compute it from other inputs."""
 
     slot: str
 
     def cotangent(self, step: Step, view: View) -> tf.Tensor:
-        return view.add_input(cotangent_slot(step, self.slot), view.outputs[self.slot])
+        return view.add_input(step.cotangent_slot(self.slot), view.outputs[self.slot])
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Part:
     """An output of a vector-Jacobian product: the gradient of input `source`, or a patch of it."""
 
@@ -74,9 +74,7 @@ def pull_back(
       presence: In which steps each seed has a cotangent, counted from the index ORIGIN. By default, in all.
     """
     step = traced.step
-    slots = tuple(
-        sorted(s for s, spec in step.specs.items() if s in wanted and is_differentiable(spec.dtype))
-    )
+    slots = tuple(sorted(s for s, spec in among(step.specs, wanted).items() if is_differentiable(spec.dtype)))
 
     def build(view: View) -> tuple[Part, ...]:
         outputs = [view.outputs[seed.slot] for seed in seeds]
@@ -87,7 +85,7 @@ def pull_back(
         # Cotangents stop at the reads. Whatever reaches an input by another way is a part of its own.
         stops = view.cuts + [read.result for slot in slots for read in reads[slot]]
         sources = [t for slot in slots for t in (view.inputs[slot], *(read.result for read in reads[slot]))]
-        flags = _flags(presence, [seed.slot for seed in seeds], view, cotangent_slot(step, ORIGIN))
+        flags = _flags(presence, [seed.slot for seed in seeds], view, step.cotangent_slot(ORIGIN))
         found = iter(_gradients(outputs, sources, cotangents, stops, flags))
         if not with_forward:
             view.outputs, view.effective = {s: t for s, t in view.outputs.items() if s in kept}, set()
@@ -98,7 +96,7 @@ def pull_back(
             patch_parts = list(_patch_outputs(step, view, slot, read))
             parts += patch_parts
             if whole is not None or slot in zeros:
-                parts.append(Part(gradient_slot(step, slot), slot))
+                parts.append(Part(step.gradient_slot(slot), slot))
                 view.outputs[parts[-1].slot] = _or_zeros(_dense(whole), view.inputs[slot])
             if slot in sparse and not isinstance(whole, tf.Tensor) and all(a.is_sparse for a, _ in read):
                 parts += _row_counts(step, view, slot, whole, patch_parts)
@@ -128,16 +126,14 @@ def push_forward(
     def build(view: View) -> frozenset[str]:
         outputs = {s: t for s, t in view.outputs.items() if s in of}
         cotangents = [tf.identity(tf.zeros_like(output)) for output in outputs.values()]
-        tangents = [view.add_input(tangent_slot(step, slot), view.inputs[slot]) for slot in slots]
-        pulled = _gradients(
-            list(outputs.values()), [view.inputs[slot] for slot in slots], cotangents, view.cuts
-        )
-        flags = _flags(presence, slots, view, tangent_slot(step, ORIGIN))
+        tangents = [view.add_input(step.tangent_slot(slot), view.inputs[slot]) for slot in slots]
+        pulled = _gradients([*outputs.values()], [view.inputs[s] for s in slots], cotangents, view.cuts)
+        flags = _flags(presence, slots, view, step.tangent_slot(ORIGIN))
         taken = [(_dense(g), t, flag) for g, t, flag in zip(pulled, tangents, flags) if g is not None]
         targets, weights, flags = ([each[i] for each in taken] for i in range(3))
         pushed = map(_dense, _gradients(targets, cotangents, weights, flags=flags))
         moved = {s: _or_zeros(t, outputs[s]) for s, t in zip(outputs, pushed) if t is not None or s in zeros}
-        view.outputs |= {tangent_slot(step, slot): tangent for slot, tangent in moved.items()}
+        view.outputs |= {step.tangent_slot(slot): tangent for slot, tangent in moved.items()}
         view.effective = set()
         return frozenset(moved)
 
@@ -159,15 +155,14 @@ def _row_counts(
     shape, source = step.specs[slot].shape, rows_slot(slot)
     if not shape.rank or (whole is None and not patch_parts):
         return
-    counts, (name, patch) = view.add_input(source, tf.TensorSpec(shape[:1])), count_slots(step, slot)
+    counts, (name, patch) = view.add_input(source, tf.TensorSpec(shape[:1])), step.count_slots(slot)
     for part in patch_parts:
         view.outputs[patch] = tf.ones([dimension(view.outputs[part.coordinates], 0)])
-        yield dataclasses.replace(part, slot=patch, source=source)
+        yield replace(part, slot=patch, source=source)
     if whole is not None:
         ones = tf.ones_like(whole.indices, counts.dtype)
-        view.outputs[name] = _or_zeros(
-            _dense(tf.IndexedSlices(ones, whole.indices, tf.shape(counts))), counts
-        )
+        rows = tf.IndexedSlices(ones, whole.indices, tf.shape(counts))
+        view.outputs[name] = _or_zeros(_dense(rows), counts)
         yield Part(name, source)
 
 
@@ -196,7 +191,7 @@ def _patch_outputs(
         coordinates, updates = zip(*(access.patch(shape, gradient) for access, gradient in group))  # type: ignore[arg-type]
         index = view.inputs.get(INDEX)
         disjoint = len(group) == 1 and any(picker is index for picker in group[0][0].pickers)
-        name = f"{gradient_slot(step, slot)}{list(axes)}"
+        name = f"{step.gradient_slot(slot)}{list(axes)}"
         part = Part(name, slot, f"{name} coordinates", axes, disjoint)
         view.outputs |= {part.slot: tf.concat(updates, 0), part.coordinates: tf.concat(coordinates, 0)}
         yield part
@@ -216,16 +211,13 @@ def _gradients(
     path = _with_nested([op for op in before if any(tensor.name in varying for tensor in op.inputs)])
     for op in path:
         if op.type in _OWN_GRADIENTS and tf_gradients.gradient_rule(op) is None:
-            tf_gradients.set_gradient_rule(
-                op, reader.GradientRule(_OWN_GRADIENTS[op.type], Gradient.BUILT_IN)
-            )
+            rule = reader.GradientRule(_OWN_GRADIENTS[op.type], Gradient.BUILT_IN)
+            tf_gradients.set_gradient_rule(op, rule)
     graph, has_custom = outputs[0].graph, any(reader.gradient_of(op).is_custom for op in path)
     known = len(graph.get_operations())
     try:
         with context.changed(varying=(graph, varying)), tf_settings.promotion(has_custom):
-            gradients = tf.gradients(
-                list(outputs), list(sources), list(cotangents), stop_gradients=list(stops)
-            )
+            gradients = tf.gradients([*outputs], [*sources], [*cotangents], stop_gradients=[*stops])
     except LookupError as error:
         raise _named(error, path) from None
     except AssertionError as error:
@@ -273,9 +265,7 @@ def _list_gather_gradient(op: tf.Operation, cotangent: tf.Tensor) -> list[tf.Ten
     """Add up the cotangents of an index that is repeated. TensorFlow's own gradient keeps only the last."""
     items, indices, _ = op.inputs
     rows = tf.convert_to_tensor(cotangent)
-    length = tf.raw_ops.TensorListLength(input_handle=items)
-    shape = tf.raw_ops.TensorListElementShape(input_handle=items, shape_type=tf.int32)
-    empty = tf.raw_ops.TensorListReserve(element_shape=shape, num_elements=length, element_dtype=rows.dtype)
+    empty = tensor_lists.reserve_like(items, tensor_lists.length(items), rows.dtype)
     distinct, places = tf.unique(indices)
     totals = tf.math.unsorted_segment_sum(rows, places, tf.size(distinct))
     found = tf.raw_ops.TensorListScatterIntoExistingList(input_handle=empty, tensor=totals, indices=distinct)

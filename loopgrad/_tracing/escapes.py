@@ -59,12 +59,8 @@ def _references(holder: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(holder, functools.partial):
         yield from (("", part) for part in (holder.func, holder.args, holder.keywords))
     elif isinstance(holder, dict):
-        yield from (
-            ("", value)
-            for value in itertools.islice(
-                reversed(list(holder.values()) if type(holder) is not dict else holder.values()), _MOST_ITEMS
-            )
-        )
+        values = holder.values() if type(holder) is dict else list(holder.values())
+        yield from (("", value) for value in itertools.islice(reversed(values), _MOST_ITEMS))
     elif isinstance(holder, list | tuple | collections.deque):
         yield from (("", value) for value in itertools.islice(reversed(holder), _MOST_ITEMS))
     elif not type(holder).__module__.startswith(tuple(opaque_modules)):
@@ -77,7 +73,7 @@ def refuse(escape: Escape) -> None:
         raise escape.refusal()
 
 
-def among(reached: Iterable[tuple[Any, Any, str]], graph: tf.Graph) -> Iterator[Escape]:
+def found_in(reached: Iterable[tuple[Any, Any, str]], graph: tf.Graph) -> Iterator[Escape]:
     """Yield the tensors of the body's `graph` among the objects that the body can reach."""
     for value, holder, name in reached:
         if tf.is_symbolic_tensor(value) and _is_within(value.graph, graph):

@@ -1,7 +1,7 @@
 """The `over` argument: a count, or a nest of tensors sliced together."""
 
-import dataclasses
 import numbers
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,16 @@ import tensorflow as tf
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
 from loopgrad._base.tensors import Count, Values, after, as_tensor, check, leaves_with_names
 from loopgrad._base.tf_private import tf_values, tf_xla
-from loopgrad._ir.slots import INDEX, LENGTH, SIZE
+from loopgrad._ir.step import INDEX, LENGTH, SIZE
 from loopgrad._schedules.schedule import MOST_STEPS
 
 
-@dataclasses.dataclass
+@dataclass
 class Over:
     length: Count
     # The nest, and its leaves by slot. A count has neither.
     structure: Any = None
-    tensors: Values = dataclasses.field(default_factory=dict)
+    tensors: Values = field(default_factory=dict)
 
     @property
     def static_length(self) -> int | None:
@@ -31,10 +31,8 @@ class Over:
 
     def specs(self, leading: list[int | None]) -> dict[str, tf.TensorSpec]:
         """A step's inputs, given the shape that replaces axis 0: `[]`, or that of a chunk."""
-        specs = {
-            slot: tf.TensorSpec(tf.TensorShape(leading).concatenate(tensor.shape[1:]), tensor.dtype)
-            for slot, tensor in self.tensors.items()
-        }
+        outer = tf.TensorShape(leading)
+        specs = {s: tf.TensorSpec(outer.concatenate(t.shape[1:]), t.dtype) for s, t in self.tensors.items()}
         scalar = tf.TensorSpec([], tf.int32)
         return specs | {INDEX: scalar} | ({SIZE: scalar} if leading == [None] else {})
 
@@ -66,20 +64,16 @@ def parse_over(over: Any) -> Over:
 def parse_count(name: str, count: Any) -> Count:
     """A number of steps, as a Python integer wherever its value is settled."""
     is_tensor = tf.is_tensor(count)
-    if (
-        not (count.dtype.is_integer if is_tensor else isinstance(count, numbers.Integral))
-        or count is True
-        or count is False
-    ):
+    is_integer = count.dtype.is_integer if is_tensor else isinstance(count, numbers.Integral)
+    if isinstance(count, bool) or not is_integer:
         raise LoopgradTypeError(
             f"{name} is {count!r}, but a count must be an integer. Convert it with int or tf.cast."
         )
     known = tf_values.static_value(count) if is_tensor else count
     if known is None:
         wide = tf.cast(count, tf.int64)
-        valid = check(
-            (wide >= 0) & (wide <= MOST_STEPS), f"{name} must be a count from 0 to {MOST_STEPS}:", count
-        )
+        message = f"{name} must be a count from 0 to {MOST_STEPS}:"
+        valid = check((wide >= 0) & (wide <= MOST_STEPS), message, count)
         return after([valid], tf.maximum(tf.cast(count, tf.int32), 0))
     if known < 0:
         raise LoopgradValueError(f"{name} is {known}, but a count cannot be negative. Use 0 for no steps.")

@@ -1,7 +1,7 @@
 """Gradients of slices and gathers as (indices, updates), so that a step costs only what it touches."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ from loopgrad._tracing import reader
 _HANDS_ON = ("Identity", "PlaceholderWithDefault", "ReadVariableOp", "TensorListFromTensor")
 
 
-@dataclasses.dataclass
+@dataclass
 class Access:
     """One op's read of part of a tensor."""
 
@@ -44,9 +44,8 @@ class Access:
             sizes = dict(zip(self.axes, (dimension(found, 0) for found in entries)))
             gradient = tf.reshape(gradient, [sizes.get(i, size) for i, size in enumerate(whole_shape)])
             gradient = tf.transpose(gradient, [*self.axes, *others])
-        return coordinates, tf.reshape(
-            gradient, [dimension(coordinates, 0), *(whole_shape[i] for i in others)]
-        )
+        shape = [dimension(coordinates, 0), *(whole_shape[i] for i in others)]
+        return coordinates, tf.reshape(gradient, shape)
 
 
 def accesses(whole: tf.Tensor, path: set[tf.Operation], outputs: Sequence[tf.Tensor]) -> list[Access]:
@@ -86,11 +85,8 @@ def _access(op: tf.Operation, shape: tf.TensorShape) -> Access | None:
     if op.type.endswith("GatherNd"):
         return Access(result, axes, None)
     if not op.type.endswith("Slice"):
-        return (
-            None
-            if "batch_dims" in attrs and attrs["batch_dims"].i
-            else Access(result, axes, lambda: [index], [index])
-        )
+        is_batched = "batch_dims" in attrs and attrs["batch_dims"].i
+        return None if is_batched else Access(result, axes, lambda: [index], [index])
 
     def entries(part: reads.Part) -> tf.Tensor:
         start = tf.cast(element(index, part.position), tf.int64)

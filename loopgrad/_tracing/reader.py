@@ -1,32 +1,32 @@
-"""Reads a TensorFlow graph into a `Program`."""
+"""Reads a TensorFlow graph into a `Program`, and refuses the ops that cannot run a second time."""
 
-import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
+from loopgrad._base import source
+from loopgrad._base.cache import FrozenDict
+from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.notes import Mark
-from loopgrad._base.tensors import spec_of
-from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_values
+from loopgrad._base.tensors import Values, spec_of
+from loopgrad._base.tf_private import tf_functions, tf_gradients, tf_graphs, tf_values
 from loopgrad._emitting import streams
 from loopgrad._ir import keeping, ops
 from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Gradient, Node, Program, constant_node
 from loopgrad._ir.pruning import pruned
-from loopgrad._tracing import refusals, seeded_draws
+from loopgrad._tracing import seeded_draws
 
 # These describe the op's place in its old graph, or a gradient that has been taken already.
-_STALE_ATTRS = frozenset(
-    {
-        *("_class", "_output_shapes", "_gradient_op_type", "_handle_dtypes", "_handle_shapes"),
-        *("_read_only_resource_inputs", "_has_manual_control_dependencies", "_collective_manager_ids"),
-        *("_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients"),
-    }
-)
+_STALE_ATTRS = {
+    *("_class", "_output_shapes", "_gradient_op_type", "_handle_dtypes", "_handle_shapes"),
+    *("_read_only_resource_inputs", "_has_manual_control_dependencies", "_collective_manager_ids"),
+    *("_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients"),
+}
 _NESTED_ATTRS = ("parallel_iterations", "_XlaMustCompile", "_noinline")
 _RAW_OPS = frozenset(dir(tf.raw_ops))
 
@@ -53,7 +53,7 @@ def _controls(op: tf.Operation) -> list[tf.Operation]:
     return sorted(op.control_inputs, key=lambda other: other.name)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class GradientRule:
     """A gradient function that loopgrad gives an op. Any other is taken to be the user's."""
 
@@ -89,6 +89,31 @@ def is_transparent(op: tf.Operation) -> bool:
     return ops.facts_of(op.type).kind is Kind.NESTED and gradient_of(op) is Gradient.BUILT_IN
 
 
+@dataclass
+class View:
+    """A function within a trace's graph."""
+
+    inputs: Values
+    outputs: Values
+    # The ops that may matter without being needed, and those of them whose effects belong to this view.
+    stateful: list[tf.Operation]
+    effective: set[tf.Operation]
+    keeping: Keeping
+    # If its seeded draws are stored ops, the seeds that replace the body's own.
+    stored_seeds: seeded_draws.Seeds | None = None
+
+    @property
+    def cuts(self) -> list[tf.Tensor]:
+        """The inputs that the body computes from others. Cotangents stop at them."""
+        return [tensor for tensor in self.inputs.values() if tensor.op.inputs]
+
+    def add_input(self, slot: str, like: tf.Tensor | tf.TensorSpec) -> tf.Tensor:
+        if slot not in self.inputs:
+            spec = like if isinstance(like, tf.TensorSpec) else input_spec(like)
+            self.inputs[slot] = tf.compat.v1.placeholder(spec.dtype, spec.shape)
+        return self.inputs[slot]
+
+
 class Reader:
     """Reads views of one body's graph, and numbers its sites alike in all of them."""
 
@@ -102,32 +127,22 @@ class Reader:
         # The random ops that were given no seed, by their sites.
         self.draws: dict[int, tf.Operation] = {}
 
-    def read(
-        self,
-        inputs: Mapping[str, tf.Tensor],
-        outputs: Sequence[tf.Tensor],
-        stateful: Sequence[tf.Operation],
-        effective: set[tf.Operation],
-        original: set[tf.Operation],
-        ways: Keeping,
-        stored_seeds: seeded_draws.Seeds | None,
-    ) -> Program:
-        """The program from `inputs` to `outputs`, with the effects of the `effective` stateful ops."""
+    def read(self, view: View, original: set[tf.Operation]) -> Program:
+        """Read a view. The `original` ops are those of the body, and all others are derivatives."""
         nodes = []
-        order = ancestors(
-            [*stateful, *(t.op for t in outputs)], {t.op for t in inputs.values()} | self.hiders
-        )
+        inputs, outputs, seeds = view.inputs, list(view.outputs.values()), view.stored_seeds
+        stops = {tensor.op for tensor in inputs.values()} | self.hiders
+        order = ancestors([*view.stateful, *(tensor.op for tensor in outputs)], stops)
         for op in order:
             # Differentiating changes an op that holds others, so only the rest can be remembered.
             node = self._nodes.get(op) or self._node(op, (), op not in original, True)
             if not node.bodies:
                 self._nodes[op] = node
-            for part in (
-                [node] if stored_seeds is None else seeded_draws.stored(node, self._site, stored_seeds)
-            ):
-                is_done = part.has_effects and op not in effective
-                nodes.append(dataclasses.replace(part, effects_done=True) if is_done else part)
-        return pruned(keeping.placed(_program(nodes, order, inputs, outputs), ways), range(len(outputs)))
+            for part in [node] if seeds is None else seeded_draws.stored(node, self._site, seeds):
+                is_done = part.has_effects and op not in view.effective
+                nodes.append(replace(part, effects_done=True) if is_done else part)
+        program = keeping.placed(_program(nodes, order, inputs, outputs), view.keeping)
+        return pruned(program, range(len(outputs)))
 
     def _site(self, place: Hashable) -> int:
         return self._sites.setdefault(place, len(self._sites) + 1)
@@ -140,19 +155,17 @@ class Reader:
         # Operations come in the order in which they were written, which is the order of their effects.
         order = ancestors(graph.get_operations(), {tensor.op for tensor in graph.inputs})
         nodes = [self._node(op, path, derived, runs_once) for op in order]
-        return _program(
-            nodes, order, {str(i): tensor for i, tensor in enumerate(graph.inputs)}, graph.outputs
-        )
+        return _program(nodes, order, {str(i): t for i, t in enumerate(graph.inputs)}, graph.outputs)
 
     def _node(self, op: tf.Operation, path: tuple[str, ...], derived: bool, runs_once: bool) -> Node:
         if op.type == "PartitionedCall" and Mark.SHAPES.is_on(op.get_attr("f")):  # A nested loop is a graph.
-            return dataclasses.replace(constant_node(op.outputs[0].name, np.array(False)), name=op.name)
-        kind = refusals.accepted_kind(op) if self._refuses else ops.kind_of(op.type, op.op_def.is_stateful)
+            return replace(constant_node(op.outputs[0].name, np.array(False)), name=op.name)
+        kind = accepted_kind(op) if self._refuses else ops.kind_of(op.type, op.op_def.is_stateful)
         path, attrs = (*path, op.name), op.node_def.attr
         if is_keep(op) and not derived:
             kind = Kind.KEPT
         if kind is Kind.WRITE and derived:
-            raise refusals.refusal(
+            raise refusal(
                 op,
                 "changes a variable inside a gradient function, which loopgrad cannot keep in order. "
                 "If tf.recompute_grad put it there, remove that: loopgrad recomputes the body already.",
@@ -161,12 +174,9 @@ class Reader:
         functions: tuple[Any, ...] = ()
         if kind is Kind.NESTED:
             graphs = tf_graphs.subgraphs(op)
-            runs_once &= ops.has(op, ops.CALL) and not (
-                "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
-            )
-            bodies = tuple(
-                self._subprogram(g, (*path, str(i)), derived, runs_once) for i, g in enumerate(graphs)
-            )
+            runs_once &= ops.has(op, ops.CALL) and not _must_compile(op)
+            paths = ((*path, str(i)) for i in range(len(graphs)))
+            bodies = tuple(self._subprogram(*each, derived, runs_once) for each in zip(graphs, paths))
             kept = {name: attrs[name] for name in _NESTED_ATTRS if name in attrs}
         else:
             kept = {name: attr for name, attr in attrs.items() if name not in _STALE_ATTRS}
@@ -178,13 +188,10 @@ class Reader:
                 self.draws.setdefault(site, op)
         elif ops.has(op, ops.LOOP) and any(n.kind is Kind.DRAW for body in bodies for n in body.walk()):
             site = len(path)
+        op_type = "Identity" if op.type == "PlaceholderWithDefault" else op.type
         return Node(
             name=op.name,
-            type=ops.KEEP
-            if kind is Kind.KEPT
-            else "Identity"
-            if op.type == "PlaceholderWithDefault"
-            else op.type,
+            type=ops.KEEP if kind is Kind.KEPT else op_type,
             kind=kind,
             attrs=FrozenDict(kept),
             inputs=tuple((t.op.inputs[0] if t.op in self.hiders else t).name for t in op.inputs),
@@ -206,8 +213,11 @@ class Reader:
 
 
 def _calls_compiled_kernel(op: tf.Operation) -> bool:
-    is_kernel = ops.has(op, ops.CALL) and gradient_of(op) is Gradient.TRUSTED
-    return is_kernel and "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")
+    return ops.has(op, ops.CALL) and gradient_of(op) is Gradient.TRUSTED and _must_compile(op)
+
+
+def _must_compile(op: tf.Operation) -> bool:
+    return "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")
 
 
 def _old_style_functions(op: tf.Operation, attrs: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -215,7 +225,7 @@ def _old_style_functions(op: tf.Operation, attrs: Mapping[str, Any]) -> tuple[An
     names = tf_graphs.function_names(attrs)
     functions = [tf_graphs.old_style_function(name, op.graph) for name in names]
     if any(function is None or function.definition.signature.is_stateful for function in functions):
-        raise refusals.refusal(op, "runs a function that loopgrad cannot see into. Move it out.")
+        raise refusal(op, "runs a function that loopgrad cannot see into. Move it out.")
     called = None if op.type in _RAW_OPS else tf_graphs.old_style_function(op.type, op.graph)
     return (*functions, called) if called else tuple(functions)
 
@@ -251,10 +261,7 @@ def _algorithm(op: tf.Operation) -> int | None:
 
 
 def _program(
-    nodes: list[Node],
-    order: list[tf.Operation],
-    inputs: Mapping[str, tf.Tensor],
-    outputs: Sequence[tf.Tensor],
+    nodes: list[Node], order: list[tf.Operation], inputs: Values, outputs: Sequence[tf.Tensor]
 ) -> Program:
     tensors = [*inputs.values(), *(tensor for op in order for tensor in op.outputs)]
     return Program(
@@ -270,3 +277,29 @@ def _program(
 def input_spec(tensor: tf.Tensor) -> tf.TensorSpec:
     """A variable's handle stands for its value."""
     return (tensor.dtype == tf.resource and tf_values.variable_spec(tensor)) or spec_of(tensor)
+
+
+_WAYS_OUT = {
+    ("EagerPyFunc",): "Use tf.numpy_function, or loopgrad.numpy_op if it needs a gradient.",
+    ("Iterator", "Queue", "Dataset", "Reader"): "Read the data before the loop and pass it as `over`.",
+    ("Collective", "Nccl"): "Combine the replicas' results after the loop.",
+    ("Apply",): "Apply the optimizer after the loop, or write the update with assign and assign_add.",
+    ("VarHandleOp", "HashTable"): "Create it before the loop and close over it.",
+}
+
+
+def accepted_kind(op: tf.Operation) -> Kind:
+    """The kind of `op`. Raises if it cannot be replayed."""
+    is_plain_cudnn = op.type.startswith("CudnnRNN") and op.get_attr("dropout") == 0
+    if is_plain_cudnn or tf_functions.PythonKernel.runs_in(op):
+        return Kind.PURE
+    kind = ops.kind_of(op.type, op.op_def.is_stateful)
+    if kind is Kind.REFUSED:
+        ways = (way for words, way in _WAYS_OUT.items() if any(word in op.type for word in words))
+        way_out = next(ways, "Run it before or after the loop, and pass its result in.")
+        raise refusal(op, f"has an effect that cannot be replayed in the backward pass. {way_out}")
+    return kind
+
+
+def refusal(op: tf.Operation, why: str) -> UnsupportedError:
+    return UnsupportedError(f"The {op.type} op at {source.line_of(op)} {why}")

@@ -4,12 +4,12 @@ The op then keeps a state of its own in the forward pass, and becomes a stored o
 draw only the position of the generator is kept, as by `keep`, from which both passes compute the numbers.
 """
 
-import dataclasses
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.cache import FrozenDict
 from loopgrad._emitting import streams
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
@@ -37,24 +37,18 @@ def stored(node: Node, site_of: Callable[[Hashable], int], seeds: Seeds = ()) ->
                 lambda inner: stored(inner, lambda path: site_of((node.name, number, path)))
             )
 
-        return [dataclasses.replace(node, bodies=tuple(within(*each) for each in enumerate(node.bodies)))]
+        return [replace(node, bodies=tuple(within(*each) for each in enumerate(node.bodies)))]
     if not (node.kind is Kind.DRAW and node.is_seeded):
         return [node]
     pair = node.attrs["seed"].i, node.attrs["seed2"].i
     pair = seeds[pair[1] % tf.int32.max] if seeds and not (node.seeds or node.derived) else pair
-    log = dataclasses.replace(node, kind=Kind.STORED, site=site_of(node.name), seeds=None, is_counted=False)
+    log = replace(node, kind=Kind.STORED, site=site_of(node.name), seeds=None, is_counted=False)
     if node.derived or node.type not in streams.TYPES:
         attrs = {name: tf.compat.v1.AttrValue(i=seed) for name, seed in zip(("seed", "seed2"), pair)}
-        return [dataclasses.replace(log, attrs=FrozenDict({**node.attrs, **attrs}))]
+        return [replace(log, attrs=FrozenDict({**node.attrs, **attrs}))]
     name, spec = f"{node.name} position", tf.TensorSpec([], tf.int64)
-    position = dataclasses.replace(
-        plain_node(f"{name} now", ops.POSITION, node.inputs[:1], spec), kind=Kind.ONCE, seeds=pair
-    )
-    keep = dataclasses.replace(
-        plain_node(name, ops.KEEP, [position.name], spec), kind=Kind.KEPT, site=log.site, seeds=pair
-    )
+    position = plain_node(f"{name} now", ops.POSITION, node.inputs[:1], spec, Kind.ONCE)
+    keep = replace(plain_node(name, ops.KEEP, [position.name], spec, Kind.KEPT), site=log.site)
     kind = FrozenDict({"draw": tf.compat.v1.AttrValue(s=node.type.encode())})
-    draw = dataclasses.replace(
-        log, type=ops.DRAW_AT, kind=Kind.PURE, attrs=kind, inputs=(name, *node.inputs), site=0, seeds=pair
-    )
-    return [position, keep, draw]
+    draw = replace(log, type=ops.DRAW_AT, kind=Kind.PURE, attrs=kind, inputs=(name, *node.inputs), site=0)
+    return [replace(each, seeds=pair) for each in (position, keep, draw)]

@@ -54,13 +54,10 @@ def doubtful_pairs(
     """Find the pairs of handles that may stand for one written variable, in this call or a later one."""
     specs = {id(h): (h, spec) for h in handles if written and (spec := tf_values.variable_spec(h))}
     origins = {key: _origin(handle) for key, (handle, _) in specs.items()}
-    return [
-        (specs[first][0], specs[second][0])
-        for first, second in itertools.product(map(id, written), specs)
-        if first != second
-        and specs[first][1].is_compatible_with(specs[second][1])
-        and (origins[first][0] != origins[second][0] or origins[first] == origins[second])
-    ]
+    pairs = itertools.product(map(id, written), specs)
+    alike = ((a, b) for a, b in pairs if a != b and specs[a][1].is_compatible_with(specs[b][1]))
+    doubtful = ((a, b) for a, b in alike if origins[a][0] != origins[b][0] or origins[a] == origins[b])
+    return [(specs[first][0], specs[second][0]) for first, second in doubtful]
 
 
 def refuse_second_handles(step: Step, captures: Captures, is_nested: bool) -> None:

@@ -14,7 +14,8 @@ from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Values, is_inexact
 from loopgrad._base.tf_private import tf_graphs
 from loopgrad._tracing import reader
-from loopgrad._tracing.trace import TracedStep, View
+from loopgrad._tracing.reader import View
+from loopgrad._tracing.trace import TracedStep
 
 
 def with_cuts(results: Values) -> Values:

@@ -6,20 +6,19 @@ find the tensors that they close over, and a gradient uses the very draws and re
 
 import contextlib
 import contextvars
-import dataclasses
+import copy
 import functools
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base.cache import Cache
-from loopgrad._base.errors import LoopgradWarning, UnsupportedError
-from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.cache import Cache, FrozenDict
+from loopgrad._base.errors import UnsupportedError, warn
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import Count, Values, shape_of
 from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes, tf_values, tf_xla
@@ -27,43 +26,14 @@ from loopgrad._emitting import draws, streams
 from loopgrad._ir import ops
 from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.program import Gradient, Program
-from loopgrad._ir.slots import rows_slot
-from loopgrad._ir.step import Step
+from loopgrad._ir.step import Step, rows_slot
 from loopgrad._tracing import connections, constants, reader, seeded_draws
 from loopgrad._tracing.captures import Captures
+from loopgrad._tracing.reader import View
 
 # For each output of a step, the inputs to which its cotangent may go.
 Sources = FrozenDict[str, frozenset[str]]
 _HANDLE = tf.TensorSpec([], tf.resource)
-
-
-@dataclasses.dataclass
-class View:
-    """A function within a trace's graph."""
-
-    inputs: Values
-    outputs: Values
-    # The ops that may matter without being needed, and those of them whose effects belong to this view.
-    stateful: list[tf.Operation]
-    effective: set[tf.Operation]
-    keeping: Keeping
-    # If its seeded draws are stored ops, the seeds that replace the body's own.
-    stored_seeds: seeded_draws.Seeds | None = None
-
-    def sources(self) -> Sources:
-        found = connections.sources(self.inputs, self.outputs.values())
-        return FrozenDict({slot: found.get(t.name, frozenset()) for slot, t in self.outputs.items()})
-
-    @property
-    def cuts(self) -> list[tf.Tensor]:
-        """The inputs that the body computes from others. Cotangents stop at them."""
-        return [tensor for tensor in self.inputs.values() if tensor.op.inputs]
-
-    def add_input(self, slot: str, like: tf.Tensor | tf.TensorSpec) -> tf.Tensor:
-        if slot not in self.inputs:
-            spec = like if isinstance(like, tf.TensorSpec) else reader.input_spec(like)
-            self.inputs[slot] = tf.compat.v1.placeholder(spec.dtype, spec.shape)
-        return self.inputs[slot]
 
 
 class Reading(NamedTuple):
@@ -135,36 +105,22 @@ class Trace:
 
     def _program(self, view: View) -> Program:
         self._add_captures(view)
-        outputs = list(view.outputs.values())
-        return self._reader.read(
-            view.inputs,
-            outputs,
-            view.stateful,
-            view.effective,
-            self._original,
-            view.keeping,
-            view.stored_seeds,
-        )
+        return self._reader.read(view, self._original)
 
     def _reading(self, program: Program, view: View, order: int, description: Any = None) -> Reading:
         captured = (slot for slot in view.inputs if slot in self.captures.externals)
         handles = frozenset(slot for slot in captured if view.inputs[slot].dtype == tf.resource)
         step = Step(program, tuple(view.outputs), handles, order, self._has_custom_gradient)
-        return Reading(step, view.sources(), description)
+        found = connections.sources(view.inputs, view.outputs.values())
+        sources = FrozenDict({slot: found.get(t.name, frozenset()) for slot, t in view.outputs.items()})
+        return Reading(step, sources, description)
 
     def read(self, view: View, description: Any, order: int) -> Reading:
         return self._reading(self._program(view), view, order, description)
 
     def extend(self, parent: View, build: Callable[[View], Any]) -> tuple[View, Any]:
         """A copy of `parent` after `build` has changed it. The new ops' effects belong to it."""
-        view = View(
-            dict(parent.inputs),
-            dict(parent.outputs),
-            list(parent.stateful),
-            set(parent.effective),
-            parent.keeping,
-            parent.stored_seeds,
-        )
+        view = View(**{name: copy.copy(value) for name, value in vars(parent).items()})
         while self._to_hide:
             self._reader.hiders.add(constants.hide(self._to_hide.pop(), self._original))
         known = len(self.graph.get_operations())
@@ -194,9 +150,8 @@ class Trace:
     def _read_later(self, view: View, added: list[tf.Operation]) -> None:
         """Give the gradient's own reads of variables new inputs, since they may have changed by then."""
         captured = {inner.name for _, inner in self.graph.captures}
-        slots = {
-            t.name: s for s, t in view.inputs.items() if t.name in captured and self.captures.is_variable(s)
-        }
+        variables = filter(self.captures.is_variable, view.inputs)
+        slots = {view.inputs[slot].name: slot for slot in variables if view.inputs[slot].name in captured}
         for op in (op for op in added if not ops.has(op, ops.MEASURES)):
             for position, handle in enumerate(op.inputs):
                 if handle.name in slots:
@@ -206,7 +161,7 @@ class Trace:
                     tf_graphs.replace_input(op, position, later)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class TracedStep:
     """A step, and the way back to the call that it came from: for its derivatives and its closures."""
 
@@ -234,16 +189,14 @@ class TracedStep:
         return slots
 
     def without_effects(self, outputs: Iterable[str] | None = None) -> "TracedStep":
-        return dataclasses.replace(self, step=self.step.without_effects(outputs))
+        return replace(self, step=self.step.without_effects(outputs))
 
     def without_keeping(self, why: str) -> "TracedStep":
         """The step whose derivatives compute again what `keep` was given, which warns if that is any."""
         if not self.step.kept:
             return self
         warn_of_not_keeping(why)
-        return self.derive("without keeping", lambda view: setattr(view, "keeping", Keeping.NONE), orders=0)[
-            0
-        ]
+        return self.derive("without keeping", lambda view: setattr(view, "keeping", Keeping.NONE), 0)[0]
 
     def with_plain_draws(self, is_counted: bool = True, in_callers_graph: bool = False) -> "TracedStep":
         """Make a step that draws the plain program's numbers. It stores seeded draws only if it has to.
@@ -278,9 +231,8 @@ class TracedStep:
         if not step.streams or tf_xla.in_xla_context() or tf_settings.is_vectorizing():
             return {}
         seeds = {slot: (n.attrs["seed"].i, n.attrs["seed2"].i) for slot, n in step.streams.items()}
-        own = frozenset(
-            s for s, n in step.streams.items() if handed_out and not n.seeds and n in step.program.nodes
-        )
+        unseeded = (s for s, node in step.streams.items() if not node.seeds and node in step.program.nodes)
+        own = frozenset(unseeded if handed_out else ())
         seeds |= {slot: handed_out[seeds[slot][1] % tf.int32.max] for slot in own}
         with tf_tapes.stop_recording():
             return streams.keys(seeds, own, 1 if steps is None else steps, reverse)
@@ -315,8 +267,4 @@ class TracedStep:
 
 
 def warn_of_not_keeping(why: str) -> None:
-    warnings.warn(
-        f"loopgrad.keep has no effect {why}, so its tensors are computed again.",
-        LoopgradWarning,
-        stacklevel=1,
-    )
+    warn(f"loopgrad.keep has no effect {why}, so its tensors are computed again.")

@@ -4,14 +4,14 @@ A rule takes the node and its inputs, and returns its results, or None if it doe
 and constants. It runs in a scratch graph, from which its ops are read back as nodes.
 """
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.tensors import spec_of
 from loopgrad._base.tf_private import tf_settings, tf_tapes
 from loopgrad._ir import ops
@@ -22,7 +22,7 @@ Rewritten = list[tf.Tensor] | None
 Rule = Callable[..., Rewritten]
 # A rule sees how integers of up to this many entries are computed, to this depth.
 _INDEX_ENTRIES, _INDEX_DEPTH = 64, 6
-_INDEX_OPS = (
+_INDEX_OPS = {
     "AddV2",
     "Cast",
     "ConcatV2",
@@ -33,9 +33,8 @@ _INDEX_OPS = (
     "Range",
     "Reshape",
     "Shape",
-    "StridedSlice",
     "Sub",
-)
+}
 
 
 def as_it_is(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
@@ -52,9 +51,7 @@ def behind_barrier(tensor: tf.Tensor) -> tf.Tensor:
 def rewritten(program: Program, rule_for: Callable[[Node], Rule | None]) -> Program:
     """Replace each node that has a rule by the ops which that writes."""
     scratch = Scratch(program)
-    return program.rewritten(
-        lambda node: ((rule := rule_for(node)) and scratch.replacing(node, rule)) or [node]
-    )
+    return program.rewritten(lambda n: ((rule := rule_for(n)) and scratch.replacing(n, rule)) or [n])
 
 
 class Scratch:
@@ -73,11 +70,9 @@ class Scratch:
         if name not in self._tensors:
             node, spec = self._program.producers.get(name), self._specs[name]
             is_small = depth and (spec.shape.num_elements() or math.inf) <= _INDEX_ENTRIES
-            if (
-                node
-                and spec.dtype.is_integer
-                and (node.type == "Const" or (is_small and node.type in _INDEX_OPS))
-            ):
+            is_index = node and (node.type in _INDEX_OPS or node.type == "StridedSlice")
+            is_seen = node and (node.type == "Const" or (is_small and is_index))
+            if node and spec.dtype.is_integer and is_seen:
                 (tensor,) = as_it_is(node, *(self._tensor(operand, depth - 1) for operand in node.inputs))
                 tensor.set_shape(spec.shape)
             else:
@@ -98,47 +93,38 @@ class Scratch:
             op_type = ops.BARRIER if op.name.startswith(ops.BARRIER) else op.type
             operands, outputs = (tuple(self._names[t.name] for t in each) for each in (op.inputs, op.outputs))
             specs = tuple(map(spec_of, op.outputs))
-            nodes.append(
-                Node(
-                    f"{node.name}/{op.name}",
-                    op_type,
-                    Kind.PURE,
-                    FrozenDict(op.node_def.attr),
-                    operands,
-                    outputs,
-                    specs,
-                )
-            )
-        pairs = [
-            (name, spec, self._names[t.name])
-            for name, spec, t in zip(node.outputs, node.specs, results)
-            if name
-        ]
+            attrs = FrozenDict(op.node_def.attr)
+            nodes.append(Node(f"{node.name}/{op.name}", op_type, Kind.PURE, attrs, operands, outputs, specs))
+        pairs = [(n, spec, self._names[t.name]) for n, spec, t in zip(node.outputs, node.specs, results) if n]
         nodes += [plain_node(name, "Identity", [result], spec) for name, spec, result in pairs]
-        nodes[-1] = dataclasses.replace(nodes[-1], name=node.name)  # Other ops may wait for that.
-        return [
-            dataclasses.replace(n, device=node.device, controls=node.controls, derived=node.derived)
-            for n in nodes
-        ]
+        nodes[-1] = replace(nodes[-1], name=node.name)  # Other ops may wait for that.
+        return [replace(n, device=node.device, controls=node.controls, derived=node.derived) for n in nodes]
 
     def beside(
         self, node: Node, name: str, spec: tf.TensorSpec, rule: Callable[..., list[tf.Tensor]]
     ) -> list[Node]:
-        """Give the nodes that compute the value `name` from the inputs of `node`. A variable gives its value."""
+        """Give the nodes that compute `name` from the inputs of `node`. A variable gives its value."""
         inputs, reads = node.inputs, []
         if node.kind in (Kind.READ, Kind.WRITE):
             value = self._specs[self._program.source(inputs[0])]
-            value = (
-                tf.TensorSpec(None, node.attrs["dtype" if "dtype" in node.attrs else "T"].type)
-                if value.dtype == tf.resource
-                else value
-            )
-            reads = [
-                dataclasses.replace(
-                    plain_node(f"{name} value", "ReadVariableOp", inputs[:1], value), kind=Kind.READ
-                )
-            ]
+            if value.dtype == tf.resource:
+                value = tf.TensorSpec(None, node.attrs["dtype" if "dtype" in node.attrs else "T"].type)
+            reads = [plain_node(f"{name} value", "ReadVariableOp", inputs[:1], value, Kind.READ)]
             inputs, self._specs[reads[0].name] = (reads[0].name, *inputs[1:]), value
-        return reads + (
-            self.replacing(plain_node(name, "", inputs, spec), lambda _, *given: rule(node, *given)) or []
-        )
+        nodes = self.replacing(plain_node(name, "", inputs, spec), lambda _, *given: rule(node, *given))
+        return reads + (nodes or [])
+
+
+def with_barriers(program: Program, names: Collection[str]) -> Program:
+    """Put a barrier behind each of these values, so that XLA's CPU code computes it only once."""
+
+    def rewrite(node: Node) -> Iterator[Node]:
+        # Even a product may be computed twice, once another pass has written it entry by entry.
+        is_computed_once = node.type in (ops.BARRIER, "Const")
+        floats = {name: spec for name, spec in zip(node.outputs, node.specs) if spec.dtype.is_floating}
+        loose = {name: spec for name, spec in floats.items() if name in names and not is_computed_once}
+        outputs = tuple(f"{name} loose" if name in loose else name for name in node.outputs)
+        yield replace(node, outputs=outputs) if loose else node
+        yield from (plain_node(name, ops.BARRIER, [f"{name} loose"], spec) for name, spec in loose.items())
+
+    return program.rewritten(rewrite)

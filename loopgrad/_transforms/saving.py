@@ -1,7 +1,7 @@
 """Saves values in one run of a step, so that a later run takes them as inputs and does not compute them."""
 
-import dataclasses
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from loopgrad._base.tensors import is_inexact
 from loopgrad._ir import ops
@@ -10,23 +10,19 @@ from loopgrad._ir.step import Step
 
 
 def saved(first: Step, later: Step, names: Iterable[str]) -> tuple[Step, Step]:
-    """Have `first` also return these values, and `later` take those equal to them. Their hashes are their slots."""
+    """Have `first` also return these values, and `later` take their equals. Their hashes are their slots."""
     by_slot, program = {first.program.hashes[name]: name for name in names}, later.program
-    returning = dataclasses.replace(first.program, outputs=(*first.program.outputs, *by_slot.values()))
+    returning = replace(first.program, outputs=(*first.program.outputs, *by_slot.values()))
     taken = tuple(name for name in program.producers if program.hashes[name] in by_slot)
 
     def without_taken(node: Node) -> list[Node]:
         outputs = tuple("" if name in taken else name for name in node.outputs)
-        return [node if outputs == node.outputs else dataclasses.replace(node, outputs=outputs)]
+        return [node if outputs == node.outputs else replace(node, outputs=outputs)]
 
-    taking = dataclasses.replace(
-        program.rewritten(without_taken),
-        inputs=program.inputs + taken,
-        labels=program.labels + tuple(program.hashes[name] for name in taken),
-        specs=program.specs + tuple(program.value_specs[name] for name in taken),
-    )
-    first = dataclasses.replace(first, program=returning, outputs=(*first.outputs, *by_slot))
-    return first, dataclasses.replace(later, program=taking).pruned()
+    labels = [program.hashes[name] for name in taken]
+    taking = program.rewritten(without_taken).taking(taken, labels, program.specs_of(taken))
+    first = replace(first, program=returning, outputs=(*first.outputs, *by_slot))
+    return first, replace(later, program=taking).pruned()
 
 
 def hoisted(step: Step, changing: Collection[str]) -> tuple[Step, Step]:
@@ -39,9 +35,8 @@ def hoisted(step: Step, changing: Collection[str]) -> tuple[Step, Step]:
     impure = (name for node in program.nodes if node.kind is not ops.Kind.PURE for name in node.outputs)
     fixed = program.after([*program.inputs, *impure]) - moving - program.origins.keys()
     taken = (name for node in program.nodes if not moving.isdisjoint(node.inputs) for name in node.inputs)
-    once, rest = saved(
-        step, step, [n for n in taken if n and n in fixed and is_inexact(program.value_specs[n].dtype)]
-    )
+    names = [name for name in taken if name and name in fixed and is_inexact(program.value_specs[name].dtype)]
+    once, rest = saved(step, step, names)
     return once.without_effects(once.outputs[len(step.outputs) :]), rest
 
 

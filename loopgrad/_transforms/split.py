@@ -1,16 +1,16 @@
-"""Computes some ops of a program in slices along one axis, where their signatures prove that this is exact."""
+"""Computes some ops of a program in slices along one axis, where their signatures prove that to be exact."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.cache import FrozenDict
 from loopgrad._ir import ops
 from loopgrad._ir.axes import Axes, axes_of
 from loopgrad._ir.ops import Kind
@@ -23,7 +23,7 @@ _KEEPS_SUMS = ("Identity", "AddN", "AddV2", "Sub", "Neg", "Reshape", "Transpose"
 _SUMMED = ops.FULL | ops.COMPLEX | ops.INDEX
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Slicing:
     """A proof that `nodes` can be computed in slices."""
 
@@ -42,15 +42,13 @@ class Slicing:
 
     @functools.cached_property
     def arguments(self) -> dict[str, tuple[str, Cut | None]]:
-        """The values that the nodes take from outside, by their names in a body. One may be cut in several ways."""
+        """Give the values that the nodes take from outside, by their names in a body, with their cuts."""
         made = {name for node in self.nodes for name in node.outputs}
         taken = (pair for node in self.nodes for pair in self._taken(node) if pair[0] not in made)
         return {self._name(*pair): pair for pair in taken}
 
     def _taken(self, node: Node) -> list[tuple[str, Cut | None]]:
-        return list(
-            itertools.zip_longest(node.inputs, self.operands[node][0] if node in self.operands else ())
-        )
+        return list(itertools.zip_longest(node.inputs, self.operands.get(node, [()])[0]))
 
     def _name(self, name: str, cut: Cut | None) -> str:
         return name if cut is None or name in self.joins else f"{name} along {cut.axis}"
@@ -60,61 +58,42 @@ class Slicing:
         spec = self.program.value_specs[name]
         if not isinstance(cut, Cut):
             return spec
-        return tf.TensorSpec(
-            [cut.length // self.units * size if i == cut.axis else n for i, n in enumerate(spec.shape)],
-            spec.dtype,
-        )
+        shape = [cut.length // self.units * size if i == cut.axis else n for i, n in enumerate(spec.shape)]
+        return tf.TensorSpec(shape, spec.dtype)
 
     def body(self, results: Sequence[str], size: int) -> Program:
         """Write the program for one slice of `size` units."""
-        names, nodes = (
-            tuple(self.arguments),
-            (new for node in self.nodes for new in self._resized(node, size)),
-        )
+        nodes = (new for node in self.nodes for new in self._resized(node, size))
         specs = tuple(self.spec(*argument, size) for argument in self.arguments.values())
-        return Program(tuple(nodes), names, names, specs, tuple(results))
+        return Program.of(nodes, list(self.arguments), specs, results)
 
     def _resized(self, node: Node, size: int) -> list[Node]:
         if node not in self.operands:
             return [node]
         inputs, position = [self._name(*pair) for pair in self._taken(node)], self.operands[node][1]
-        specs = tuple(
-            self.spec(name, self.joins[name], size) if name else spec
-            for name, spec in zip(node.outputs, node.specs)
-        )
+        specs = tuple(self.spec(n, self.joins[n], size) if n else s for n, s in zip(node.outputs, node.specs))
         cut, name, nodes = self.joins.get(node.outputs[0]), f"{node.name} shape", []
         if node.type == "Squeeze" and specs[0].shape.is_fully_defined():  # It may not name its axes.
             shape = constant_node(name, np.array(specs[0].shape.as_list(), np.int32))
-            return [
-                shape,
-                dataclasses.replace(
-                    node, type="Reshape", attrs=FrozenDict(), inputs=(inputs[0], name), specs=specs
-                ),
-            ]
+            reshape = replace(node, type="Reshape", attrs=FrozenDict(), inputs=(inputs[0], name), specs=specs)
+            return [shape, reshape]
         # A Tile that is given a slice repeats it once.
-        if (
-            position is not None
-            and isinstance(cut, Cut)
-            and not (node.type == "Tile" and self.operands[node][0][0])
-        ):
+        is_repeated = node.type == "Tile" and self.operands[node][0][0]
+        if position is not None and isinstance(cut, Cut) and not is_repeated:
             old = self.program.value_specs[node.inputs[position]]
-            is_cut, length = (
-                np.arange(specs[0].shape.rank) == cut.axis,
-                np.array(specs[0].shape[cut.axis], old.dtype.as_numpy_dtype),
-            )
+            is_cut = np.arange(specs[0].shape.rank) == cut.axis
+            length = np.array(specs[0].shape[cut.axis], old.dtype.as_numpy_dtype)
             if (known := self.program.constant(node.inputs[position])) is not None:
                 nodes = [constant_node(name, np.where(is_cut, length, known))]
             else:
                 nodes = [constant_node(f"{name} axis", is_cut), constant_node(f"{name} length", length)]
-                nodes.append(
-                    plain_node(name, "SelectV2", [nodes[0].name, nodes[1].name, inputs[position]], old)
-                )
+                nodes += [plain_node(name, "SelectV2", [nodes[0].name, nodes[1].name, inputs[position]], old)]
             inputs[position] = name
-        return [*nodes, dataclasses.replace(node, inputs=tuple(inputs), specs=specs)]
+        return [*nodes, replace(node, inputs=tuple(inputs), specs=specs)]
 
 
 def slicing(program: Program, nodes: Sequence[Node], seeds: Mapping[str, int]) -> Slicing | None:
-    """Spread the cuts of the `seeds`, which name an axis for some values, over `nodes`. It gives None if it fails."""
+    """Spread the cuts of the `seeds`, which name an axis for some values, over `nodes`, or give None."""
     touching = collections.defaultdict(list)
     for node in nodes:
         for name in (*node.inputs, *node.outputs):
@@ -134,9 +113,7 @@ def slicing(program: Program, nodes: Sequence[Node], seeds: Mapping[str, int]) -
                     pending += [other] * (other not in axis)
                     if axis.setdefault(other, labels.index(label)) != labels.index(label):
                         return None
-    joins: dict[str, Cut | str] = {
-        name: Cut(i, program.value_specs[name].shape[i]) for name, i in axis.items()
-    }
+    joins: dict[str, Cut | str] = {n: Cut(i, program.value_specs[n].shape[i]) for n, i in axis.items()}
     if not all(isinstance(cut, Cut) and cut.length for cut in joins.values()):
         return None
     operands = {}
@@ -150,11 +127,8 @@ def slicing(program: Program, nodes: Sequence[Node], seeds: Mapping[str, int]) -
                 return None
             operands[node] = cuts, chosen[node][0].shape
         if partial or node in chosen:
-            joins |= {
-                name: "Sum" if partial else chosen[node][0].reduction
-                for name in node.outputs
-                if name and name not in axis
-            }
+            reduction = "Sum" if partial else chosen[node][0].reduction
+            joins |= {name: reduction for name in node.outputs if name and name not in axis}
     is_exact = all(how != "Sum" or program.value_specs[name].dtype in _SUMMED for name, how in joins.items())
     return Slicing(program, nodes, operands, joins) if is_exact else None
 
@@ -172,65 +146,38 @@ def _cuts(node: Node, program: Program, axes: Axes, label: Hashable) -> list[Cut
 
 
 def looped(proof: Slicing, results: Sequence[str], size: int, onto: str | None = None) -> Node:
-    """Make the node that computes `results` in a loop over slices. It adds a sole result to `onto` in place."""
+    """Make the node that computes `results` in a loop over slices. It adds a sole result to `onto`."""
     specs, joins = proof.program.value_specs, tuple(proof.joins[name] for name in results)
     reduced = {name: how for name, how in zip(results, joins) if isinstance(how, str)}
 
     def body(size: int) -> Program:
         part = proof.body([f"{name} joined" if name in reduced else name for name in results], size)
         totals = tuple(f"{name} so far" for name in reduced)
-        joining = (
-            plain_node(f"{name} joined", ops.MONOIDS[how], [f"{name} so far", name], specs[name])
-            for name, how in reduced.items()
-        )
-        inputs = part.inputs + totals
-        return Program(
-            (*part.nodes, *joining),
-            inputs,
-            inputs,
-            part.specs + tuple(map(specs.__getitem__, reduced)),
-            part.outputs,
-        )
+        combining = zip(reduced, totals, map(ops.MONOIDS.__getitem__, reduced.values()))
+        joining = (plain_node(f"{n} joined", op, [total, n], specs[n]) for n, total, op in combining)
+        part = part.taking(totals, totals, proof.program.specs_of(reduced))
+        return replace(part, nodes=(*part.nodes, *joining))
 
     names, cuts = zip(*proof.arguments.values())
-    return Node(
-        f"{results[0]} in slices",
-        ops.SPLIT,
-        Kind.PURE,
-        FrozenDict(),
-        (*names, onto) if onto else names,
-        tuple(results),
-        tuple(specs[name] for name in results),
-        bodies=tuple(body(each) for each in (size, proof.units % size) if each),
-        split=Split(proof.units, size, cuts, joins, onto is not None),
-    )
+    bodies = tuple(body(each) for each in (size, proof.units % size) if each)
+    node = proof.program.holder(ops.SPLIT, (*names, onto) if onto else names, results, bodies)
+    return replace(node, kind=Kind.PURE, split=Split(proof.units, size, cuts, joins, onto is not None))
 
 
 def unrolled(proof: Slicing, result: str) -> list[Node]:
-    """Write the nodes once for each unit, and join their results. A slice's names tell its source and place."""
+    """Write the nodes once for each unit, and join their results. Equal slices get equal names."""
     body, specs, nodes, parts = proof.body([result], 1), proof.program.value_specs, list[Node](), list[str]()
 
     def sliced(name: str, cut: Cut, unit: int) -> str:
-        rank, width, own = (
-            specs[name].shape.rank,
-            cut.length // proof.units,
-            f"{name} along {cut.axis} slice {unit}",
-        )
+        rank, width = specs[name].shape.rank, cut.length // proof.units
+        own = f"{name} along {cut.axis} slice {unit}"
         along = np.eye(rank, dtype=np.int32)[cut.axis]
         if specs[name].shape[cut.axis] is None:  # This broadcasts it, or raises as the op would.
             nodes.append(constant_node(f"{own} all", np.ones(np.where(along, cut.length, 1), bool)))
-            nodes.append(
-                plain_node(
-                    f"{own} whole", "SelectV2", [f"{own} all", name, name], proof.spec(name, cut, proof.units)
-                )
-            )
+            whole = proof.spec(name, cut, proof.units)
+            nodes.append(plain_node(f"{own} whole", "SelectV2", [f"{own} all", name, name], whole))
         inputs = [name if specs[name].shape[cut.axis] else f"{own} whole", f"{own} begin", f"{own} size"]
-        nodes.extend(
-            [
-                constant_node(inputs[1], along * unit * width),
-                constant_node(inputs[2], along * (width + 1) - 1),
-            ]
-        )
+        nodes.extend(map(constant_node, inputs[1:], (along * unit * width, along * (width + 1) - 1)))
         nodes.append(plain_node(own, "Slice", inputs, proof.spec(name, cut, 1)))
         return own
 
@@ -240,14 +187,11 @@ def unrolled(proof: Slicing, result: str) -> list[Node]:
         own, (part,) = renamed(body, given, f"slice {unit} of {proof.units}/".__add__)
         nodes, parts = nodes + own, [*parts, part]
     if isinstance(how, Cut):
-        count, axis = (
-            tf.compat.v1.AttrValue(i=len(parts)),
-            constant_node(f"{result} axis", np.array(how.axis, np.int32)),
-        )
+        axis = constant_node(f"{result} axis", np.array(how.axis, np.int32))
+        count = tf.compat.v1.AttrValue(i=len(parts))
         return [*nodes, axis, plain_node(result, "ConcatV2", [*parts, axis.name], specs[result], N=count)]
     for i in range(1, len(parts)):
-        nodes.append(
-            plain_node(f"{result} of {i + 1}", ops.MONOIDS[how], parts[i - 1 : i + 1], specs[result])
-        )
+        pair = parts[i - 1 : i + 1]
+        nodes.append(plain_node(f"{result} of {i + 1}", ops.MONOIDS[how], pair, specs[result]))
         parts[i] = nodes[-1].name
     return [*nodes, plain_node(result, "Identity", parts[-1:], specs[result])]

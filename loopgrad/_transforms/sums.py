@@ -1,7 +1,7 @@
 """Moves the additions of a loop's running sums into its step."""
 
-import dataclasses
 from collections.abc import Mapping
+from dataclasses import replace
 
 import tensorflow as tf
 
@@ -26,13 +26,8 @@ def adding(step: Step, totals: Mapping[str, tf.TensorSpec]) -> Step:
             nodes.append(plain_node(f"{total} term", "Cast", [term], spec, DstT=wide))
             term = nodes[-1].name
         node = plain_node(f"{total} after", "AddN", [total, term], spec, N=tf.compat.v1.AttrValue(i=2))
-        nodes.append(dataclasses.replace(node, derived=True))
-    program = dataclasses.replace(
-        program,
-        nodes=(*program.nodes, *nodes),
-        inputs=program.inputs + slots,
-        labels=program.labels + slots,
-        specs=(*program.specs, *totals.values()),
-        outputs=(*program.outputs, *(f"{total} after" for total in slots)),
-    )
-    return dataclasses.replace(step, program=program, outputs=step.outputs + slots)
+        nodes.append(replace(node, derived=True))
+    outputs = *program.outputs, *(f"{total} after" for total in slots)
+    program = replace(program, nodes=(*program.nodes, *nodes), outputs=outputs)
+    program = program.taking(slots, slots, totals.values())
+    return replace(step, program=program, outputs=step.outputs + slots)

@@ -2,7 +2,6 @@
 
 import tensorflow as tf
 
-from loopgrad._base.target import Target
 from loopgrad._ir import ops
 from loopgrad._ir.program import Node, Program
 from loopgrad._transforms.rewriting import as_it_is, rewritten
@@ -10,14 +9,12 @@ from loopgrad._transforms.rewriting import as_it_is, rewritten
 _VIEWS = ("StridedSlice", "Slice", "Unpack", "Split", "SplitV")
 
 
-def copied(program: Program, _: Target) -> Program:
+def copied(program: Program) -> Program:
     """Copy each such part that the program returns, or writes to a list."""
     written = (node.inputs[2] for node in program.nodes if node.type == "TensorListSetItem")
     parts = {program.source(name, ops.VIEWS) for name in (*program.outputs, *written) if name}
 
-    return rewritten(
-        program, lambda node: _copies if node.type in _VIEWS and parts.intersection(node.outputs) else None
-    )
+    return rewritten(program, lambda n: _copies if n.type in _VIEWS and parts & {*n.outputs} else None)
 
 
 def _copies(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:

@@ -1,7 +1,8 @@
 """The passes, in order. Derivatives have been taken by now, so a pass needs none, and serves every order."""
 
-import dataclasses
+import enum
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from loopgrad._base.target import Target
@@ -11,12 +12,27 @@ from loopgrad._transforms import inlining, trial, views
 from loopgrad._xla import simplifications
 from loopgrad._xla.cpu import chains, convolutions, products, splitting, stencils
 from loopgrad._xla.meaning import assertions, checks, draws, extremes, fences, moving_slices, pieces, repairs
-from loopgrad._xla.mode import Mode
+
+
+class Mode(enum.Flag):
+    # On TensorFlow's own kernels.
+    GRAPH = 0
+    # XLA runs it. By itself, this means on account of a function of the user's, where nothing can raise.
+    XLA = enum.auto()
+    # loopgrad answers for the meaning of TensorFlow's kernels: their draws and their NaNs.
+    FAITHFUL = enum.auto()
+    COMPILED = XLA | FAITHFUL
+    # And for their errors, which are raised after the compiled function.
+    CHECKED = enum.auto()
+    # It runs as a graph, but repeats what a compiled one computed, so its ops are compiled in pieces.
+    IN_PIECES = enum.auto()
+    # Only the shapes of the results matter, and the loop may have no steps.
+    TRIAL = enum.auto()
 
 
 class Pass(NamedTuple):
-    # It rewrites the program's own nodes. `lowered` takes it to the programs inside them, unless it `is_deep`.
-    run: Callable[[Program, Target], Program]
+    # It rewrites the program's own nodes. Unless it `is_deep`, `lowered` takes it to the nested programs.
+    run: Callable[..., Program]
     # It runs in the modes that include the first, and have nothing of the second.
     mode: Mode
     unless: Mode = Mode.GRAPH
@@ -51,6 +67,9 @@ CPU_PASSES = (
 )
 
 
+_FOR_A_TARGET = repairs.repaired, splitting.in_panels, splitting.in_tiles
+
+
 def lowered(program: Program, mode: Mode, target: Target) -> Program:
     """Apply each pass to the whole program in turn. Each sees the ops that the earlier ones have written."""
     for each in PASSES + tuple(Pass(run, Mode.XLA) for run in CPU_PASSES if not target.on_gpu):
@@ -64,13 +83,10 @@ def _applied(each: Pass, program: Program, mode: Mode, target: Target) -> Progra
             return [node]
         own = mode & Mode.TRIAL | (Mode.COMPILED if node.type == ops.PIECE else Mode.XLA)
         inner = own if node.is_compiled_call else mode
-        return [
-            dataclasses.replace(
-                node, bodies=tuple(_applied(each, body, inner, target) for body in node.bodies)
-            )
-        ]
+        return [replace(node, bodies=tuple(_applied(each, body, inner, target) for body in node.bodies))]
 
     applies = each.mode in mode and not each.unless & mode
     if any(node.bodies for node in program.nodes) and not (applies and each.is_deep):
         program = program.rewritten(with_bodies)
-    return each.run(program, target) if applies else program
+    given = (program, target) if each.run in _FOR_A_TARGET else (program,)
+    return each.run(*given) if applies else program

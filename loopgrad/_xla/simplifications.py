@@ -2,10 +2,9 @@
 
 import tensorflow as tf
 
-from loopgrad._base.target import Target
 from loopgrad._base.tensors import dimension, larger
 from loopgrad._base.tf_private import tf_values
-from loopgrad._ir import reads
+from loopgrad._ir import ops, reads
 from loopgrad._ir.program import Node, Program
 from loopgrad._transforms.rewriting import Rewritten, Rule, rewritten
 
@@ -13,7 +12,7 @@ from loopgrad._transforms.rewriting import Rewritten, Rule, rewritten
 _SMALL_PRODUCT = 2**12
 
 
-def simplified(program: Program, _: Target) -> Program:
+def simplified(program: Program) -> Program:
     rules: dict[str, Rule] = {
         "Roll": _roll,
         "StridedSliceGrad": _row_gradient,
@@ -42,7 +41,7 @@ def _roll(node: Node, value: tf.Tensor, shifts: tf.Tensor, axes: tf.Tensor) -> R
 
 
 def _row_gradient(node: Node, *inputs: tf.Tensor) -> Rewritten:
-    """Write the gradient of `x[3]` as a selection. A padding would keep the next sum from being vectorized."""
+    """Write the gradient of `x[3]` as a selection. After a padding, a sum would not be vectorized."""
     shape, begin, cotangent = node.specs[0].shape, tf.get_static_value(inputs[1]), inputs[-1]
     if begin is None or len(begin) != 1 or not reads.takes_one_row(node.attrs) or not shape.num_elements():
         return None
@@ -53,11 +52,7 @@ def _row_gradient(node: Node, *inputs: tf.Tensor) -> Rewritten:
 def _small_product(node: Node, left: tf.Tensor, right: tf.Tensor) -> Rewritten:
     """A call to the matrix library costs more than a small product, and splits its loop into kernels."""
     entries = left.shape.num_elements(), node.specs[0].shape[1:].num_elements()
-    if (
-        not all(entries)
-        or entries[0] * entries[1] > _SMALL_PRODUCT
-        or left.dtype not in (tf.float32, tf.float64)
-    ):
+    if not all(entries) or entries[0] * entries[1] > _SMALL_PRODUCT or left.dtype not in ops.FULL:
         return None
     left = tf.transpose(left) if node.flag("transpose_a") else left
     right = tf.transpose(right) if node.flag("transpose_b") else right
@@ -77,7 +72,5 @@ def _sparse_cross_entropy(node: Node, logits: tf.Tensor, labels: tf.Tensor) -> R
     valid = (labels >= 0) & (labels < tf.size(classes, labels.dtype))
     total = tf.where(valid, total, tf.constant(float("nan"), total.dtype))
     loss = tf.math.log(total) - (picked - greatest)
-    return [
-        loss,
-        exponentials * (1 / total[:, None]) - tf.cast(tf.equal(labels[:, None], classes), logits.dtype),
-    ]
+    is_label = tf.cast(tf.equal(labels[:, None], classes), logits.dtype)
+    return [loss, exponentials * (1 / total[:, None]) - is_label]

@@ -15,22 +15,13 @@ from loopgrad._api.options import shared_options
 from loopgrad._base import context
 from loopgrad._base.tensors import shape_of
 from loopgrad._base.tf_private import tf_settings
-from loopgrad._engines.attention.blocks import Band
-from loopgrad._engines.attention.dropout import Dropout
-from loopgrad.keras._backend import require_tensorflow
-from loopgrad.keras._stock import Patch, is_stock, runs_stock_methods
+from loopgrad._engines.attention.blocks import Band, Dropout
+from loopgrad.keras._stock import Patch, is_stock, require_tensorflow, runs_stock_methods
 
 _STOCK = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
 # A layer that has its own version of any of these may need the scores.
-_METHODS = (
-    "call",
-    "_build_attention",
-    "_compute_attention",
-    "_compute_attention_mask",
-    "_compute_causal_mask",
-    "_compute_sliding_window_mask",
-    "_masked_softmax",
-)
+_METHODS = ["call", "_build_attention", "_compute_attention", "_masked_softmax"]
+_METHODS += (f"_compute_{kind}_mask" for kind in ("attention", "causal", "sliding_window"))
 
 
 class _Masks(NamedTuple):
@@ -100,17 +91,15 @@ def _attended(
         masks = _Masks(attention_mask=tf.cast(given.attention_mask, tf.float32) > 0.5).apart()
     axes, rank = getattr(layer, "_attention_axes", (1,)), query.shape.rank
     is_sequence = rank == 4 and tuple(axes) == (1,)
-    is_unmasked_grid = (
-        not masks and band == Band(None, None) and axes and 0 < min(axes) <= max(axes) < rank - 2
-    )
+    is_unmasked = not masks and band == Band(None, None)
+    is_unmasked_grid = is_unmasked and axes and 0 < min(axes) <= max(axes) < rank - 2
     wants_scores = return_attention_scores or getattr(layer, "_return_attention_scores", False)
     has_stock_parts = type(layer._softmax) is keras.layers.Softmax and is_stock(layer._softmax)
     has_stock_parts &= type(layer._dropout_layer) is keras.layers.Dropout and is_stock(layer._dropout_layer)
     if wants_scores or not has_stock_parts or not (is_sequence or is_unmasked_grid):
         mask = stock._compute_attention_mask(layer, query, value, **given._asdict())
-        return stock._compute_attention(
-            layer, query, key, value, mask, training, *[True] * return_attention_scores
-        )
+        rest = training, *[True] * return_attention_scores
+        return stock._compute_attention(layer, query, key, value, mask, *rest)
 
     dropping, dropout, seed = layer._dropout_layer, None, None
     if training and layer.dropout and dropping.rate:
@@ -140,10 +129,7 @@ def _with_one_batch_size(*tensors: tf.Tensor) -> list[tf.Tensor]:
         return list(tensors)
     known = [size for size in sizes if isinstance(size, int)]
     batch = known[0] if known else functools.reduce(lambda a, b: tf.where(tf.equal(a, 1), b, a), sizes)
-    return [
-        tf.broadcast_to(tensor, [batch, *shape_of(tensor)[1:]]) if tensor.shape[0] in (1, None) else tensor
-        for tensor in tensors
-    ]
+    return [tf.broadcast_to(t, [batch, *shape_of(t)[1:]]) if t.shape[0] in (1, None) else t for t in tensors]
 
 
 def _as_sequence(tensor: tf.Tensor, attended_axes: int) -> tf.Tensor:

@@ -10,14 +10,17 @@ import tensorflow as tf
 
 from loopgrad._api.convert import checked_conversion
 from loopgrad._base.errors import LoopgradTypeError
+from loopgrad._base.tensors import are_known
 from loopgrad._base.tf_private import tf_settings
 from loopgrad._convert.interception import Conversion
+from loopgrad._convert.plain_loops import CONVERTED_BYTES
 from loopgrad._convert.running import run_converted
+from loopgrad._ir import sizes
 from loopgrad._planner import call_sites
 from loopgrad.keras import _eager_loops, _effects
-from loopgrad.keras._backend import require_tensorflow
-from loopgrad.keras._stock import Patch
-from loopgrad.keras._transformers import slim
+from loopgrad.keras._attention import spare_scores
+from loopgrad.keras._recompute import recomputed
+from loopgrad.keras._stock import Patch, require_tensorflow
 
 Model = TypeVar("Model")
 
@@ -86,3 +89,36 @@ def _may_be_differentiated(conversion: Conversion) -> bool:
     steps = keras.Model.predict_step, keras.Model.test_step, keras.Model.export
     is_inference = tf_settings.is_exporting() or any(map(tf_settings.frame_of, steps))
     return not is_inference and (conversion.strict or conversion.memory_limit is not None)
+
+
+_NORMS = [getattr(keras.layers, name, None) for name in ("LayerNormalization", "RMSNormalization")]
+_ATTENTION = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
+
+
+def slim(model: Any, jit_compile: bool | str) -> bool:
+    """Change the layers that a model with attention has by now. Tell whether any now builds no scores.
+
+    Half of what is then left is in the norms, queries, keys and values, which are cheap to make again.
+    """
+    layers = model._flatten_layers()
+    if not any(isinstance(layer, _ATTENTION) for layer in layers):
+        return False
+    spared = [layer for layer in layers if isinstance(layer, _ATTENTION) and spare_scores(layer, jit_compile)]
+    for layer in (*spared, *(layer for layer in layers if type(layer) in _NORMS)):
+        if "call" not in vars(layer):
+            Patch(layer, "call", _recomputed_call)
+    return bool(spared)
+
+
+def _recomputed_call(layer: Any, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    tensors = [leaf for leaf in tf.nest.flatten((args, kwargs)) if isinstance(leaf, tf.Tensor)]
+    if are_known(tensors):
+        pays = max(map(sizes.size, tensors), default=0) >= CONVERTED_BYTES
+    else:
+        # Within `recompute`, a loop of unknown shapes is not compiled.
+        pays = not isinstance(layer, _ATTENTION)
+    # An op of loopgrad's loses its gradient when it is vectorized, as by `TimeDistributed`.
+    is_possible = not (tf.executing_eagerly() or tf_settings.is_vectorizing())
+    if pays and is_possible and call_sites.expects_gradient() and not kwargs.get("return_attention_scores"):
+        return recomputed(layer, plain, args, kwargs)
+    return plain(*args, **kwargs)

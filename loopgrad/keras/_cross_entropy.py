@@ -1,23 +1,49 @@
-"""`loopgrad.keras.LinearCrossEntropy`."""
+"""`loopgrad.keras.LinearCrossEntropy`, and its metric."""
 
+import weakref
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from loopgrad._api.cross_entropy import CrossEntropy
-from loopgrad._api.options import positive_or_word
+from loopgrad._base.arguments import checked_count
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
 from loopgrad.keras import _sample_weights
-from loopgrad.keras._accuracy import Accuracy
-from loopgrad.keras._backend import require_tensorflow
+from loopgrad.keras._stock import require_tensorflow
 from loopgrad.keras._ties import Tie
 
-_WEIGHT_OPTIONS = {
-    "initializer": keras.initializers,
-    "regularizer": keras.regularizers,
-    "constraint": keras.constraints,
-}
+# For each graph, the metrics whose layers it calls, and whether it gives them labels.
+_calls: weakref.WeakKeyDictionary[tf.Graph, dict[int, bool]] = weakref.WeakKeyDictionary()
+
+
+class Accuracy(keras.metrics.Mean):
+    """It has no result in a model that takes only the logits, where it would hide the compiled accuracy."""
+
+    def note_call(self, has_labels: bool) -> None:
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        while hasattr(graph, "outer_graph"):
+            calls = _calls.setdefault(graph, {})
+            calls[id(self)] = calls.get(id(self), False) or has_labels
+            graph = getattr(graph, "outer_graph", None)
+
+    def reset_state(self) -> None:
+        # Of the layer's code, only this runs at the start of every `fit` and `evaluate`.
+        _sample_weights.refuse_dropped()
+        super().reset_state()
+
+    def result(self) -> Any:
+        if tf.executing_eagerly():
+            is_fed = bool(self.count.value > 0)
+        else:
+            is_fed = _calls.get(tf.compat.v1.get_default_graph(), {}).get(id(self), True)
+        return super().result() if is_fed else {}
+
+
+def _weight_options(weight: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Take a weight's initializer, regularizer and constraint out of `kwargs`."""
+    kinds = "initializer", "regularizer", "constraint"
+    return {kind: getattr(keras, f"{kind}s").get(kwargs.pop(f"{weight}_{kind}", None)) for kind in kinds}
 
 
 @keras.saving.register_keras_serializable(package="loopgrad")
@@ -62,22 +88,16 @@ class LinearCrossEntropy(keras.Layer):
     ) -> None:
         require_tensorflow("LinearCrossEntropy")
         kwargs = {"kernel_initializer": "glorot_uniform", "bias_initializer": "zeros"} | kwargs
-        weight_options = {
-            weight: {
-                name: kind.get(kwargs.pop(f"{weight}_{name}", None)) for name, kind in _WEIGHT_OPTIONS.items()
-            }
-            for weight in ("kernel", "bias")
-        }
+        weight_options = {name: _weight_options(name, kwargs) for name in ("kernel", "bias")}
         super().__init__(**kwargs)
-        self.classes, self.use_bias = positive_or_word("classes", classes, ()), use_bias
+        self.classes, self.use_bias = checked_count("classes", classes), use_bias
         if not isinstance(embedding, keras.layers.Embedding | None):
             raise LoopgradTypeError(f"embedding must be a keras.layers.Embedding, but is {embedding!r}.")
         if embedding is not None and embedding.input_dim != classes:
             raise LoopgradValueError(f"classes is {classes}, but embedding has {embedding.input_dim} rows.")
         self.embedding, self._weight_options = embedding, weight_options
-        self._loss = CrossEntropy(
-            ignore_class, label_smoothing, embedding is not None, reduction, chunk_size, memory_limit
-        )
+        is_tied = embedding is not None
+        self._loss = CrossEntropy(ignore_class, label_smoothing, is_tied, reduction, chunk_size, memory_limit)
         self.accuracy = Accuracy(name=metric_name)
         self._tie = Tie()
         self.supports_masking = True
@@ -116,9 +136,8 @@ class LinearCrossEntropy(keras.Layer):
             logits = tf.einsum("...w,cw->...c" if is_tied else "...w,wc->...c", hidden, kernel)
             return logits if bias is None else logits + bias
         if (weights := _sample_weights.of_step(hidden)) is not None:
-            sample_weight = (
-                weights if sample_weight is None else weights * tf.cast(sample_weight, weights.dtype)
-            )
+            given = 1 if sample_weight is None else tf.cast(sample_weight, weights.dtype)
+            sample_weight = weights * given
         loss, (hits, tokens) = self._loss(hidden, kernel, labels, bias, sample_weight, hidden_mask, True)
         self.add_loss(loss)
         hits, tokens = (tf.cast(count, self.accuracy.dtype) for count in (hits, tokens))
@@ -150,9 +169,7 @@ class LinearCrossEntropy(keras.Layer):
         config = {"classes": self.classes, "use_bias": self.use_bias, "metric_name": self.accuracy.name}
         config["embedding_position"] = self._tie.position
         config |= {name: getattr(self._loss, name) for name in options}
-        objects = {
-            f"{w}_{name}": each for w, found in self._weight_options.items() for name, each in found.items()
-        }
+        objects = {f"{w}_{name}": x for w, found in self._weight_options.items() for name, x in found.items()}
         for name, each in (objects | {"embedding": self.embedding}).items():
             config[name] = keras.saving.serialize_keras_object(each)
         return super().get_config() | config

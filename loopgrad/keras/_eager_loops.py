@@ -3,8 +3,8 @@
 The user's Python has to run at each step of such a call, so a layer that holds any of it stays as it is.
 """
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -14,9 +14,9 @@ from loopgrad._base import context
 from loopgrad._base.target import Target
 from loopgrad._base.tf_private import tf_tapes
 from loopgrad._convert.interception import Conversion
-from loopgrad._convert.leaving import CONVERTED_BYTES
+from loopgrad._convert.plain_loops import CONVERTED_BYTES
 from loopgrad._ir import sizes
-from loopgrad.keras._steps import Steps
+from loopgrad.keras._rnn import Steps
 from loopgrad.keras._stock import Patch, is_stock
 
 _ADVICE = "Wrap the whole training step in loopgrad.convert."
@@ -24,7 +24,7 @@ _ADVICE = "Wrap the whole training step in loopgrad.convert."
 _STORED_STATES = 8
 
 
-@dataclasses.dataclass
+@dataclass
 class _Call:
     """One eager call of a converted model."""
 
@@ -73,15 +73,9 @@ def _inner_loop(
 ) -> Any:
     current, target = context.now().keras_call, Target.current()
     cudnn = getattr(layer, "use_cudnn", False)
-    is_left = (
-        current is None
-        or not (tf.executing_eagerly() and isinstance(sequences, tf.Tensor) and _is_convertible(layer))
-        or layer.unroll
-        or cudnn is True
-        or (cudnn and target.on_gpu)
-        or _stored_bytes(sequences, initial_state) < CONVERTED_BYTES
-    )
-    if is_left or current is None:
+    is_possible = tf.executing_eagerly() and isinstance(sequences, tf.Tensor) and _is_convertible(layer)
+    is_left = not is_possible or layer.unroll or cudnn is True or (cudnn and target.on_gpu)
+    if current is None or is_left or _stored_bytes(sequences, initial_state) < CONVERTED_BYTES:
         return plain(sequences=sequences, initial_state=initial_state, mask=mask, training=training)
     conversion, current.loops = current.conversion, current.loops + 1
     if conversion.memory_limit is not None and current.loops > current.shares:

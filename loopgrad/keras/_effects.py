@@ -5,20 +5,20 @@ Keras has no public way to take a loss back, hence the private names.
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 
-@dataclasses.dataclass
+@dataclass
 class Effects:
     # From `add_loss` and activity regularizers, each with the layer that added it.
-    losses: list[tuple[Any, tf.Tensor]] = dataclasses.field(default_factory=list)
+    losses: list[tuple[Any, tf.Tensor]] = field(default_factory=list)
     # What a `keras.StatelessScope` records in place of assignments, by the variable's id.
-    updates: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    updates: dict[int, tf.Tensor] = field(default_factory=dict)
 
 
 def _stateless_scope() -> Any:
@@ -32,9 +32,7 @@ def withheld(layer: Any) -> Iterator[Effects]:
     effects, scope = Effects(), _stateless_scope()
 
     def holders() -> list[tuple[Any, list[tf.Tensor]]]:
-        return (
-            [(layer, scope.losses)] if scope else [(part, part._losses) for part in layer._flatten_layers()]
-        )
+        return [(layer, scope.losses)] if scope else [(x, x._losses) for x in layer._flatten_layers()]
 
     def owner(holder: Any, loss: tf.Tensor) -> Any:
         parts = holder._flatten_layers() if scope else ()

@@ -11,7 +11,7 @@ import tensorflow as tf
 from loopgrad._api.recompute import recompute
 from loopgrad._base.errors import LoopgradTypeError
 from loopgrad.keras import _effects
-from loopgrad.keras._backend import require_tensorflow
+from loopgrad.keras._stock import require_tensorflow
 
 
 def recomputed(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

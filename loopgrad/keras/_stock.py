@@ -1,4 +1,4 @@
-"""Tells whether a layer runs only Keras's own code, which loopgrad may then trace or replace."""
+"""Tells whether Keras, and a layer, run only the code that loopgrad knows and may trace or replace."""
 
 import inspect
 import os
@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from loopgrad._base.functions import signature_of
+from loopgrad._base.arguments import signature_of
+from loopgrad._base.errors import UnsupportedError
 
 _FOLDERS = tuple(os.path.dirname(module.__file__) + os.sep for module in (keras, tf))
 # Keras wraps these methods on every object. They do not run in the call of a built layer.
@@ -44,9 +45,8 @@ def runs_stock_methods(layer: Any, names: Iterable[str], parent: type) -> bool:
         method, inherited = getattr(layer, name), getattr(parent, name)
         method = method.plain if isinstance(method, Patch) else method
         is_inherited = inspect.ismethod(method) and method.__func__ is inherited and method.__self__ is layer
-        return is_inherited and (
-            is_library_function(inherited) or inherited.__module__.startswith("loopgrad.")
-        )
+        is_known = is_inherited and is_library_function(inherited)
+        return is_known or (is_inherited and inherited.__module__.startswith("loopgrad."))
 
     return all(is_stock(name) for name in names if hasattr(parent, name))
 
@@ -64,6 +64,29 @@ def _is_stock_itself(layer: Any) -> bool:
     methods = {name for base in own for name, value in vars(base).items() if inspect.isfunction(value)}
     methods |= {name for name in vars(layer) if inspect.isfunction(getattr(kind, name, None))}
     activations = [value for name, value in vars(layer).items() if name.endswith("activation")]
-    return runs_stock_methods(layer, methods - _WRAPPED, kind) and all(
-        each is None or isinstance(each, keras.Layer) or is_library_function(each) for each in activations
-    )
+    is_known = (x is None or isinstance(x, keras.Layer) or is_library_function(x) for x in activations)
+    return runs_stock_methods(layer, methods - _WRAPPED, kind) and all(is_known)
+
+
+_PRIVATE_NAMES = {
+    "Layer": ("_flatten_layers", "_set_mask_metadata"),
+    "RNN": ("_maybe_config_dropout_masks", "inner_loop"),
+    "MultiHeadAttention": ("_compute_attention", "_compute_attention_mask"),
+}
+
+
+def require_tensorflow(layer_name: str) -> None:
+    backend = keras.backend.backend()
+    if backend != "tensorflow":
+        raise UnsupportedError(
+            f"loopgrad.keras.{layer_name} needs Keras's TensorFlow backend, but Keras is using {backend!r}. "
+            "Set KERAS_BACKEND=tensorflow before importing TensorFlow or Keras."
+        )
+    for owner, names in _PRIVATE_NAMES.items():
+        for name in names:
+            if not hasattr(getattr(keras.layers, owner), name):
+                raise UnsupportedError(
+                    f"loopgrad.keras.{layer_name} relies on a private name that Keras {keras.__version__} "
+                    f"has moved ({owner}.{name}). Install Keras 3.16, with which it is tested, or a newer "
+                    "loopgrad."
+                )

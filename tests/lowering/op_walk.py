@@ -12,8 +12,7 @@ from loopgrad._emitting import nodes
 from loopgrad._emitting.frame import Effects, Frame, Handle
 from loopgrad._ir.pruning import pruned
 from loopgrad._tracing.reader import Reader
-from loopgrad._xla.mode import Mode
-from loopgrad._xla.passes import lowered
+from loopgrad._xla.passes import Mode, lowered
 
 SIDE = 24
 INDICES = [

@@ -8,8 +8,7 @@ import pytest
 from loopgrad._schedules.binomial import Binomial, plain_steps
 from loopgrad._schedules.online import Online
 from loopgrad._schedules.reversible import Reversible
-from loopgrad._schedules.segments import KeepAll, Periodic, TwoLevel, best_period
-from loopgrad._schedules.tapered import Tapered
+from loopgrad._schedules.segments import KeepAll, Periodic, Tapered, TwoLevel, best_period
 
 
 class Simulator:

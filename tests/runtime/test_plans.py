@@ -10,7 +10,7 @@ from harness import taped
 from programs import ARGUMENTS, PROGRAMS
 
 import loopgrad
-from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.cache import FrozenDict
 from loopgrad._planner import call_sites
 from loopgrad._runtime import kernel
 

@@ -329,11 +329,11 @@ def test_repeatable_and_leaves_global_seeds_alone():
 @pytest.mark.parametrize(
     ("args", "options", "error", "message"),
     [
-        ((3.0,), {}, TypeError, "`fn` must be callable, got 3.0"),
-        ((tf.sin, 1.0), {"order": 0}, ValueError, "`order`.*got 0"),
-        ((tf.sin, 1.0), {"order": 1.5}, TypeError, "`order`.*got 1.5"),
-        ((tf.sin, 1.0), {"rtol": -1}, ValueError, "`rtol`.*got -1"),
-        ((tf.sin, 1.0), {"atol": "1"}, TypeError, "`atol`.*got '1'"),
+        ((3.0,), {}, TypeError, "fn must be a function, but is 3.0"),
+        ((tf.sin, 1.0), {"order": 0}, ValueError, "order.*but is 0"),
+        ((tf.sin, 1.0), {"order": 1.5}, TypeError, "order.*but is 1.5"),
+        ((tf.sin, 1.0), {"rtol": -1}, ValueError, "rtol.*but is -1"),
+        ((tf.sin, 1.0), {"atol": "1"}, TypeError, "atol.*but is '1'"),
         ((tf.sin, 1.0), {"wrt": 1}, ValueError, "`wrt` names position 1"),
         ((tf.sin, 1.0), {"wrt": np.ones(2)}, TypeError, "make it an argument"),
         ((tf.abs, np.int32([1, 2])), {}, ValueError, "`x` is int32, so it has no gradient"),

@@ -91,9 +91,9 @@ def test_plot():
         ([int], {}, TypeError, "`fns` must map names to functions"),
         ({}, {}, ValueError, "`fns` is empty"),
         ({1: int}, {}, TypeError, "must be strings, got 1"),
-        ({"first": pytest.fail, "second": 2}, {}, TypeError, r"`fns\['second'\]` must be callable, got 2"),
-        ({"first": pytest.fail}, {"repeats": -1}, ValueError, "`repeats`.*got -1"),
-        ({"first": pytest.fail}, {"repeats": 1.0}, TypeError, "`repeats`.*got 1.0"),
+        ({"first": pytest.fail, "second": 2}, {}, TypeError, r"fns\['second'\] must be a function, but is 2"),
+        ({"first": pytest.fail}, {"repeats": -1}, ValueError, "repeats.*but is -1"),
+        ({"first": pytest.fail}, {"repeats": 1.0}, TypeError, "repeats.*but is 1.0"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_call(fns, options, error, message):

@@ -152,7 +152,7 @@ def test_profiles_a_v1_session():
 
 
 def test_misuse_is_refused():
-    with pytest.raises(TypeError, match=r"`fn` must be callable, got 3\."):
+    with pytest.raises(TypeError, match=r"fn must be a function, but is 3\."):
         profile(3)
     with pytest.raises(LoopgradError, match="already running"):
         profile(profile, int)

@@ -19,9 +19,7 @@ def private(path: str, names: str) -> Any:
     `Owner.name` stands for an attribute of a class or of its instances, or for a function's parameter.
     """
     try:
-        module = importlib.import_module(
-            path if path.startswith("tensorflow.") else f"tensorflow.python.{path}"
-        )
+        module = importlib.import_module("tensorflow.python." * (not path.startswith("tensorflow.")) + path)
     except ImportError as error:
         raise _moved(path) from error
     for name in names.split():
@@ -35,14 +33,9 @@ def private(path: str, names: str) -> Any:
 def _has(owner: Any, name: str) -> bool:
     """Tell whether a class has an attribute, or else whether the code of its methods names one."""
     classes = getattr(owner, "__mro__", ())
-    members = [
-        owner,
-        *(getattr(member, "fget", member) for base in classes for member in vars(base).values()),
-    ]
+    members = [owner, *(getattr(each, "fget", each) for base in classes for each in vars(base).values())]
     codes = (inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member))
-    return hasattr(owner, name) or any(
-        name in code.co_names + code.co_consts + code.co_varnames for code in codes
-    )
+    return hasattr(owner, name) or any(name in c.co_names + c.co_consts + c.co_varnames for c in codes)
 
 
 def _moved(name: str) -> UnsupportedError:

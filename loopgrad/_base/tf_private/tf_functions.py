@@ -107,3 +107,9 @@ class PythonKernel(script_ops.EagerFunc):  # type: ignore[name-defined]
 def numpy_function_of(token: bytes) -> Any:
     """Look up the Python function that a `tf.numpy_function` op calls."""
     return script_ops._py_funcs._funcs.get(token.decode())
+
+
+def traced(function: Callable[..., Any], *specs: Any, xla: bool = False, opaque: bool = False) -> Any:
+    """Make a concrete function of loopgrad's code. The graph optimizer does not inline an `opaque` one."""
+    options = {"jit_compile": xla or None, "experimental_attributes": {"_noinline": True} if opaque else None}
+    return tf.function(function, autograph=False, **options).get_concrete_function(*specs)

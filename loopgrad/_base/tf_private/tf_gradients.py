@@ -1,7 +1,6 @@
 """The gradient functions of single ops."""
 
 import contextlib
-import inspect
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -34,11 +33,8 @@ def has_tensorflows_custom_gradient(op: tf.Operation) -> bool:
     """Whether `op` comes from a `tf.custom_gradient` that stands for a true derivative, as tanh's does."""
     function = ops._gradient_registry._registry.get(op.get_attr("_gradient_op_type").decode(), {}).get("type")
     for name in ("tape_grad_fn", "grad_fn"):
-        cells = (
-            zip(function.__code__.co_freevars, function.__closure__ or ())
-            if inspect.isfunction(function)
-            else ()
-        )
+        closure = getattr(function, "__closure__", None)
+        cells = zip(function.__code__.co_freevars, closure) if closure else ()
         function = next((cell.cell_contents for free, cell in cells if free == name), None)
     names = "tanh.<locals>._tanh_float64.<locals>.grad", "swish.<locals>.swish_impl.<locals>.grad"
     is_tensorflows = (getattr(function, "__module__", None) or "").startswith("tensorflow.python.ops.")

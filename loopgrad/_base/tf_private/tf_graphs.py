@@ -143,9 +143,8 @@ def noting_given_seeds(graph: tf.Graph) -> Iterator[None]:
     count = random_seed._graph_to_seed_dict[graph] = automatic_seeds(graph) - first
     for op in (op for op in graph.get_operations() if op.op_def.is_stateful and "seed2" in op.node_def.attr):
         if not GIVEN_SEED.put(op, not 0 <= (seed := op.get_attr("seed2") - first) < count):
-            op._set_attr(
-                "seed2", tf.compat.v1.AttrValue(i=seed if seed or op.get_attr("seed") else tf.int32.max)
-            )
+            seed = seed if seed or op.get_attr("seed") else tf.int32.max
+            op._set_attr("seed2", tf.compat.v1.AttrValue(i=seed))
 
 
 def release_captures(graph: tf.Graph) -> None:

@@ -117,15 +117,11 @@ def users_code(fn: Callable[..., Any]) -> Callable[..., Any]:
         # As AutoGraph would leave it, but with no warning: two lambdas often share a line.
         return promotion(True)(fn)
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-    return promotion(True)(
-        autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(fn)
-    )
+    converting = autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)
+    return promotion(True)(converting(fn))
 
 
 def switches() -> tuple[Any, ...]:
     """TensorFlow's global settings that change which ops a function or a gradient is traced to."""
-    return (
-        config.is_op_determinism_enabled(),
-        ops.get_dtype_conversion_mode(),
-        tuple(eager.context().op_callbacks),
-    )
+    callbacks = tuple(eager.context().op_callbacks)
+    return config.is_op_determinism_enabled(), ops.get_dtype_conversion_mode(), callbacks

@@ -114,7 +114,5 @@ def paused(accumulators: Sequence[Any]) -> Iterator[None]:
 
 def may_differentiate_twice(tensors: list[tf.Tensor]) -> bool:
     """Whether two tapes, or a persistent one, follow any of `tensors`."""
-    return (
-        gradients_util.PossibleTapeGradientTypes(tensors)
-        == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
-    )
+    kind = gradients_util.PossibleTapeGradientTypes(tensors)
+    return kind == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER

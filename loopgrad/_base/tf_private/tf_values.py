@@ -103,14 +103,8 @@ def eager_array(
     array: tf.TensorArray, elements: list[tf.Tensor], element_shape: tf.TensorShape
 ) -> tf.TensorArray:
     """An eager TensorArray with the settings of `array`. Writing the elements one by one would be slow."""
-    new = tf.TensorArray(
-        array.dtype,
-        0,
-        array.dynamic_size,
-        False,
-        infer_shape=infers_shape(array),
-        element_shape=element_shape,
-    )
+    shapes = {"infer_shape": infers_shape(array), "element_shape": element_shape}
+    new = tf.TensorArray(array.dtype, 0, array.dynamic_size, False, **shapes)
     new._implementation._tensor_array = elements
     return new
 

@@ -48,27 +48,17 @@ def compiler_ir(function: Any, stage: str, unknown_length: int = 1) -> bytes:
     """
     get = eager.context().get_compiler_ir
     newer = {"platform_name": None} if "platform_name" in inspect.signature(get).parameters else {}
-    return get(
-        device_name=tf.zeros([1]).device,
-        function_name=function.name,
-        flat_args=[
-            tf.TensorSpec([unknown_length if n is None else n for n in spec.shape], spec.dtype)
-            for spec in tf.nest.flatten(function.structured_input_signature)
-        ],
-        captured_inputs=[],
-        stage=stage,
-        **newer,
-    )
+    given = tf.nest.flatten(function.structured_input_signature)
+    specs = [tf.TensorSpec([unknown_length if n is None else n for n in s.shape], s.dtype) for s in given]
+    names = {"device_name": tf.zeros([1]).device, "function_name": function.name}
+    return get(flat_args=specs, captured_inputs=[], stage=stage, **names, **newer)
 
 
 def scratch_bytes(function: Any) -> int:
     """The memory that XLA assigns to a compiled concrete function, besides its arguments and results."""
     proto = hlo_pb2.HloProto.FromString(compiler_ir(function, "optimized_hlo_proto_serialized"))
-    return sum(
-        part.size
-        for part in proto.buffer_assignment.buffer_allocations
-        if not (part.is_entry_computation_parameter or part.maybe_live_out or part.is_constant)
-    )
+    parts = (part for part in proto.buffer_assignment.buffer_allocations if not part.is_constant)
+    return sum(p.size for p in parts if not (p.is_entry_computation_parameter or p.maybe_live_out))
 
 
 def is_compiled(op: tf.Operation) -> bool:

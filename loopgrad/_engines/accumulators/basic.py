@@ -1,33 +1,18 @@
 """The ways to gather one output over all the steps, and what each asks of the backward pass."""
 
-import dataclasses
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import (
-    Count,
-    Values,
-    after,
-    at_least_single,
-    check,
-    dimension,
-    larger,
-    prepend,
-    shape_of,
-    smaller,
-)
+from loopgrad._base import tensor_lists, tensors
+from loopgrad._base.tensors import Count, Values
 from loopgrad._ir import sizes
 from loopgrad._runtime.failures import nan_unless
 from loopgrad._tracing.derivatives import Given
 from loopgrad._transforms.sums import sum_slot
 
-WIDER = {
-    tf.float16: tf.float32,
-    tf.bfloat16: tf.float32,
-    tf.float32: tf.float64,
-    tf.complex64: tf.complex128,
-}
+WIDER = {tf.float16: tf.float32, tf.bfloat16: tf.float32, tf.float32: tf.float64, tf.complex64: tf.complex128}
 
 
 # Longer sums are added up in runs of this length, and the runs in double precision. Large sums wait longer,
@@ -35,7 +20,7 @@ WIDER = {
 SUM_RUN, _LARGE_SUM_RUN, _LARGE_SUM_BYTES = 128, 1024, 2**20
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Extent:
     """How many slices a loop covers and in how many steps; `chunk` at a time, or without a chunk axis."""
 
@@ -53,14 +38,14 @@ class Extent:
     is_even: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Accumulator(Given):
     """Gathers the step's output `slot`. Its running state is a dict of tensors, keyed by op output."""
 
     # For a gradient, the input that it belongs to.
     source: str = ""
     # The input that it starts from, if it does not start empty.
-    first: str = dataclasses.field(default="", kw_only=True)
+    first: str = field(default="", kw_only=True)
 
     # Whether its result is just the sum of the steps' results, or just those results in order.
     sums: ClassVar[bool] = False
@@ -126,12 +111,12 @@ def drifts(total: tf.Tensor, extent: Extent) -> bool:
     return not isinstance(extent.steps, int) or extent.steps > (_LARGE_SUM_RUN if large else SUM_RUN)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Sum(Accumulator):
     sums = True
 
     def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
-        block = tf.zeros([] if shape is None else shape, at_least_single(dtype))
+        block = tf.zeros([] if shape is None else shape, tensors.at_least_single(dtype))
         total = {self.total: tf.cast(block, WIDER[block.dtype])} if drifts(block, extent) else {}
         return {self.slot: block, **total} | ({self.begun: tf.constant(False)} if shape is None else {})
 
@@ -153,9 +138,7 @@ class Sum(Accumulator):
             block = tf.cond(state[self.begun], lambda: block, lambda: tf.zeros_like(term))
             state = state | {self.begun: tf.constant(True)}
         # Unlike +, add_n refuses results whose shape changes.
-        is_fixed = (
-            block.shape.is_fully_defined() and term.shape.is_fully_defined() and term.dtype != tf.variant
-        )
+        is_fixed = tensors.are_known([block, term]) and term.dtype != tf.variant
         return state | {self.slot: block + term if is_fixed else tf.add_n([block, term])}
 
     def needs_flush(self, state: Values) -> bool:
@@ -171,7 +154,7 @@ class Sum(Accumulator):
         return {self.slot: tf.cast(self.flush(state).get(self.total, state[self.slot]), dtype)}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class RunningSum(Sum):
     """A carry that is only added to. It takes each term in turn, and so rounds as the plain loop does."""
 
@@ -179,7 +162,7 @@ class RunningSum(Sum):
     terms: tuple[str, ...] = ()
 
     def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
-        return super().start(shape, dtype, dataclasses.replace(extent, steps=1))
+        return super().start(shape, dtype, replace(extent, steps=1))
 
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         for term in self.terms or (self.slot,):
@@ -190,7 +173,7 @@ class RunningSum(Sum):
         return _Relay(self.slot, first=self.first) if self.first else self
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _Relay(Accumulator):
     """Hands a running sum from each block to the next, which starts from it."""
 
@@ -198,7 +181,7 @@ class _Relay(Accumulator):
         return {self.slot: tf.ensure_shape(outputs[self.slot], state[self.slot].shape)}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class StackedTerms(RunningSum):
     """Continues a running sum with the terms that a block has stacked, so that no block waits for it."""
 
@@ -208,7 +191,7 @@ class StackedTerms(RunningSum):
         return {self.slot: tf.ensure_shape(tf.cumsum(in_order)[-1], total.shape)}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Audit(Sum):
     """A sum that shows whether a backward pass recomputed what the forward pass computed."""
 
@@ -237,11 +220,11 @@ class Audit(Sum):
         passed = ~self.misses(inputs, outputs, self.tolerance)
         rest = {slot: value for slot, value in outputs.items() if slot != self.slot}
         if can_raise:
-            return after([check(passed, self.message)], rest)
+            return tensors.after([tensors.check(passed, self.message)], rest)
         return nan_unless(passed, rest)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Stack(Accumulator):
     """Results in order along axis 0. Its cotangent is sliced in turn."""
 
@@ -252,25 +235,16 @@ class Stack(Accumulator):
 
     def shape(self, spec: tf.TensorSpec, extent: Extent) -> list[int | None]:
         """That of the stack, if a step's result has this spec."""
-        return [
-            extent.length if isinstance(extent.length, int) else None,
-            *spec.shape[extent.chunk is not None :],
-        ]
+        length = extent.length if isinstance(extent.length, int) else None
+        return [length, *spec.shape[extent.chunk is not None :]]
 
     def has_chunk_axis(self, extent: Extent) -> bool:
         return extent.chunk is not None
 
     def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
         if shape is not None and extent.chunk is not None:
-            shape = prepend(extent.chunk, shape[1:])
-        element_shape = -1 if shape is None else tf.cast(shape, tf.int32)
-        return {
-            self.slot: tf.raw_ops.TensorListReserve(
-                element_shape=element_shape,
-                num_elements=0 if extent.grows else extent.steps,
-                element_dtype=dtype,
-            )
-        }
+            shape = tensors.prepend(extent.chunk, shape[1:])
+        return {self.slot: tensor_lists.reserve(0 if extent.grows else extent.steps, dtype, shape)}
 
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         item, chunk = outputs[self.slot], extent.chunk
@@ -278,30 +252,22 @@ class Stack(Accumulator):
         if chunk is not None:
             index //= chunk
             if item.shape[:1] != [chunk]:  # The short chunk's results are padded, and cut off at the end.
-                filler = tf.zeros(prepend(chunk - dimension(item, 0), shape_of(item)[1:]), item.dtype)
+                missing = chunk - tensors.dimension(item, 0)
+                filler = tf.zeros(tensors.prepend(missing, tensors.shape_of(item)[1:]), item.dtype)
                 item = tf.concat([item, filler], 0)
-        return {
-            self.slot: tf.raw_ops.TensorListSetItem(
-                input_handle=state[self.slot],
-                index=index,
-                item=item,
-                resize_if_index_out_of_bounds=extent.grows,
-            )
-        }
+        return {self.slot: tensor_lists.put(state[self.slot], index, item, extent.grows)}
 
     def finish(self, state: Values, dtype: tf.DType, extent: Extent) -> Values:
-        stacked = tf.raw_ops.TensorListStack(
-            input_handle=state[self.slot], element_shape=-1, element_dtype=dtype
-        )
+        stacked = tensor_lists.stack(state[self.slot], dtype)
         if extent.chunk is not None:
             rows = (tf.shape(stacked)[0] if extent.grows else extent.steps) * extent.chunk
-            stacked = tf.reshape(stacked, prepend(rows, tf.shape(stacked)[2:]))
+            stacked = tf.reshape(stacked, tensors.prepend(rows, tf.shape(stacked)[2:]))
             if tf.is_tensor(extent.length) or tf.is_tensor(rows) or extent.length != rows:
                 stacked = stacked[: extent.length]
         return {self.slot: stacked}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Kept(Stack):
     """A row for each step of a sweep, chunked or not. What only the short chunk keeps has a single row."""
 
@@ -311,7 +277,7 @@ class Kept(Stack):
         return False
 
     def _by_steps(self, extent: Extent) -> Extent:
-        return dataclasses.replace(extent, chunk=None, steps=1 if self.is_single else larger(extent.steps, 1))
+        return replace(extent, chunk=None, steps=1 if self.is_single else tensors.larger(extent.steps, 1))
 
     def start(self, shape: Any, dtype: tf.DType, extent: Extent) -> Values:
         return super().start(shape, dtype, self._by_steps(extent))
@@ -330,4 +296,4 @@ class Kept(Stack):
     @staticmethod
     def row(rows: tf.Tensor, number: Count) -> tf.Tensor:
         """That of the step with this number."""
-        return tf.gather(rows, smaller(number, dimension(rows, 0) - 1))
+        return tf.gather(rows, tensors.smaller(number, tensors.dimension(rows, 0) - 1))

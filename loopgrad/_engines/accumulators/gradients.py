@@ -1,28 +1,21 @@
 """The accumulators of gradients: which one each gets, and those that add patches in place."""
 
-import dataclasses
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.tensors import Values, at_least_single, dimension
-from loopgrad._engines.accumulators.basic import (
-    WIDER,
-    Accumulator,
-    Extent,
-    Stack,
-    Sum,
-    drifts,
-)
+from loopgrad._engines.accumulators.basic import WIDER, Accumulator, Extent, Stack, Sum, drifts
 from loopgrad._ir import sizes
-from loopgrad._ir.step import Step, cotangent_slot
+from loopgrad._ir.step import Step
 from loopgrad._tracing.derivatives import Part
-from loopgrad._tracing.trace import View
+from loopgrad._tracing.reader import View
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Scatter(Accumulator):
     """Adds patches into a gradient in place. The patched `axes` come first, so that rows are contiguous."""
 
@@ -68,7 +61,7 @@ class Scatter(Accumulator):
     def cotangent(self, step: Step, view: View) -> tf.Tensor:
         spec = step.specs[self.source]
         shape = [spec.shape[axis] for axis in self.order(spec.shape.rank)]
-        whole = view.add_input(cotangent_slot(step, self.slot), tf.TensorSpec(shape, spec.dtype))
+        whole = view.add_input(step.cotangent_slot(self.slot), tf.TensorSpec(shape, spec.dtype))
         return tf.gather_nd(whole, view.outputs[self.coordinates])
 
 

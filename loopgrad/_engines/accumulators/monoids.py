@@ -1,19 +1,19 @@
 """The accumulators for max, min and logsumexp, whose running states have several parts."""
 
-import dataclasses
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._base.tensors import Values, dimension, prepend, shape_of
-from loopgrad._emitting.barriers import computed_once
+from loopgrad._emitting.loops import computed_once
 from loopgrad._engines.accumulators.basic import Accumulator, Audit, Extent
-from loopgrad._ir.slots import INDEX
-from loopgrad._ir.step import Step, cotangent_slot
-from loopgrad._tracing.trace import View
+from loopgrad._ir.step import INDEX, Step
+from loopgrad._tracing.reader import View
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Monoid(Accumulator):
     """A reduction with a state of several tensors. Steps give it their results along a leading axis."""
 
@@ -21,7 +21,7 @@ class Monoid(Accumulator):
     of_states: bool = False
 
     def of_blocks(self) -> Accumulator:
-        return dataclasses.replace(self, of_states=True)
+        return replace(self, of_states=True)
 
     def has_chunk_axis(self, extent: Extent) -> bool:
         return not self.of_states
@@ -48,10 +48,8 @@ class Monoid(Accumulator):
             new = [outputs[name] for name in self.names()]
         else:
             new = self.reduce(*self.of_chunk(outputs[self.slot], index))
-        pairs = [
-            tf.stack([tf.broadcast_to(state[name], shape_of(part)), tf.cast(part, state[name].dtype)])
-            for name, part in zip(self.names(), new)
-        ]
+        old = (tf.broadcast_to(state[name], shape_of(part)) for name, part in zip(self.names(), new))
+        pairs = [tf.stack([first, tf.cast(second, first.dtype)]) for first, second in zip(old, new)]
         return dict(zip(self.names(), self.reduce(*pairs)))
 
     def across_replicas(self, results: Values, strategy: tf.distribute.Strategy) -> Values:
@@ -66,7 +64,7 @@ class Monoid(Accumulator):
         return view.add_input(name, tf.TensorSpec(view.outputs[self.slot].shape[1:], dtype))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class LogSumExp(Monoid):
     """The greatest result, held constant, and the sum of exp(result - greatest), as in TensorFlow's own.
 
@@ -88,10 +86,8 @@ class LogSumExp(Monoid):
             "their weights in the logsumexp. Use a wider dtype, pass jit_compile=False, or reduce the "
             "results of map_loop."
         )
-        factor = f"{self.slot} factor"
-        return (
-            Audit(f"{self.slot} weights", expected=self.slot, message=message, tolerance=1e-3, factor=factor),
-        )
+        audit = Audit(f"{self.slot} weights", expected=self.slot, message=message, tolerance=1e-3)
+        return (replace(audit, factor=f"{self.slot} factor"),)
 
     @staticmethod
     def shift(greatest: tf.Tensor) -> tf.Tensor:
@@ -114,14 +110,14 @@ class LogSumExp(Monoid):
     def cotangent(self, step: Step, view: View) -> tf.Tensor:
         results = view.outputs[self.slot]
         greatest = self.final(step, view, self.needed[0], results.dtype)
-        cotangent = self.final(step, view, cotangent_slot(step, self.slot), results.dtype)
+        cotangent = self.final(step, view, step.cotangent_slot(self.slot), results.dtype)
         factor = self.final(step, view, self.audits[0].factor, results.dtype)
         weights = tf.exp(results - self.shift(greatest)) * factor
         view.outputs[self.audits[0].slot] = tf.reduce_sum(weights, 0)
         return cotangent * weights
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Extreme(Monoid):
     """The maximum or minimum. Tied results share its cotangent equally, as in `tf.reduce_max`.
 
@@ -133,9 +129,8 @@ class Extreme(Monoid):
     maximum: bool = True
 
     def names(self) -> tuple[str, ...]:
-        return self.slot, *(
-            f"{self.slot} {name}" for name in ("runner-up", "ties", "first", "last", "checksum")
-        )
+        others = "runner-up", "ties", "first", "last", "checksum"
+        return self.slot, *(f"{self.slot} {name}" for name in others)
 
     @property
     def needed(self) -> tuple[str, ...]:
@@ -180,9 +175,7 @@ class Extreme(Monoid):
         best_of = tf.reduce_max if self.maximum else tf.reduce_min
         best = best_of(values, 0)
         if values.dtype.is_floating:  # XLA's maximum passes over NaN.
-            best = tf.where(
-                tf.reduce_any(tf.math.is_nan(values), 0), tf.constant(float("nan"), best.dtype), best
-            )
+            best = tf.where(tf.reduce_any(tf.math.is_nan(values), 0), tf.constant(math.nan, best.dtype), best)
         wins = tf.equal(values, best)
         return [
             best,
@@ -196,9 +189,7 @@ class Extreme(Monoid):
     def cotangent(self, step: Step, view: View) -> tf.Tensor:
         results = view.outputs[self.slot]
         dtypes = (results.dtype, results.dtype, tf.int32, tf.int32, tf.int32)
-        best, runner_up, ties, first, last = (
-            self.final(step, view, name, dtype) for name, dtype in zip(self.names(), dtypes)
-        )
+        best, runner_up, ties, first, last = (self.final(step, view, *x) for x in zip(self.names(), dtypes))
         positions = self._positions(results, view.inputs[INDEX])
         halfway = best / 2 + runner_up / 2
         beyond = tf.equal(results, best) | (results > halfway if self.maximum else results < halfway)
@@ -206,7 +197,7 @@ class Extreme(Monoid):
         # With two winners or one, the positions say it all.
         wins = (between & (ties > 2)) | tf.equal(positions, first) | tf.equal(positions, last)
         view.outputs[self.audits[0].slot] = tf.reduce_sum(_scrambled(positions) * tf.cast(wins, tf.int64), 0)
-        cotangent = self.final(step, view, cotangent_slot(step, self.slot), results.dtype)
+        cotangent = self.final(step, view, step.cotangent_slot(self.slot), results.dtype)
         return tf.cast(wins, results.dtype) / tf.cast(ties, results.dtype) * cotangent
 
 

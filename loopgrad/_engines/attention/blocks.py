@@ -1,16 +1,18 @@
 """Cuts the scores, `[batch, heads, queries, keys]`, into equal blocks, and numbers those that count."""
 
-import dataclasses
 import functools
+import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._base.tensors import Count, dimension, larger, smaller
+from loopgrad._base.tensors import Count, dimension, epsilon, larger, smaller
+from loopgrad._emitting import philox
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Band:
     """The keys that a query may see, by their distance from its own position. None is no bound."""
 
@@ -102,9 +104,8 @@ class Block:
 
     def _positions(self, axis: int, rank: int, place: int) -> tf.Tensor:
         size = self.shape[axis]
-        return tf.reshape(
-            self.starts[axis] + tf.range(size), [size if i == place else 1 for i in range(rank)]
-        )
+        shape = [size if i == place else 1 for i in range(rank)]
+        return tf.reshape(self.starts[axis] + tf.range(size), shape)
 
     def first_entries(self) -> tf.Tensor:
         """Number the first score of each of its rows, among all the scores in order."""
@@ -139,3 +140,39 @@ class Block:
         sizes = [1 if tensor.shape[i] == 1 else smaller(self.shape[i], lengths[i]) for i in range(4)]
         starts = [smaller(start, length - size) for start, length, size in zip(self.starts, lengths, sizes)]
         return tf.slice(tensor, starts, sizes)
+
+
+def state_of(seed: tf.Tensor) -> tf.Tensor:
+    """Turn the seed of a stateless op into Philox's key and the two halves of its counter."""
+    return tf.bitcast(tf.concat(tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed), 0), tf.int64)
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Drops in a block the weights that `tf.nn.experimental.stateless_dropout` drops of all the scores."""
+
+    rate: float
+    # That of the uniform numbers, which are random bits for the mantissa of a number from 1 to 2, less 1.
+    dtype: tf.DType = tf.float32
+
+    def __call__(self, weights: tf.Tensor, block: Block, state: tf.Tensor) -> tf.Tensor:
+        return weights * tf.cast(self._stays(block, state), weights.dtype) * (1 / (1 - self.rate))
+
+    def _stays(self, block: Block, state: tf.Tensor) -> tf.Tensor:
+        each, width = 2 if self.dtype == tf.float64 else 4, block.shape[3]
+        sizes = block.axes[3].length, width
+        is_aligned = all(isinstance(size, int) and size % each == 0 for size in sizes)
+        # Each row of the block is a run of the whole tensor's entries, and each counter serves a few.
+        firsts, count = block.first_entries(), width // each + 2 * (not is_aligned)
+        words = philox.words(state[0], state[1] + firsts // each + tf.range(count, dtype=tf.int64), state[2])
+        if each == 2:
+            words = [tf.bitwise.left_shift(upper, 32) | lower for upper, lower in (words[:2], words[2:])]
+        steps = round(1 / epsilon(self.dtype))
+        least = math.ceil(float(np.array(self.rate, self.dtype.as_numpy_dtype)) * steps)
+        stays = tf.stack([word & steps - 1 >= least for word in words], -1)
+        stays = tf.reshape(stays, [*block.shape[:3], count * each])
+
+        def shifted(found: tf.Tensor, shift: int) -> tf.Tensor:
+            return tf.where(tf.equal(firsts % each, shift), stays[..., shift : shift + width], found)
+
+        return stays if is_aligned else functools.reduce(shifted, range(1, each), stays[..., :width])

@@ -1,7 +1,7 @@
 """Attention as a differentiable op. Its gradient is that of a sweep over the blocks, which never runs."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
@@ -18,15 +18,14 @@ from loopgrad._engines.sweep.engine import Sweep
 from loopgrad._engines.sweep.op import SweepOp
 from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.program import Gradient
-from loopgrad._ir.slots import INDEX, LENGTH
-from loopgrad._ir.step import Step, cotangent_slot
+from loopgrad._ir.step import INDEX, LENGTH, Step
 from loopgrad._runtime.bind import bind
-from loopgrad._runtime.operands import Operands, Results
+from loopgrad._runtime.plan import Operands, Results
 from loopgrad._tracing.body import trace_step
 from loopgrad._tracing.captures import Captures
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class OnlineSoftmax(LoopEngine):
     step: Step
     # None where the input LENGTH has it.
@@ -61,7 +60,7 @@ class OnlineSoftmax(LoopEngine):
         return Results(sums | {OUTPUT: sums[OUTPUT] * steps.reciprocal(sums[TOTAL])[..., None]})
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class AttentionOp(Loop):
     """Its steps are those of `Scoring`: `accumulated`, and then `paired`."""
 
@@ -76,19 +75,15 @@ class AttentionOp(Loop):
         output = tf.TensorSpec([*rows.shape, inputs[VALUE].shape[3]], dtype)
         specs = {slot: spec_of(tensor) for slot, tensor in inputs.items()}
         specs |= {INDEX: tf.TensorSpec([], tf.int32), GREATEST: rows, TOTAL: rows}
-        traced = tuple(
-            trace_step(step, specs | more, Captures(), None, options.jit_compile is True, Keeping.NONE)
-            for step, more in (
-                (scoring.accumulated, {OUTPUT: output}),
-                (scoring.paired, {steps.OUTPUT_WEIGHT: output, steps.TOTAL_WEIGHT: rows}),
-            )
-        )
+        weights = {steps.OUTPUT_WEIGHT: output, steps.TOTAL_WEIGHT: rows}
+        both = (scoring.accumulated, specs | {OUTPUT: output}), (scoring.paired, specs | weights)
+        xla = options.jit_compile is True
+        traced = tuple(trace_step(step, given, Captures(), None, xla, Keeping.NONE) for step, given in both)
         count, sizes = grid.count, (axis.size for axis in grid.axes)
         shape = " x ".join(str(size) if isinstance(size, int) else "?" for size in sizes)
         description = f"blocks of {shape} scores (examples, heads, queries, keys), each made again once"
-        op = cls(
-            traced, options, Choices(options.target), count if isinstance(count, int) else None, description
-        )
+        blocks = count if isinstance(count, int) else None
+        op = cls(traced, options, Choices(options.target), blocks, description)
         return op, inputs if isinstance(count, int) else inputs | {LENGTH: count}
 
     @property
@@ -112,19 +107,16 @@ class AttentionOp(Loop):
             TOTAL: total,
             steps.OUTPUT_WEIGHT: of_output,
             steps.TOTAL_WEIGHT: of_total + cotangents[TOTAL] if TOTAL in cotangents else of_total,
-            cotangent_slot(traced.step, PAIRING): tf.ones([], total.dtype),
+            traced.step.cotangent_slot(PAIRING): tf.ones([], total.dtype),
         }
         sweep = Sweep(traced.step, None, (Sum(PAIRING),), frozenset(), self.blocks, None)
         with tf_settings.without_op_callbacks():
-            pulled = SweepOp((traced,), self.options, self.choices, sweep, None, history=self.history).pulled(
-                frozenset([PAIRING]), wanted
-            )
+            op = SweepOp((traced,), self.options, self.choices, sweep, None, history=self.history)
+            pulled = op.gradient_op(frozenset([PAIRING]), wanted)
         # A row of the query, the key or the value has a term only for each block that it is in.
         accumulators = tuple(
-            dataclasses.replace(each, is_short=True)
-            if isinstance(each, Scatter) and each.source != steps.BIAS
-            else each
+            replace(each, is_short=True) if isinstance(each, Scatter) and each.source != steps.BIAS else each
             for each in pulled.sweep.accumulators
         )
-        pulled.sweep = dataclasses.replace(pulled.sweep, accumulators=accumulators)
+        pulled.sweep = replace(pulled.sweep, accumulators=accumulators)
         return gradients_from(accumulators, pulled(inputs | given).outputs)

@@ -4,17 +4,16 @@ With s the logits and m the greatest of a row, the output is Σ exp(s - m) v ove
 is the same for any m, so m is a constant to every derivative.
 """
 
-import dataclasses
 import functools
 import math
+from dataclasses import dataclass
 
 import tensorflow as tf
 
 from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Values, at_least_single, dimension
-from loopgrad._engines.attention.blocks import Band, Block, Grid
-from loopgrad._engines.attention.dropout import Dropout
-from loopgrad._ir.slots import INDEX
+from loopgrad._engines.attention.blocks import Band, Block, Dropout, Grid
+from loopgrad._ir.step import INDEX
 
 QUERY, KEY, VALUE, BIAS, SCALE, SEED = "query", "key", "value", "bias", "scale", "seed"
 # For each query, over the keys so far. The output is divided by the total only at the end.
@@ -24,7 +23,7 @@ OUTPUT_WEIGHT, TOTAL_WEIGHT = "output weight", "total weight"
 PAIRING = "pairing"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Scoring:
     """All that is fixed while tracing. Its methods take a step's inputs."""
 
@@ -42,10 +41,8 @@ class Scoring:
         """The step's block, its logits and its values."""
         block, dtype = self.grid(values).block(values[INDEX]), at_least_single(values[QUERY].dtype)
         keys = block.keys(dimension(values[KEY], 2))
-        query, key, value = (
-            tf.cast(tf.gather_nd(values[slot], where), dtype)
-            for slot, where in ((QUERY, block.queries), (KEY, keys), (VALUE, keys))
-        )
+        places = {QUERY: block.queries, KEY: keys, VALUE: keys}
+        query, key, value = (tf.cast(tf.gather_nd(values[s], where), dtype) for s, where in places.items())
         logits = tf.matmul(query * values[SCALE], key, transpose_b=True)
         if self.soft_cap is not None:
             logits = self.soft_cap * tf.raw_ops.Tanh(x=logits * (1 / self.soft_cap))
@@ -75,10 +72,8 @@ class Scoring:
     def paired(self, values: Values) -> Values:
         """The block's share of both sums, times their cotangents. Its gradient is that of attention."""
         block, logits, value = self._scored(values)
-        greatest, total, of_total, of_output = (
-            tf.gather_nd(values[slot], block.queries)
-            for slot in (GREATEST, TOTAL, TOTAL_WEIGHT, OUTPUT_WEIGHT)
-        )
+        slots = GREATEST, TOTAL, TOTAL_WEIGHT, OUTPUT_WEIGHT
+        greatest, total, of_total, of_output = (tf.gather_nd(values[slot], block.queries) for slot in slots)
         of_weights = tf.matmul(of_output * reciprocal(total)[..., None], value, transpose_b=True)
         of_weights = self._dropped(of_weights, block, values) + of_total[..., None]
         return {PAIRING: tf.reduce_sum(tf.exp(logits - greatest[..., None]) * of_weights)}

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from loopgrad._emitting.loops import repeated
 
-# Maps a vector, and hands on the checks_passed of its checks.
+# Maps a vector, and hands on whether its checks have passed.
 Map = Callable[[tf.Tensor, Any], tuple[tf.Tensor, Any]]
 
 
@@ -54,9 +54,8 @@ def solved(
     """`linear` gives A v, and `affine` c + A u. `goal(u)` is the norm of the residual that will do."""
 
     def proceeds(old: Progress) -> tf.Tensor:
-        return tf.reduce_all(
-            [old.norm > goal(old.solution), old.count < most, ~old.is_stalled, *old.checks_passed]
-        )
+        is_open = (old.norm > goal(old.solution)) & (old.count < most) & ~old.is_stalled
+        return tf.reduce_all([is_open, *old.checks_passed])
 
     def restart(old: Progress) -> tuple[Progress]:
         steps = tf.minimum(basis_size, most - old.count)
@@ -68,9 +67,7 @@ def solved(
         # NaN is handed on, so that the error names it.
         is_worse = size >= old.norm
         is_stalled = ~(size < 0.999 * old.norm)
-        solution, residual, size = (
-            tf.where(is_worse, kept, new) for kept, new in zip(old, (solution, residual, size))
-        )
+        solution, residual, size = (tf.where(is_worse, *x) for x in zip(old, (solution, residual, size)))
         return (Progress(solution, residual, size, old.count + taken, is_stalled, checks_passed),)
 
     return repeated(proceeds, restart, (start,), shapes((start,)))[0]
@@ -79,7 +76,7 @@ def solved(
 def _cycle(
     linear: Map, start: Progress, goal: tf.Tensor, most: int, steps: tf.Tensor, epsilon: float
 ) -> tuple[tf.Tensor, tf.Tensor, Any]:
-    """The best change to the solution within up to `steps` directions, their number, and the checks_passed."""
+    """Find the best change within `steps` directions. Also give their number, and whether checks passed."""
     dtype, places = start.residual.dtype, tf.range(most + 1)
 
     def extend(old: _Cycle) -> tuple[_Cycle]:
@@ -97,10 +94,8 @@ def _cycle(
         pivot = tf.sqrt(top * top + rest * rest)
         # A direction that the system maps to nothing is left out.
         is_free = pivot <= noise
-        cosine, sine = (
-            tf.where(is_free, tf.constant(alone, dtype), part / pivot)
-            for alone, part in ((1, top), (0, rest))
-        )
+        cosine = tf.where(is_free, tf.ones([], dtype), top / pivot)
+        sine = tf.where(is_free, tf.zeros([], dtype), rest / pivot)
         upper, lower = tf.gather(old.rotations, j), below
         rotations = old.rotations + here[:, None] * ((cosine - 1) * upper + sine * lower)
         rotations += below[:, None] * ((cosine - 1) * lower - sine * upper)
@@ -112,9 +107,8 @@ def _cycle(
 
     basis = tf.pad((start.residual / start.norm)[None], [[0, most], [0, 0]])
     square = tf.eye(most + 1, dtype=dtype)
-    first = (
-        _Cycle(tf.constant(0), tf.constant(False), basis, square, tf.zeros_like(square), start.checks_passed),
-    )
+    zero, no = tf.constant(0), tf.constant(False)
+    first = (_Cycle(zero, no, basis, square, tf.zeros_like(square), start.checks_passed),)
     (last,) = repeated(lambda old: (old.size < steps) & ~old.is_over, extend, first, shapes(first))
     weights = tf.linalg.matvec(last.inverse, last.rotations[:, 0]) * start.norm
     return tf.linalg.matvec(last.basis, weights, transpose_a=True), last.size, last.checks_passed

@@ -1,7 +1,8 @@
 """The engine that repeats a step until its carries have settled."""
 
-import dataclasses
 import functools
+import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -11,15 +12,15 @@ from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
 from loopgrad._emitting.loops import repeated
 from loopgrad._engines.fixed_point import settling
-from loopgrad._engines.fixed_point.criteria import CONVERGED, COUNT, RESIDUAL, Criteria
+from loopgrad._engines.fixed_point.settling import CONVERGED, COUNT, RESIDUAL, Criteria
 from loopgrad._engines.loop import LoopEngine
 from loopgrad._ir import sizes
 from loopgrad._ir.step import Step
 from loopgrad._runtime import failures
-from loopgrad._runtime.operands import Operands, Results
+from loopgrad._runtime.plan import Operands, Results
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Solver(LoopEngine):
     """Finds carries that the step returns as they are. It has no index, so its draws never change."""
 
@@ -72,7 +73,7 @@ def _is_repelled(iterate: _Iterate, first_residual: tf.Tensor) -> tf.Tensor:
     return (iterate.records > 3) & (iterate.record >= 100 * first_residual)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Iteration(Solver):
     """Its first round lasts until the moves are small. Each later one is an eighth of the steps so far."""
 
@@ -94,35 +95,18 @@ class Iteration(Solver):
         residual = functools.reduce(tf.maximum, residuals)
         is_record = residual > 1.5 * old.record
         has_blown_up = self._has_blown_up(old.carries, new, residual, old.count)
-        return _Iterate(
-            old.count + 1,
-            new,
-            old.carries,
-            path,
-            greatest,
-            tf.where(has_blown_up, tf.constant(float("nan"), tf.float64), residual),
-            functools.reduce(tf.logical_and, close),
-            tf.where(is_record, residual, old.record),
-            old.records + tf.cast(is_record, tf.int32),
-            old.checks_passed,
-        )
+        shown = tf.where(has_blown_up, tf.constant(math.nan, tf.float64), residual)
+        records = tf.where(is_record, residual, old.record), old.records + tf.cast(is_record, tf.int32)
+        figures = path, greatest, shown, functools.reduce(tf.logical_and, close), *records
+        return _Iterate(old.count + 1, new, old.carries, *figures, old.checks_passed)
 
-    def _judged(self, old: _Round, last: _Iterate, nudged: Values) -> _Round:
+    def _judge(self, old: _Round, last: _Iterate, nudged: Values) -> _Round:
         """Judge the round that has led from `old` to `last`. `nudged` is its last step, run once more."""
         is_first = tf.equal(old.number, 0)
         steps = tf.where(is_first, 1, last.count - old.last.count)
+        given = old.histories, old.last.carries, last.carries, nudged, last.path, last.greatest
         findings = {
-            slot: settling.judged(
-                self.criteria,
-                history,
-                old.last.carries[slot],
-                last.carries[slot],
-                nudged[slot],
-                last.path[slot],
-                steps,
-                last.greatest[slot],
-            )
-            for slot, history in old.histories.items()
+            s: settling.judge_round(self.criteria, steps, *(x[s] for x in given)) for s in old.histories
         }
 
         def in_all(name: str) -> tf.Tensor:
@@ -132,9 +116,8 @@ class Iteration(Solver):
         has_stalled, is_over = worst >= 0.8 * old.worst, last.count >= old.most_iterations
         is_settled = in_all("is_accurate") | (has_stalled & in_all("is_rounding"))
         is_settled = (last.residual <= 0) | (~is_first & (is_settled | (is_over & in_all("has_vanished"))))
-        first_residual = tf.where(
-            tf.equal(last.count, 1) & in_all("is_slow"), last.residual, old.first_residual
-        )
+        was_solved = tf.equal(last.count, 1) & in_all("is_slow")
+        first_residual = tf.where(was_solved, last.residual, old.first_residual)
         histories = {slot: found.history for slot, found in findings.items()}
         most = tf.maximum(old.most_iterations, self.criteria.most_iterations(last.is_close))
         return _Round(old.number + 1, last, histories, worst, first_residual, is_settled, most)
@@ -188,9 +171,8 @@ class Iteration(Solver):
 
         def is_open(iterate: _Iterate, old: _Round) -> tf.Tensor:
             has_room = (iterate.count < old.most_iterations) & ~tf.math.is_nan(iterate.residual)
-            return tf.reduce_all(
-                [has_room, ~_is_repelled(iterate, old.first_residual), *iterate.checks_passed]
-            )
+            is_repelled = _is_repelled(iterate, old.first_residual)
+            return tf.reduce_all([has_room, ~is_repelled, *iterate.checks_passed])
 
         def take_round(old: _Round) -> _Round:
             start, is_later = old.last.count, old.number > 0
@@ -207,22 +189,17 @@ class Iteration(Solver):
             last = self._repeated(proceeds, turn, old.last)
             nudged = last.before | {s: settling.nudged(last.before[s], old.number) for s in old.histories}
             again = step if step.logs else step.without_effects()
-            return self._judged(old, last, run(nudged, last.checks_passed, again)[0])
+            return self._judge(old, last, run(nudged, last.checks_passed, again)[0])
 
         initial = {slot: inputs[slot] for slot in self.carries}
-        end = self._repeated(
-            lambda old: is_open(old.last, old) & ~old.is_settled,
-            take_round,
-            self._first(initial, emitter.first_effects([], inputs, True).checks_passed),
-        )
+        first = self._first(initial, emitter.first_effects([], inputs, True).checks_passed)
+        end = self._repeated(lambda old: is_open(old.last, old) & ~old.is_settled, take_round, first)
         is_repelled, checks_passed = _is_repelled(end.last, end.first_residual), end.last.checks_passed
         carries = {slot: tf.where(is_repelled, initial[slot], t) for slot, t in end.last.carries.items()}
         settled = end.is_settled | is_repelled
         figures = {CONVERGED: settled, RESIDUAL: end.last.residual, COUNT: end.last.count}
         outputs = failures.nan_unless(settled, carries) | figures
         # The gradient reads what the stored ops give at the solution.
-        return (
-            Results.of(outputs, run(carries, checks_passed)[1])
-            if step.logs
-            else Results(outputs, checks_passed=checks_passed)
-        )
+        if step.logs:
+            return Results.of(outputs, run(carries, checks_passed)[1])
+        return Results(outputs, checks_passed=checks_passed)

@@ -1,17 +1,17 @@
 """The engine for a step that is affine in its carries, as the step of a fixed point's gradient is."""
 
-import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._base.tensors import Values, at_least_single, epsilon, largest, shape_of
 from loopgrad._emitting.emitter import Emitter
-from loopgrad._engines.fixed_point.criteria import CONVERGED, COUNT, RESIDUAL
 from loopgrad._engines.fixed_point.iteration import Solver
+from loopgrad._engines.fixed_point.settling import CONVERGED, COUNT, RESIDUAL
 from loopgrad._engines.fixed_point.system import System
 from loopgrad._runtime import failures
-from loopgrad._runtime.operands import Operands, Results
+from loopgrad._runtime.plan import Operands, Results
 from loopgrad._transforms import saving
 
 
@@ -35,19 +35,15 @@ class _Vectors:
         shapes = [shape_of(t) for t in self.like.values() for _ in range(1 + t.dtype.is_complex)]
         counts = tf.stack([tf.reduce_prod(tf.cast(shape, tf.int32)) for shape in shapes])
         parts = iter(map(tf.reshape, tf.split(vector, counts, num=len(shapes)), shapes))
-        return {
-            slot: tf.cast(
-                tf.complex(next(parts), next(parts)) if like.dtype.is_complex else next(parts), like.dtype
-            )
-            for slot, like in self.like.items()
-        }
+        are_complex = (like.dtype.is_complex for like in self.like.values())
+        numbers = (tf.complex(next(parts), next(parts)) if pair else next(parts) for pair in are_complex)
+        return {slot: tf.cast(next(numbers), like.dtype) for slot, like in self.like.items()}
 
     def magnitudes(self, values: Values) -> tf.Tensor:
         """For each entry, that of the number which it is a part of, or 0 if that is not finite."""
         sizes = {slot: tf.abs(tensor) for slot, tensor in values.items()}
-        joined = self.joined(
-            {s: tf.complex(t, t) if values[s].dtype.is_complex else t for s, t in sizes.items()}
-        )
+        sizes |= {slot: tf.complex(t, t) for slot, t in sizes.items() if values[slot].dtype.is_complex}
+        joined = self.joined(sizes)
         return tf.where(tf.math.is_finite(joined), joined, tf.zeros_like(joined))
 
     @staticmethod
@@ -55,7 +51,7 @@ class _Vectors:
         return [tf.math.real(tensor), tf.math.imag(tensor)] if tensor.dtype.is_complex else [tensor]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class LinearSolve(Solver):
     # For each carry, the input with the solution whose cotangent it is.
     solutions: tuple[str, ...]
@@ -92,9 +88,8 @@ class LinearSolve(Solver):
         def mapped(added: tf.Tensor, vector: tf.Tensor, checks_passed: Any) -> tuple[tf.Tensor, Any]:
             values = vectors.split(vector * unit)
             values |= {constant_slot(slot): tensor for slot, tensor in vectors.split(added * unit).items()}
-            outputs, after = emitter.run(
-                moving, inputs | hoisted | values, effects._replace(checks_passed=checks_passed)
-            )
+            before = effects._replace(checks_passed=checks_passed)
+            outputs, after = emitter.run(moving, inputs | hoisted | values, before)
             return tf.ensure_shape(vectors.joined(outputs), constant.shape) / unit, after.checks_passed
 
         # The narrowest dtype that the step computes in sets the floor.
@@ -105,7 +100,5 @@ class LinearSolve(Solver):
         converged = system.has_converged(end, scale, self.is_last)
         outputs = failures.nan_unless(converged, vectors.split(end.solution * scale))
         residual = tf.cast(end.error, tf.float64)
-        return Results(
-            outputs | {CONVERGED: converged, RESIDUAL: residual, COUNT: end.count},
-            checks_passed=end.checks_passed,
-        )
+        outputs |= {CONVERGED: converged, RESIDUAL: residual, COUNT: end.count}
+        return Results(outputs, checks_passed=end.checks_passed)

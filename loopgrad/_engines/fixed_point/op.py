@@ -4,26 +4,26 @@ If z = f(z, p), the cotangent c of z gives p the gradient f_p'u, where u = c + f
 too, of an affine step, and is an op of this same kind. That gives every order of derivative.
 """
 
-import dataclasses
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from loopgrad._base.errors import ConvergenceError
-from loopgrad._base.tensors import Values, is_inexact
+from loopgrad._base.tensors import Values, is_inexact, or_zeros
 from loopgrad._base.tf_private import tf_settings, tf_tapes
-from loopgrad._engines.fixed_point.criteria import CONVERGED, COUNT, RESIDUAL
 from loopgrad._engines.fixed_point.iteration import Solver
 from loopgrad._engines.fixed_point.linear import LinearSolve, constant_slot
+from loopgrad._engines.fixed_point.settling import CONVERGED, COUNT, RESIDUAL
 from loopgrad._engines.loop import Built, Loop, Summary
 from loopgrad._ir import linearity
-from loopgrad._ir.step import cotangent_slot, gradient_slot
 from loopgrad._runtime import failures
 from loopgrad._runtime.apply import pulled_back
 from loopgrad._runtime.bind import bind
-from loopgrad._runtime.operands import Operands, Results
+from loopgrad._runtime.plan import Operands, Results
 from loopgrad._tracing.derivatives import Given, pull_back
-from loopgrad._tracing.trace import View
+from loopgrad._tracing.reader import View
 
 _VALUE_ADVICE = (
     "at its largest. That is the last move, and some entry's error is not known to be within the tolerance. "
@@ -37,7 +37,7 @@ _GRADIENT_ADVICE = (
 )
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class FixedPointOp(Loop):
     solver: Solver
     # What takes over if a linear solve with a small basis fails.
@@ -52,26 +52,18 @@ class FixedPointOp(Loop):
         size = next((engine.basis_size for engine in engines if isinstance(engine, LinearSolve)), None)
         solve = f"; its gradient solves a linear system by GMRES with up to {size} vectors" if size else ""
         most = self.solver.criteria.maximum_iterations
-        return Summary(
-            f"at most {most:,} iterations to near a fixed point, none of them stored{solve}", None, None
-        )
+        plan = f"at most {most:,} iterations to near a fixed point, none of them stored{solve}"
+        return Summary(plan, None, None)
 
     def __call__(self, inputs: Values) -> Results:
         carries, step = self.solver.carries, self.solver.step
         with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
             results = self._solved(inputs)
         solution = {slot: results.outputs[slot] for slot in carries}
-        solution = failures.required(
-            results.outputs[CONVERGED], ConvergenceError, self._message(results.outputs), solution
-        )
-        return bind(
-            inputs,
-            results._replace(outputs=solution),
-            carries,
-            self.backward,
-            kept=carries,
-            gradient=step.gradient,
-        )
+        message = self._message(results.outputs)
+        solution = failures.required(results.outputs[CONVERGED], ConvergenceError, message, solution)
+        results = results._replace(outputs=solution)
+        return bind(inputs, results, carries, self.backward, kept=carries, gradient=step.gradient)
 
     def _solved(self, inputs: Values) -> Results:
         operands, stronger = Operands(inputs), self.stronger
@@ -80,13 +72,11 @@ class FixedPointOp(Loop):
             return first
 
         is_settled = first.outputs[CONVERGED] | ~tf.math.is_finite(first.outputs[RESIDUAL])
-        return Results(
-            tf.cond(
-                is_settled,
-                lambda: first.outputs,
-                lambda: self.uncounted().kernel(stronger, operands)(operands).outputs,
-            )
-        )
+
+        def again() -> Values:
+            return self.uncounted().kernel(stronger, operands)(operands).outputs
+
+        return Results(tf.cond(is_settled, lambda: first.outputs, again))
 
     def _message(self, outputs: Values) -> list[str | tf.Tensor]:
         name, count, residual = self.options.name, outputs[COUNT], outputs[RESIDUAL]
@@ -108,11 +98,8 @@ class FixedPointOp(Loop):
             return {}
         at_solution = inputs | kept.outputs | kept.logs
         adjoint = self._adjoint(sorted(seeds))
-        names = {slot: cotangent_slot(step, slot) for slot in sorted(seeds)}
-        constants = {
-            constant_slot(name): cotangents[slot] if slot in cotangents else tf.zeros_like(at_solution[slot])
-            for slot, name in names.items()
-        }
+        names = {slot: step.cotangent_slot(slot) for slot in sorted(seeds)}
+        constants = {constant_slot(name): or_zeros(cotangents, s, at_solution) for s, name in names.items()}
         solved = adjoint(adjoint.complete(at_solution | constants)).outputs
         totals = {slot: solved[name] for slot, name in names.items()}
         found = pulled_back(traced, at_solution, totals, wanted - carries, self.options.name)
@@ -124,24 +111,16 @@ class FixedPointOp(Loop):
     def _adjoint(self, seeds: list[str]) -> "FixedPointOp":
         step = self.solver.step
         pulled, _ = pull_back(self.traced[0], [Given(slot) for slot in seeds], seeds, zeros=seeds)
-        names = tuple(cotangent_slot(step, slot) for slot in seeds)
+        names = tuple(step.cotangent_slot(slot) for slot in seeds)
 
         def add_constants(view: View) -> None:
-            view.outputs = {
-                name: view.outputs[gradient_slot(step, slot)]
-                + view.add_input(constant_slot(name), step.specs[slot])
-                for slot, name in zip(seeds, names)
-            }
+            added = (view.add_input(constant_slot(name), step.specs[s]) for s, name in zip(seeds, names))
+            gradients = (view.outputs[step.gradient_slot(slot)] for slot in seeds)
+            view.outputs = dict(zip(names, map(tf.add, gradients, added)))
 
         traced, _ = pulled.derive("add constants", add_constants, orders=0)
         small, large = self.choices.basis_sizes or (1, 1)
         is_affine = linearity.is_linear(step, pulled.step)
-        first, second = (
-            LinearSolve(
-                traced.step, names, self.solver.criteria, tuple(seeds), size, size == large, is_affine
-            )
-            for size in (small, large)
-        )
-        return dataclasses.replace(
-            self, traced=(traced,), solver=first, stronger=second if large > small else None
-        )
+        solve = functools.partial(LinearSolve, traced.step, names, self.solver.criteria, tuple(seeds))
+        first, second = (solve(size, size == large, is_affine) for size in (small, large))
+        return replace(self, traced=(traced,), solver=first, stronger=second if large > small else None)

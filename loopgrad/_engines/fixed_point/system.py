@@ -5,9 +5,10 @@ is, and then again with those entries weighted, for as long as they are not accu
 tends to have a tiny one of u, which the gradient multiplies back up, so that is weighted from the start.
 """
 
-import dataclasses
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -15,7 +16,7 @@ import tensorflow as tf
 from loopgrad._base.tensors import epsilon
 from loopgrad._emitting.loops import repeated
 from loopgrad._engines.fixed_point import gmres, settling
-from loopgrad._engines.fixed_point.criteria import Criteria, default_rtol
+from loopgrad._engines.fixed_point.settling import Criteria, default_rtol
 
 # Each round weights entries that are this much smaller than those of the round before, down to 1e-30 of the
 # largest. GMRES would not converge if an entry that it has yet to reach got a huge weight at once.
@@ -53,9 +54,9 @@ def _size_weights(sizes: tf.Tensor, solution: tf.Tensor) -> tf.Tensor:
     return tf.clip_by_value(tf.math.divide_no_nan(sizes, usual), 1, float(sizes.dtype.max) ** 0.8)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class System:
-    # `mapped(c, u, checks_passed)` gives c + A u, and hands on the checks_passed of its checks.
+    # `mapped(c, u, checks_passed)` gives c + A u, and hands on whether its checks have passed.
     mapped: Callable[[tf.Tensor, tf.Tensor, Any], tuple[tf.Tensor, Any]]
     constant: tf.Tensor
     # The magnitudes of the entries of z.
@@ -104,22 +105,11 @@ class System:
             return apply
 
         residual = old.residual * weights
-        end = gmres.solved(
-            weighted(tf.zeros_like(self.constant)),
-            weighted(self.constant),
-            gmres.Progress(
-                old.solution * weights,
-                residual,
-                gmres.norm(residual),
-                old.count,
-                tf.constant(False),
-                old.checks_passed,
-            ),
-            lambda solution: self._goal(size, solution),
-            self.basis_size,
-            self.criteria.most_iterations(old.solved > 0),
-            epsilon(self.dtype),
-        )
+        maps = weighted(tf.zeros_like(self.constant)), weighted(self.constant)
+        figures = gmres.norm(residual), old.count, tf.constant(False), old.checks_passed
+        start = gmres.Progress(old.solution * weights, residual, *figures)
+        most, reach = self.criteria.most_iterations(old.solved > 0), functools.partial(self._goal, size)
+        end = gmres.solved(*maps, start, reach, self.basis_size, most, epsilon(self.dtype))
         solution, residual = end.solution / weights, end.residual / weights
         has_ended = (end.norm <= self._goal(size, end.solution)) & tf.math.is_finite(end.norm)
         scales = self._scales(solution, residual, end.checks_passed)
@@ -159,11 +149,8 @@ class System:
 
         zero, no, constant = tf.constant(0), tf.constant(False), self.constant
         error, ones = tf.ones([], constant.dtype), tf.ones_like(constant)
-        start = (
-            Round(
-                zero, zero, tf.zeros_like(constant), constant, ones, error, no, no, no, zero, checks_passed
-            ),
-        )
+        zeros = tf.zeros_like(constant)
+        start = (Round(zero, zero, zeros, constant, ones, error, no, no, no, zero, checks_passed),)
         return repeated(proceeds, lambda old: (self._improved(old),), start, gmres.shapes(start))[0]
 
     def has_converged(self, end: Round, scale: tf.Tensor, is_last: bool) -> tf.Tensor:

@@ -1,11 +1,11 @@
 """Runs a recurrence in compiled blocks. The outer graph follows the schedule, with a block for each step."""
 
-import dataclasses
+from dataclasses import dataclass, replace
 from typing import cast
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import NO_VALUES, Count, Values, dimension
+from loopgrad._base.tensors import NO_VALUES, Count, Values, among, dimension
 from loopgrad._base.tf_private import tf_settings
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
@@ -18,13 +18,12 @@ from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.slicing import step_inputs
 from loopgrad._ir import sizes
-from loopgrad._ir.slots import CONDITION, LENGTH, USE_XLA
-from loopgrad._ir.step import cotangent_slot
+from loopgrad._ir.step import CONDITION, LENGTH, USE_XLA
 from loopgrad._runtime.kernel import checked
-from loopgrad._runtime.operands import Operands, Results
-from loopgrad._runtime.plan import Plan
-from loopgrad._schedules.schedule import IN_TRANSIT, BackwardExecutor, Schedule
-from loopgrad._xla.mode import Mode
+from loopgrad._runtime.plan import Operands, Plan, Results
+from loopgrad._schedules.executor import Executor
+from loopgrad._schedules.schedule import IN_TRANSIT, Schedule
+from loopgrad._xla.passes import Mode
 
 
 def run_forward(loop: Loop, whole: ForwardPass, inputs: Values) -> Results:
@@ -46,27 +45,21 @@ def run_backward(
         # The blocks share the room for their states. Otherwise malloc would keep one for each thread.
         held = engine.recurrence.segment_plan(engine.pulled, engine.schedule, True)
         rows = tf.TensorShape([schedule.segment + held.saves_ahead])
-        given = given._replace(
-            checkpoints={
-                s: tf.TensorSpec(rows.concatenate(spec.shape), spec.dtype) for s, spec in held.specs.items()
-            }
-        )
+        room = {s: tf.TensorSpec(rows.concatenate(spec.shape), spec.dtype) for s, spec in held.specs.items()}
+        given = given._replace(checkpoints=room)
     # A block returns its cotangents and gradients beside those so far.
     sources = tuple(dict.fromkeys(accumulator.source for accumulator in whole.accumulators))
     specs = recurrence.step.specs | whole.pulled.specs
     returned = sum(sizes.size(specs[slot]) for slot in sources if slot not in recurrence.sliced)
-    plan = advancing = loop.kernel(
-        engine, given, held_bytes=_held_bytes(whole, 3) + returned + copied_bytes
-    ).plan
+    held_bytes = _held_bytes(whole, 3) + returned + copied_bytes
+    plan = advancing = loop.kernel(engine, given, held_bytes=held_bytes).plan
     if schedule.overwrites:  # To advance from a checkpoint, a block carries only what one holds.
         carries = tuple(slot for slot in recurrence.carries if slot not in recurrence.unstored)
-        plain = dataclasses.replace(
-            recurrence, step=recurrence.plain, carries=carries, stacked=(), sums=(), unstored=frozenset()
-        )
+        plain = replace(recurrence, step=recurrence.plain, stacked=(), sums=())
+        plain = replace(plain, carries=carries, unstored=frozenset())
         advancing = loop.plan(*block(ForwardPass(plain, schedule), schedule.period, inputs))
-    outer = BackwardInBlocks(
-        plan, schedule.period, schedule.for_any_length(), advancing, whole.initial, sources
-    )
+    between = schedule.for_any_length()
+    outer = BackwardInBlocks(plan, schedule.period, between, advancing, whole.initial, sources)
     shapes = {slot: tensor.shape for slot, tensor in inputs.items()}
     return outer.run(loop, recurrence.length, operands, shapes, in_place)
 
@@ -97,44 +90,33 @@ class _Driver(GraphExecutor):
         self, plan: Plan, state: State, values: Values, room: Values = NO_VALUES
     ) -> tuple[Results, Effects]:
         start, effects = state.position * self.engine.rows, state.effects
-        count = tf.minimum(self.steps - start, self.engine.rows) * tf.cast(
-            effects.while_valid(tf.constant(True)), tf.int32
-        )
+        is_valid = tf.cast(effects.while_valid(tf.constant(True)), tf.int32)
+        count = tf.minimum(self.steps - start, self.engine.rows) * is_valid
         first, stride = (self.steps - 1 - start, -1) if self.recurrence.reverse else (start, 1)
-        return self.engine.call(
-            plan, self.inputs, first, count, state.carries | values, effects, stride, room
-        )
+        values = state.carries | values
+        return self.engine.call(plan, self.inputs, first, count, values, effects, stride, room)
 
     def _step(self, state: State) -> State:
-        start, values = (
-            state.position * self.engine.rows,
-            dict(state.totals and self.accumulation.starts(state.totals)),
-        )
+        start = state.position * self.engine.rows
+        values = self.accumulation.starts(state.totals) if state.totals else {}
         if CONDITION in state.carries:
             values[CONDITION] = state.carries[CONDITION] & ((state.position > 0) | self.inputs[CONDITION])
         results, effects = self._call(self.engine.advancing, state, values)
-        carries = {
-            s: results.outputs[s] + start if s == LENGTH else results.outputs[s] for s in state.carries
-        }
-        return State(
-            state.position + 1,
-            carries,
-            effects,
-            state.totals and self.accumulation.add(state.totals, results.outputs, start),
-        )
+        carries = {s: results.outputs[s] for s in state.carries}
+        carries |= {LENGTH: carries[LENGTH] + start} if LENGTH in carries else {}
+        totals = state.totals and self.accumulation.add(state.totals, results.outputs, start)
+        return State(state.position + 1, carries, effects, totals)
 
     def reverse_step(self, adjoint: Adjoint, state: State) -> Adjoint:
         room = {slot: adjoint.workspace[_room(slot)] for slot in self.engine.block.signature.checkpoints}
         results, _ = self._call(self.engine.block, state, adjoint.cotangents, room)
         gradients, step = results.outputs, self.recurrence.step
-        earlier = {cotangent_slot(step, s): gradients[s] for s in self.recurrence.carries if s in gradients}
+        earlier = {step.cotangent_slot(s): gradients[s] for s in self.recurrence.carries if s in gradients}
         totals = self.accumulation.add(adjoint.totals, gradients, state.position * self.engine.rows)
-        return Adjoint(
-            totals, earlier, (), {_room(slot): tensor for slot, tensor in results.checkpoints.items()}
-        )
+        return Adjoint(totals, earlier, (), {_room(slot): t for slot, t in results.checkpoints.items()})
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _InBlocks(InBlocks):
     schedule: Schedule
     # The plan of a block that advances the carries.
@@ -142,7 +124,7 @@ class _InBlocks(InBlocks):
 
     @property
     def recurrence(self) -> Recurrence:
-        return dataclasses.replace(self.inner.recurrence, block=None)
+        return replace(self.inner.recurrence, block=None)
 
     @property
     def inputs(self) -> frozenset[str]:
@@ -160,7 +142,7 @@ class _InBlocks(InBlocks):
         return results | {slot: tf.reverse(results[slot], [0]) for slot in stacks}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class ForwardInBlocks(_InBlocks):
     checkpointed: bool
 
@@ -168,21 +150,15 @@ class ForwardInBlocks(_InBlocks):
         recurrence, inputs, stops = self.recurrence, operands.values, self.recurrence.stops
         use_xla = {USE_XLA: self._uses_xla(self.padded(inputs), emitter)} if USE_XLA in inputs else {}
         accumulators = [each.of_blocks() for each in recurrence.accumulators]
-        accumulation = self.gathering(
-            accumulators, inputs | use_xla, inputs[LENGTH], emitter, self._invariants(), stops
-        )
+        given, shapes = inputs | use_xla, self._invariants()
+        accumulation = self.gathering(accumulators, given, inputs[LENGTH], emitter, shapes, stops)
         driver, carries = _Driver(self, accumulation), {slot: inputs[slot] for slot in recurrence.carries}
         carries |= {CONDITION: tf.constant(True), LENGTH: tf.constant(0)} if stops else {}
-        effects = emitter.first_effects(self.steps, inputs, False)._replace(
-            checks_passed=(tf.constant(True),)
-        )
-        state, checkpoints, layout = (
-            State(tf.constant(0), carries, effects, accumulation.start),
-            NO_VALUES,
-            NO_VALUES,
-        )
+        effects = self.first_effects(inputs, emitter)
+        state, checkpoints = State(tf.constant(0), carries, effects, accumulation.start), NO_VALUES
+        layout = NO_VALUES
         if self.checkpointed:
-            state, saved, layout = self.schedule.forward(driver, state, driver.length)
+            state, saved, layout = self.schedule.forward(cast(Executor, driver), state, driver.length)
             checkpoints = driver.store.export(saved)
         else:
             state = driver.advance(state, driver.length)
@@ -200,15 +176,14 @@ class ForwardInBlocks(_InBlocks):
             values = step_inputs(recurrence.with_lists(inputs), recurrence.slices & step.inputs, index)
             outputs, effects = emitter.run(step, values, emitter.first_effects([step], inputs, False))
             new = outputs | effects.variables
-            return tf.reduce_all(
-                [tf.reduce_all(tf.equal(tf.shape(new[s]), tf.shape(inputs[s]))) for s in unknown]
-            )
+            alike = (tf.equal(tf.shape(new[slot]), tf.shape(inputs[slot])) for slot in unknown)
+            return tf.reduce_all(list(map(tf.reduce_all, alike)))
 
         takes_a_step = inputs[USE_XLA] & (steps > 0) & inputs.get(CONDITION, True)
         return tf.cond(takes_a_step, keeps_shapes, lambda: tf.constant(False)) if unknown else takes_a_step
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class BackwardInBlocks(_InBlocks):
     # The inputs that get a gradient: the carries among them, and the others.
     initial: frozenset[str]
@@ -219,24 +194,17 @@ class BackwardInBlocks(_InBlocks):
         inputs = operands.values | ({USE_XLA: layout.pop(USE_XLA)} if USE_XLA in layout else {})
         accumulators = [(Stack if slot in recurrence.sliced else Sum)(slot, slot) for slot in self.sources]
         rows = next((dimension(inputs[a.source], 0) for a in accumulators if a.stacks), inputs[LENGTH])
-        carried = {
-            name: s for s in recurrence.carries if (name := cotangent_slot(recurrence.step, s)) in inputs
-        }
+        carried = among({recurrence.step.cotangent_slot(slot): slot for slot in recurrence.carries}, inputs)
         accumulation = self.gathering(accumulators, inputs, rows, emitter, self._invariants())
         # Compiled blocks keep their shapes. Any others need no room.
         scale, workspace = tf.cast(inputs.get(USE_XLA, True), tf.int32), {}
         for slot, spec in self.block.signature.checkpoints.items():
-            shape = [
-                tf.shape(inputs[slot])[i] * scale if n is None else n for i, n in enumerate(spec.shape[1:])
-            ]
+            lengths = enumerate(spec.shape[1:])
+            shape = [tf.shape(inputs[slot])[i] * scale if n is None else n for i, n in lengths]
             workspace[_room(slot)] = tf.zeros([spec.shape[0], *shape], spec.dtype)
-        adjoint, driver = (
-            Adjoint(accumulation.start, {name: inputs[name] for name in carried}, (), workspace),
-            _Driver(self, accumulation),
-        )
+        adjoint = Adjoint(accumulation.start, among(inputs, carried), (), workspace)
+        driver = _Driver(self, accumulation)
         saved = driver.store.adopt(operands.checkpoints)
-        adjoint, _ = self.schedule.backward(
-            cast(BackwardExecutor, driver), adjoint, saved, layout, driver.length
-        )
+        adjoint, _ = self.schedule.backward(cast(Executor, driver), adjoint, saved, layout, driver.length)
         initial = {slot: adjoint.cotangents[name] for name, slot in carried.items() if slot in self.initial}
         return Results(self._finished(accumulation, adjoint.totals) | initial)

@@ -65,9 +65,8 @@ def _measured(entries: Callable[..., tf.Tensor], *tensors: tf.Tensor) -> tf.Tens
 
     def step(one: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         wide = map(_wide, tensors)
-        return one + 1, largest(
-            entries(*(t if t.dtype.is_complex else t * tf.cast(one, t.dtype) for t in wide))
-        )
+        tied = (t if t.dtype.is_complex else t * tf.cast(one, t.dtype) for t in wide)
+        return one + 1, largest(entries(*tied))
 
     return tf.while_loop(lambda one, _: one <= count, step, (1, tf.zeros([], tf.float64)))[1]
 

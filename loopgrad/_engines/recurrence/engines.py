@@ -1,11 +1,11 @@
 """The engines for dependent steps. One stores some carries, and the other recomputes the rest from them."""
 
-import dataclasses
-from typing import ClassVar, cast
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, cast
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import Count, Values, dimension
+from loopgrad._base.tensors import Count, Values, among, dimension, without
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._engines.accumulation import Accumulation
 from loopgrad._engines.accumulators.basic import Accumulator, Extent
@@ -15,16 +15,14 @@ from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.slicing import result_shapes
 from loopgrad._ir import sizes
-from loopgrad._ir.slots import CONDITION, FIRST, LENGTH
-from loopgrad._ir.step import Step, cotangent_slot
-from loopgrad._runtime.operands import Operands, Results
-from loopgrad._schedules.blocked import Blocked
+from loopgrad._ir.step import CONDITION, FIRST, LENGTH, Step
+from loopgrad._runtime.plan import Operands, Results
 from loopgrad._schedules.schedule import Schedule
-from loopgrad._schedules.segments import KeepAll
-from loopgrad._xla.mode import Mode
+from loopgrad._schedules.segments import Blocked, KeepAll
+from loopgrad._xla.passes import Mode
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _Pass(LoopEngine):
     recurrence: Recurrence
     schedule: Schedule
@@ -51,38 +49,26 @@ class _Pass(LoopEngine):
         # Besides the checkpoints there are the carry being advanced and its cotangent, and any two trails.
         stored = ((schedule.stored or 0) + 2 + 2 * bool(recurrence.inverse)) * recurrence.carry_bytes
         unread = sum(sizes.size(recurrence.step.specs[slot]) for slot in recurrence.unread(self.steps[0]))
-        products = sum(map(sizes.size, recurrence.saved_specs.values())) * schedule.with_products
+        products = sizes.total(recurrence.saved_specs.values()) * schedule.with_products
         return stored + schedule.segment * (products - unread * (schedule.period == schedule.segment))
 
     def carried_specs(self, inputs: Values) -> Values:
-        """Give the specs with which carries enter a block. Less may be known of them than at the loop's start."""
-        return {
-            s: spec
-            for s, spec in self.recurrence.carry_specs.items()
-            if s in inputs or s in self.recurrence.carries
-        }
+        """Give the specs with which carries enter a block. They may be looser than at the loop's start."""
+        return among(self.recurrence.carry_specs, (*inputs, *self.recurrence.carries))
 
     def _extent(self, rows: Count, emitter: Emitter, grows: bool = False) -> Extent:
         recurrence = self.recurrence
         is_paired = emitter.xla and (self.is_backward or not recurrence.stops)
         is_even = self.schedule.is_even(None if recurrence.stops else recurrence.length)
-        return Extent(
-            rows,
-            rows,
-            None,
-            emitter.xla,
-            grows,
-            None,
-            recurrence.paired_sizes if is_paired else None,
-            is_even,
-        )
+        paired = recurrence.paired_sizes if is_paired else None
+        return Extent(rows, rows, xla=emitter.xla, grows=grows, paired_sizes=paired, is_even=is_even)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class ForwardPass(_Pass):
     # False where nobody can ask for a gradient.
     checkpointed: bool = True
-    executor_type: ClassVar[type[GraphExecutor]] = GraphExecutor
+    executor_type: ClassVar[Any] = GraphExecutor
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -114,9 +100,8 @@ class ForwardPass(_Pass):
         invariants = {slot: step.specs[slot].shape for slot in (*recurrence.carries, *step.writes)}
         rows, grows = recurrence.block or length, recurrence.stops and not recurrence.block
         extent = self._extent(rows, emitter, grows)
-        accumulation = Accumulation(
-            recurrence.accumulators, step.result_specs, shapes, inputs, extent, emitter, invariants
-        )
+        gatherers, specs = recurrence.accumulators, step.result_specs
+        accumulation = Accumulation(gatherers, specs, shapes, inputs, extent, emitter, invariants)
         executor = self.executor_type(recurrence, self.schedule, length, accumulation)
         carries = {slot: inputs[slot] for slot in recurrence.carries + (CONDITION,) * recurrence.stops}
         state, kept = self.first_state(State(tf.constant(0), carries, effects, accumulation.start)), {}
@@ -127,12 +112,11 @@ class ForwardPass(_Pass):
             state = executor.advance(state, length)
         outputs = recurrence.without_lists(state.carries)
         outputs |= accumulation.finish(state.totals, state.position if grows else None)
-        return Results.of(
-            outputs | ({LENGTH: state.position} if recurrence.stops else {}), state.effects, **kept
-        )
+        outputs |= {LENGTH: state.position} if recurrence.stops else {}
+        return Results.of(outputs, state.effects, **kept)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class BackwardPass(_Pass):
     """Its outputs are gradients, under the slots of the inputs that they belong to.
 
@@ -153,7 +137,7 @@ class BackwardPass(_Pass):
 
     @property
     def inputs(self) -> frozenset[str]:
-        cotangents = (cotangent_slot(self.recurrence.step, slot) for slot in self.seeds)
+        cotangents = (self.recurrence.step.cotangent_slot(slot) for slot in self.seeds)
         sources = (accumulator.source for accumulator in self.accumulators)
         first = self.recurrence.checkpoint_specs if self.recurrence.block else ()
         return super().inputs | {LENGTH, FIRST, *self.recurrence.unstored, *cotangents, *sources, *first}
@@ -165,9 +149,8 @@ class BackwardPass(_Pass):
         """Make the engine that starts from one checkpoint, and hands on the cotangents of all the carries."""
         recurrence, inner = self.recurrence.for_block(rows), cast(Blocked, self.schedule).inner
         initial = self.seeds.intersection(recurrence.carries)
-        return BackwardPass(
-            recurrence, inner, self.pulled.trimmed(()), self.seeds, self.accumulators, initial
-        )
+        pulled = self.pulled.trimmed(())
+        return BackwardPass(recurrence, inner, pulled, self.seeds, self.accumulators, initial)
 
     def first_adjoint(self, adjoint: Adjoint, operands: Operands) -> Adjoint:
         return adjoint
@@ -192,20 +175,17 @@ class BackwardPass(_Pass):
         recurrence, step = self.recurrence, self.recurrence.step
         inputs = recurrence.with_lists(operands.values)
         length: Count = inputs[LENGTH] if recurrence.stops or recurrence.length is None else recurrence.length
-        carried = {cotangent_slot(step, slot): slot for slot in recurrence.carries if slot in self.seeds}
-        invariants = {
-            s: spec.shape for s, spec in recurrence.checkpoint_specs.items() if s not in recurrence.dense
-        }
+        carried = {step.cotangent_slot(slot): slot for slot in recurrence.carries if slot in self.seeds}
+        invariants = {s: x.shape for s, x in without(recurrence.checkpoint_specs, recurrence.dense).items()}
         invariants |= {name: step.specs[slot].shape for name, slot in carried.items()}
         shapes = result_shapes(self.pulled, self.accumulators, inputs, recurrence.slices, None, emitter)
         extent = self._extent(recurrence.block or self.rows(inputs, length), emitter)
         accumulation = Accumulation(self.accumulators, {}, shapes, inputs, extent, emitter, invariants)
-        with_cotangents = dataclasses.replace(recurrence, sliced=recurrence.per_step)
+        with_cotangents = replace(recurrence, sliced=recurrence.per_step)
         executor = self.executor_type(self.pulled, with_cotangents, self.schedule, length, accumulation)
         checks_passed = emitter.first_effects([], inputs, checked=self.pulled.has_own_checks).checks_passed
-        adjoint = self.first_adjoint(
-            Adjoint(accumulation.start, {name: inputs[name] for name in carried}, checks_passed), operands
-        )
+        adjoint = Adjoint(accumulation.start, among(inputs, carried), checks_passed)
+        adjoint = self.first_adjoint(adjoint, operands)
         if recurrence.block:
             saved = executor.store.save(executor.store.reserve(operands.values), 0, operands.values)
             executor.workspace = operands.checkpoints if emitter.xla else {}
@@ -214,9 +194,8 @@ class BackwardPass(_Pass):
             saved = saved | executor.segment_store.reserve({}) if recurrence.pool else saved
         adjoint, saved = self.schedule.backward(executor, adjoint, saved, operands.layout, length)
         gradients = gradients_from(self.accumulators, accumulation.finish(adjoint.totals))
-        gradients |= recurrence.without_lists(
-            {slot: adjoint.cotangents[name] for name, slot in carried.items() if slot in self.initial}
-        )
+        initial = {slot: adjoint.cotangents[name] for name, slot in carried.items() if slot in self.initial}
+        gradients |= recurrence.without_lists(initial)
         gradients = self.finished(gradients, adjoint, operands, length)
         # XLA cannot write to an argument. As results, the checkpoints can at least take the arguments' place.
         checkpoints = operands.checkpoints if recurrence.block else {}

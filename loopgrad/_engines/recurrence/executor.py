@@ -1,23 +1,23 @@
 """The executors that checkpoint schedules direct inside a graph."""
 
 import copy
-from collections.abc import Callable, Iterable
+import functools
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
-from loopgrad._base.tensors import NO_VALUES, Count, Values, nonempty
-from loopgrad._emitting.barriers import computed_together
+from loopgrad._base import tensor_lists
+from loopgrad._base.cache import FrozenDict
+from loopgrad._base.tensors import NO_VALUES, Count, Values, among, nonempty, without
 from loopgrad._emitting.frame import Effects
-from loopgrad._emitting.pairs import Turn, has_steps
+from loopgrad._emitting.loops import Turn, computed_together, has_steps, unchanged
 from loopgrad._engines.accumulation import Accumulation, Totals
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.slicing import step_inputs
 from loopgrad._engines.stores import ListStore, OffloadStore, Store
-from loopgrad._ir.slots import CONDITION, FIRST, INDEX, cursor_slot
-from loopgrad._ir.step import Step, cotangent_slot, gradient_slot
-from loopgrad._schedules.schedule import Checkpoints, Schedule
+from loopgrad._ir.step import CONDITION, FIRST, INDEX, Step, cursor_slot
+from loopgrad._schedules.executor import Checkpoints
+from loopgrad._schedules.schedule import Schedule
 
 
 class State(NamedTuple):
@@ -56,11 +56,8 @@ class GraphExecutor:
         self, recurrence: Recurrence, schedule: Schedule, length: Count, accumulation: Accumulation
     ) -> None:
         self.recurrence, self.length, self.accumulation = recurrence, length, accumulation
-        self.emitter, self._outer_inputs, specs = (
-            accumulation.emitter,
-            accumulation.inputs,
-            recurrence.checkpoint_specs,
-        )
+        self.emitter, self._outer_inputs = accumulation.emitter, accumulation.inputs
+        specs: FrozenDict[str, Any] = FrozenDict() if schedule.snapshots == 0 else recurrence.checkpoint_specs
         self.store: Store
         if schedule.offload:
             count = length if schedule.in_blocks else (length - 1) // schedule.period + 1
@@ -68,12 +65,7 @@ class GraphExecutor:
         else:
             # Anchors have one form, so that a graph can stand in for either compiled pass.
             is_dense = self.emitter.xla or bool(recurrence.inverse)
-            self.store = ListStore(
-                FrozenDict() if schedule.snapshots == 0 else specs,
-                schedule.snapshots,
-                is_dense,
-                recurrence.pool,
-            )
+            self.store = ListStore(specs, schedule.snapshots, is_dense, recurrence.pool)
 
     @property
     def inputs(self) -> Values:
@@ -87,9 +79,8 @@ class GraphExecutor:
 
     def argmin(self, vector: tf.Tensor) -> tf.Tensor:
         # tf.argmin does not say which of several it picks.
-        return tf.reduce_min(
-            tf.where(vector <= tf.reduce_min(vector), tf.range(vector.shape[0]), tf.int32.max)
-        )
+        is_least = vector <= tf.reduce_min(vector)
+        return tf.reduce_min(tf.where(is_least, tf.range(vector.shape[0]), tf.int32.max))
 
     def sums_to_end(self, vector: tf.Tensor) -> tf.Tensor:
         return tf.cumsum(vector, reverse=True)
@@ -104,9 +95,9 @@ class GraphExecutor:
         return state.position
 
     def unfinished(self, state: State) -> tf.Tensor:
-        return self._before(self.length, state)
+        return self._before(self.length, 1, state)
 
-    def _before(self, stop: Count, state: State, steps: int = 1) -> tf.Tensor:
+    def _before(self, stop: Count, steps: int, state: State, *_: Any) -> tf.Tensor:
         has_room = has_steps(steps, state.position, stop)
         if CONDITION not in state.carries:
             return has_room
@@ -118,17 +109,10 @@ class GraphExecutor:
         stop = state.position + tf.minimum(count, self.length - state.position)
         return self._steps(stop, lambda state: (self._step(state),), state)[0]
 
-    def _steps(
-        self, stop: tf.Tensor, step: Callable[..., Any], *variables: Any, then: Turn = lambda *state: state
-    ) -> tuple[Any, ...]:
+    def _steps(self, stop: tf.Tensor, step: Turn, *variables: Any, then: Turn = unchanged) -> tuple[Any, ...]:
         """`state, *rest = step(state, *rest)`, up to the position `stop` or the loop's end."""
-        return self.accumulation.steps(
-            self.loop,
-            lambda count, state, *_: self._before(stop, state, count),
-            step,
-            variables,
-            then=then,
-        )
+        has = functools.partial(self._before, stop)
+        return self.accumulation.steps(self.loop, has, step, variables, False, then)
 
     def _index(self, state: State) -> tf.Tensor:
         """That of the step's slice."""
@@ -138,9 +122,8 @@ class GraphExecutor:
     def _arguments(self, step: Step, state: State) -> Values:
         values = step_inputs(self.inputs, self.recurrence.slices & step.inputs, self._index(state))
         if self.recurrence.block:
-            values[INDEX] = self.inputs[FIRST] + (
-                -state.position if self.recurrence.reverse else state.position
-            )
+            first = self.inputs[FIRST]
+            values[INDEX] = first - state.position if self.recurrence.reverse else first + state.position
         return values | state.carries
 
     def _run(self, step: Step, state: State) -> tuple[State, Values]:
@@ -154,9 +137,7 @@ class GraphExecutor:
 
     def _lengths(self, state: State) -> Values:
         """Those of the lists that grow."""
-        return {
-            s: tf.raw_ops.TensorListLength(input_handle=state.carries[s]) for s in self.recurrence.growing
-        }
+        return {s: tensor_lists.length(state.carries[s]) for s in self.recurrence.growing}
 
     def _entries(self, state: State) -> Values:
         """All that a store may want of a state."""
@@ -175,13 +156,11 @@ class GraphExecutor:
         return self._state(self.store.load(saved, index), position)
 
     def _state(self, entries: Values, position: Count) -> State:
-        def among(slots: Iterable[str]) -> Values:
-            return {slot: entries.pop(slot) for slot in slots if slot in entries}
-
         step = self.recurrence.step
-        effects = Effects(variables=among(step.writes), logs={}, cursors=among(map(cursor_slot, step.logs)))
-        carries = self._as_carried(among(self.recurrence.carries))
-        return State(tf.convert_to_tensor(position), carries, effects, products=entries)
+        carries, variables = among(entries, self.recurrence.carries), among(entries, step.writes)
+        effects = Effects(variables, {}, among(entries, set(map(cursor_slot, step.logs))))
+        products = without(entries, carries | variables | effects.cursors)
+        return State(tf.convert_to_tensor(position), self._as_carried(carries), effects, products=products)
 
     def _as_carried(self, carries: Values) -> Values:
         return self.recurrence.with_lists(carries)
@@ -198,9 +177,7 @@ class BackwardGraphExecutor(GraphExecutor):
         plan = recurrence.segment_plan(pulled, schedule, self.emitter.xla)
         self.recording, self.pulled, self.products = plan.recording, plan.pulled, plan.products
         size = schedule.segment + plan.saves_ahead
-        self.segment_store = ListStore(
-            FrozenDict(plan.specs), size, self.emitter.xla, recurrence.pool, is_segment=True
-        )
+        self.segment_store = ListStore(FrozenDict(plan.specs), size, self.emitter.xla, recurrence.pool, True)
         self._saves_ahead = plan.saves_ahead
         # Room for a segment that the caller lends.
         self.workspace: Values = {}
@@ -208,19 +185,14 @@ class BackwardGraphExecutor(GraphExecutor):
     def _arguments(self, step: Step, state: State) -> Values:
         values = super()._arguments(step, state)
         for slot, dtype in self.recurrence.growing.items():
-            shape = tf.raw_ops.TensorListElementShape(input_handle=self.inputs[slot], shape_type=tf.int32)
-            values[slot] = tf.raw_ops.TensorListReserve(
-                element_shape=shape, num_elements=state.carries[slot], element_dtype=dtype
-            )
+            values[slot] = tensor_lists.reserve_like(self.inputs[slot], state.carries[slot], dtype)
         return values | state.products
 
     def _run(self, step: Step, state: State) -> tuple[State, Values]:
         following, outputs = super()._run(step, state)
         # `tape.jacobian` crashes on a loop variable that it vectorizes, and whose next value it need not.
-        tied = {
-            slot: tf.where(state.position >= 0, following.carries[slot], _broadcastable(state.carries[slot]))
-            for slot in self.recurrence.memoryless.intersection(state.carries)
-        }
+        old = among(state.carries, self.recurrence.memoryless)
+        tied = {s: tf.where(state.position >= 0, following.carries[s], _broadcastable(old[s])) for s in old}
         return following._replace(carries=following.carries | tied | super()._lengths(following)), outputs
 
     def _step(self, state: State) -> State:
@@ -256,39 +228,23 @@ class BackwardGraphExecutor(GraphExecutor):
         if not self._saves_ahead:
             return self._steps(start + count, step, state, saved)[1]
         state = self._read_whole(state) if self.recurrence.pool else state
-        return self._steps(
-            start + count,
-            step,
-            state,
-            save(saved, state),
-            then=lambda state, saved: (state, save(saved, state)),
-        )[1]
+        first = state, save(saved, state)
+        return self._steps(start + count, step, *first, then=lambda now, saved: (now, save(saved, now)))[1]
 
     def _read_whole(self, state: State) -> State:
         """Make each carry wait for all. XLA would copy a pool that is written while it is read."""
         floats = {slot: tensor for slot, tensor in state.carries.items() if tensor.dtype.is_floating}
-        return state._replace(
-            carries=state.carries | dict(zip(floats, computed_together([*floats.values()])))
-        )
+        floats = dict(zip(floats, computed_together([*floats.values()])))
+        return state._replace(carries=state.carries | floats)
 
-    def count_down(
-        self,
-        count: Count,
-        body: Callable[..., Any],
-        adjoint: Adjoint,
-        *rest: Any,
-        most: int | None = None,
-        has_loop: bool = False,
-    ) -> tuple[Any, ...]:
+    def count_down(self, count: Count, body: Turn, adjoint: Adjoint, *rest: Any, **options: Any) -> Any:
         def turn(i: tf.Tensor, totals: Totals, adjoint: Adjoint, *rest: Any) -> tuple[Any, ...]:
             adjoint, *more = body(count - 1 - i, adjoint._replace(totals=totals), *rest)
             return adjoint.totals, adjoint._replace(totals={}), *more
 
         # The totals go first, where they are flushed.
         totals, adjoint = adjoint.totals, adjoint._replace(totals={})
-        totals, adjoint, *more = self.accumulation.repeat(
-            count, turn, totals, adjoint, *rest, most=most, has_loop=has_loop
-        )
+        totals, adjoint, *more = self.accumulation.repeat(count, turn, totals, adjoint, *rest, **options)
         return adjoint._replace(totals=totals), *more
 
     def reverse_step(self, adjoint: Adjoint, state: State) -> Adjoint:
@@ -297,18 +253,16 @@ class BackwardGraphExecutor(GraphExecutor):
     def reverse_step_and_outputs(self, adjoint: Adjoint, state: State) -> tuple[Adjoint, Values]:
         step, values = self.recurrence.step, self._arguments(self.pulled, state)
         effects = state.effects._replace(checks_passed=adjoint.checks_passed)
-        totals, effects, outputs = self.accumulation.run(
-            self.pulled, values | adjoint.cotangents, effects, adjoint.totals, self._index(state)
-        )
+        given, index = values | adjoint.cotangents, self._index(state)
+        totals, effects, outputs = self.accumulation.run(self.pulled, given, effects, adjoint.totals, index)
         earlier = {}
         for slot in self.recurrence.carries:
-            if (name := cotangent_slot(step, slot)) in adjoint.cotangents:
-                gradient = outputs.get(gradient_slot(step, slot))
+            if (name := step.cotangent_slot(slot)) in adjoint.cotangents:
+                gradient = outputs.get(step.gradient_slot(slot))
                 like = values.get(slot, adjoint.cotangents[name])
                 earlier[name] = tf.zeros_like(like) if gradient is None else gradient
-        return adjoint._replace(
-            totals=totals, cotangents=earlier, checks_passed=effects.checks_passed
-        ), outputs
+        adjoint = adjoint._replace(totals=totals, cotangents=earlier, checks_passed=effects.checks_passed)
+        return adjoint, outputs
 
 
 def _broadcastable(old: tf.Tensor) -> tf.Tensor:

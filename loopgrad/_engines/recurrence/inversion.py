@@ -1,21 +1,22 @@
 """The engines for a recurrence that has an inverse, and the check that it has kept to the real carries."""
 
-import dataclasses
 import functools
+from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradValueError
-from loopgrad._base.tensors import Count, Values, is_inexact
-from loopgrad._emitting.barriers import computed_once
+from loopgrad._base.tensors import Count, Values, among, is_inexact
+from loopgrad._emitting.loops import computed_once
 from loopgrad._engines.recurrence import drift
 from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
 from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor, GraphExecutor, State
 from loopgrad._engines.recurrence.recurrence import Inverse
 from loopgrad._ir import ops
-from loopgrad._ir.step import Step, gradient_slot
+from loopgrad._ir.step import Step
 from loopgrad._runtime import failures
-from loopgrad._runtime.operands import Operands, Results
+from loopgrad._runtime.plan import Operands, Results
 
 # The backward pass's outputs besides its gradients: each leaf's drift, and what the drift does to a gradient.
 _EFFECT = "effect of the drift"
@@ -43,7 +44,7 @@ class _TrailingExecutor(GraphExecutor):
         return super()._step(state)._replace(trail=trail)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class TrailingForwardPass(ForwardPass):
     executor_type = _TrailingExecutor
 
@@ -60,9 +61,7 @@ class _InvertingExecutor(BackwardGraphExecutor):
         return self._state({slot: layout[_first_slot(slot)] for slot in self.recurrence.checkpoint_specs}, 0)
 
     def last(self, layout: Values, steps: Count) -> State:
-        return self._state(
-            {slot: layout[_last_slot(slot)] for slot in self.recurrence.checkpoint_specs}, steps
-        )
+        return self._state({s: layout[_last_slot(s)] for s in self.recurrence.checkpoint_specs}, steps)
 
     def retreat(self, adjoint: Adjoint, state: State) -> tuple[Adjoint, State]:
         assert self.recurrence.inverse
@@ -81,31 +80,23 @@ class _InvertingExecutor(BackwardGraphExecutor):
     def compare(self, adjoint: Adjoint, found: State, anchor: State) -> Adjoint:
         """A drift that is small beside a leaf's largest values may still matter to the gradient of a step."""
         # What the two runs had in common, XLA would hold for both.
-        cotangents = {
-            slot: computed_once(tensor) if self.emitter.xla and tensor.dtype.is_floating else tensor
-            for slot, tensor in adjoint.cotangents.items()
-        }
+        floats = (s for s, t in adjoint.cotangents.items() if self.emitter.xla and t.dtype.is_floating)
+        cotangents = adjoint.cotangents | {slot: computed_once(adjoint.cotangents[slot]) for slot in floats}
         # A start at exactly zero is often a start on a kink, which the slightest drift would leave.
-        probe = {
-            s: tf.where(tf.equal(t, tf.zeros_like(t)), t, found.carries[s]) for s, t in anchor.carries.items()
-        }
-        strayed, _ = self.emitter.run(
-            self.pulled, self._arguments(self.pulled, found) | probe | cotangents, found.effects
-        )
+        starts = anchor.carries.items()
+        probe = {s: tf.where(tf.equal(t, tf.zeros_like(t)), t, found.carries[s]) for s, t in starts}
+        values = self._arguments(self.pulled, found) | probe | cotangents
+        strayed, _ = self.emitter.run(self.pulled, values, found.effects)
         adjoint, gradients = self.reverse_step_and_outputs(adjoint, anchor)
         errors = {_drift_slot(s): drift.distance(found.carries[s], t) for s, t in anchor.carries.items()}
         errors |= {f"size of {slot}": drift.size(tensor) for slot, tensor in anchor.carries.items()}
         for slot in filter(adjoint.errors.__contains__, gradients):
-            errors |= {
-                slot: drift.distance(strayed[slot], gradients[slot]),
-                f"size of {slot}": drift.size(gradients[slot]),
-            }
-        return adjoint._replace(
-            errors={name: tf.maximum(old, errors[name]) for name, old in adjoint.errors.items()}
-        )
+            errors[slot] = drift.distance(strayed[slot], gradients[slot])
+            errors[f"size of {slot}"] = drift.size(gradients[slot])
+        return adjoint._replace(errors={s: tf.maximum(old, errors[s]) for s, old in adjoint.errors.items()})
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class InvertingPass(BackwardPass):
     executor_type = _InvertingExecutor
 
@@ -121,16 +112,10 @@ class InvertingPass(BackwardPass):
     @property
     def _probed(self) -> dict[str, str | None]:
         """The step's gradients, each with the input that it belongs to, unless that is a carry."""
-        sources: dict[str, str | None] = {
-            gradient_slot(self.recurrence.step, s): None for s in self._inverse.names
-        }
+        sources: dict[str, Any] = {self.recurrence.step.gradient_slot(s): None for s in self._inverse.names}
         sources |= {accumulator.slot: accumulator.source for accumulator in self.accumulators}
         specs = self.pulled.output_specs
-        return {
-            slot: source
-            for slot, source in sources.items()
-            if slot in specs and is_inexact(specs[slot].dtype)
-        }
+        return among(sources, [slot for slot, spec in specs.items() if is_inexact(spec.dtype)])
 
     @property
     def _apart(self) -> list[str]:
@@ -139,9 +124,7 @@ class InvertingPass(BackwardPass):
         specs = {s: spec for s, spec in self.recurrence.checkpoint_specs.items() if is_inexact(spec.dtype)}
         carried = step.program.after(step.program.named(specs), ops.MEASURES)
         users = (node for node in step.program.nodes if not carried.isdisjoint(node.inputs))
-        if not all(
-            ops.has(node, ops.ELEMENTWISE | ops.MEASURES) or node.type == "IdentityN" for node in users
-        ):
+        if not all(ops.has(n, ops.ELEMENTWISE | ops.MEASURES) or n.type == "IdentityN" for n in users):
             return []
         shapes = [spec.shape for spec in specs.values()]
         return list(specs) if all(s.is_fully_defined() and s == shapes[0] for s in shapes) else []
@@ -153,11 +136,8 @@ class InvertingPass(BackwardPass):
 
     def first_adjoint(self, adjoint: Adjoint, operands: Operands) -> Adjoint:
         leaves = list(self._inverse.names)
-        names = [
-            *map(_drift_slot, leaves),
-            *self._probed,
-            *(f"size of {s}" for s in (*leaves, *self._probed)),
-        ]
+        names = [*map(_drift_slot, leaves), *self._probed]
+        names += [f"size of {slot}" for slot in (*leaves, *self._probed)]
         trail = {slot: operands.layout[_trail_slot(slot)] for slot in leaves}
         return adjoint._replace(trail=trail, errors=dict.fromkeys(names, tf.zeros([], tf.float64)))
 
@@ -172,9 +152,8 @@ class InvertingPass(BackwardPass):
         for slot in self._inverse.names:
             remainder = adjoint.trail[slot]
             if not is_inexact(remainder.dtype):
-                found[_drift_slot(slot)] = tf.maximum(
-                    errors[_drift_slot(slot)], tf.minimum(drift.greatest(remainder), 1)
-                )
+                differs = tf.minimum(drift.greatest(remainder), 1)
+                found[_drift_slot(slot)] = tf.maximum(errors[_drift_slot(slot)], differs)
                 continue
             trail = {name: layout[_trail_slot(name)] for name in (slot, drift.UNIT)}
             first, last = layout[_first_slot(slot)], layout[_last_slot(slot)]
@@ -186,9 +165,8 @@ class InvertingPass(BackwardPass):
         carried = [errors[f"size of {slot}"] for slot, source in self._probed.items() if source is None]
         for slot, source in self._probed.items():
             beside = carried if source is None else [drift.size(gradients[source])]
-            effects.append(
-                drift.relative(errors[slot], functools.reduce(tf.maximum, beside, errors[f"size of {slot}"]))
-            )
+            size = functools.reduce(tf.maximum, beside, errors[f"size of {slot}"])
+            effects.append(drift.relative(errors[slot], size))
         found[_EFFECT] = functools.reduce(tf.maximum, effects)
         holds = tf.reduce_all([found[name] <= most for name, most in self._tolerances.items()])
         return failures.nan_unless(holds, gradients) | found
@@ -210,25 +188,13 @@ class InvertingPass(BackwardPass):
         )
         for slot, name in self._inverse.names.items():
             found, most = outputs[_drift_slot(slot)], tolerances[_drift_slot(slot)]
-            bearable = (
-                f"of its range, and the gradient can bear {most:g}."
-                if most
-                else "or more, and has to be exact."
-            )
-            message = [
-                f"inverse does not undo the body: run backwards, {name} has a drift of",
-                found,
-                bearable,
-                fix,
-            ]
+            bound = f"of its range, and the gradient can bear {most:g}."
+            bearable = bound if most else "or more, and has to be exact."
+            fault = f"inverse does not undo the body: run backwards, {name} has a drift of"
+            message = [fault, found, bearable, fix]
             gradients = failures.required(found <= most, LoopgradValueError, message, gradients)
         names = ", ".join(self._inverse.names.values())
-        message = [
-            f"inverse does not undo the body: the drift of {names} changes a step's gradient by",
-            outputs[_EFFECT],
-            "of its size.",
-            fix,
-        ]
-        return failures.required(
-            outputs[_EFFECT] <= tolerances[_EFFECT], LoopgradValueError, message, gradients
-        )
+        fault = f"inverse does not undo the body: the drift of {names} changes a step's gradient by"
+        message = [fault, outputs[_EFFECT], "of its size.", fix]
+        holds = outputs[_EFFECT] <= tolerances[_EFFECT]
+        return failures.required(holds, LoopgradValueError, message, gradients)

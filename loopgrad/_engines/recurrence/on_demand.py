@@ -6,27 +6,26 @@ for, and TensorFlow then makes a new version of the function for that gradient.
 """
 
 import copy
-import dataclasses
+from dataclasses import replace
 
 import tensorflow as tf
 
 from loopgrad._base import context
 from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Values
-from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes
-from loopgrad._ir.slots import USE_XLA
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes
+from loopgrad._ir.step import USE_XLA
 from loopgrad._runtime.bind import Backward
 from loopgrad._runtime.kernel import Kernel, kernel_for
-from loopgrad._runtime.operands import Operands, Results
-from loopgrad._xla.mode import Mode
+from loopgrad._runtime.plan import Operands, Results
+from loopgrad._xla.passes import Mode
 
 
 def run_forward(kernel: Kernel, inputs: Values, backward: Backward) -> tuple[Results, Backward]:
     """Call the kernel of a forward pass, and give the backward function that goes with its results."""
     like = kernel.function.structured_outputs
-    is_plain_call = (
-        kernel.mode == Mode.COMPILED and USE_XLA not in inputs and not kernel.plan.engine.steps[0].order
-    )
+    is_first_order = not kernel.plan.engine.steps[0].order
+    is_plain_call = kernel.mode == Mode.COMPILED and USE_XLA not in inputs and is_first_order
     lean = _without_checkpoints(kernel) if is_plain_call and like.checkpoints and _is_unwatched() else None
     results = (lean or kernel)(Operands(inputs))
     if lean is None:
@@ -40,10 +39,9 @@ def run_forward(kernel: Kernel, inputs: Values, backward: Backward) -> tuple[Res
         # An export may hold the function as it was first made.
         found = kernel(Operands(inputs)) if tf_settings.is_exporting() else kept
         with tf_tapes.stop_recording():
+            stored, shapes = (found.checkpoints, found.layout), (like.checkpoints, like.layout)
             checkpoints, layout = tf.nest.map_structure(
-                lambda tensor, other: tf.ensure_shape(tensor, other.shape),
-                (found.checkpoints, found.layout),
-                (like.checkpoints, like.layout),
+                lambda t, x: tf.ensure_shape(t, x.shape), stored, shapes
             )
         return backward(inputs, kept._replace(checkpoints=checkpoints, layout=layout), cotangents, wanted)
 
@@ -58,11 +56,8 @@ def _is_unwatched() -> bool:
 
 def _without_checkpoints(kernel: Kernel) -> Kernel | None:
     """Make a kernel of the same signature, which gives empty tensors of unknown shape for what it stores."""
-    engine = dataclasses.replace(kernel.plan.engine, checkpointed=False)  # type: ignore[type-var]
-    plain, like = (
-        kernel_for(dataclasses.replace(kernel.plan, engine=engine)),
-        kernel.function.structured_outputs,
-    )
+    engine = replace(kernel.plan.engine, checkpointed=False)  # type: ignore[type-var]
+    plain, like = (kernel_for(replace(kernel.plan, engine=engine)), kernel.function.structured_outputs)
     if plain.mode != kernel.mode:
         return None
 
@@ -76,7 +71,6 @@ def _without_checkpoints(kernel: Kernel) -> Kernel | None:
     function.__name__ = f"{Mark.KERNEL.value}without_checkpoints"
     lean = copy.copy(kernel)
     with tf.init_scope():
-        lean.function = tf.function(function, autograph=False, jit_compile=True).get_concrete_function(
-            *tf.nest.flatten(kernel.function.structured_input_signature)
-        )
+        specs = tf.nest.flatten(kernel.function.structured_input_signature)
+        lean.function = tf_functions.traced(function, *specs, xla=True)
     return lean

@@ -1,14 +1,14 @@
 """A recurrence as a differentiable op, and its backward pass as another."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import cast
 
 import tensorflow as tf
 
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.errors import UnsupportedError
-from loopgrad._base.frozen import FrozenDict
-from loopgrad._base.tensors import Values, after, check
+from loopgrad._base.tensors import Values, after, among, are_known, check, or_zeros
 from loopgrad._base.tf_private import tf_settings, tf_tapes
 from loopgrad._engines.accumulators.basic import RunningSum
 from loopgrad._engines.accumulators.gradients import for_gradients, worth_patching
@@ -19,20 +19,18 @@ from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
 from loopgrad._engines.recurrence.inversion import InvertingPass, TrailingForwardPass
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._ir import linearity
-from loopgrad._ir.lists import written_into
-from loopgrad._ir.slots import CONDITION, LENGTH, ORIGIN, USE_XLA, rows_slot
-from loopgrad._ir.step import Step, cotangent_slot, gradient_slot, tangent_slot
+from loopgrad._ir.reads import written_into
+from loopgrad._ir.step import CONDITION, LENGTH, ORIGIN, USE_XLA, Step, rows_slot
 from loopgrad._runtime.bind import bind, may_be_differentiated
 from loopgrad._runtime.offloading.conditions import refuse_where_impossible
-from loopgrad._runtime.operands import Operands, Results
-from loopgrad._runtime.plan import Plan
+from loopgrad._runtime.plan import Operands, Plan, Results
 from loopgrad._schedules.schedule import MOST_STEPS, Schedule, most_affordable_steps
 from loopgrad._tracing.absence import Presence
 from loopgrad._tracing.derivatives import Given, pull_back, push_forward
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class RecurrenceOp(Loop):
     recurrence: Recurrence
 
@@ -42,17 +40,13 @@ class RecurrenceOp(Loop):
 
     @property
     def engine(self) -> ForwardPass:
-        return (TrailingForwardPass if self.recurrence.inverse else ForwardPass)(
-            self.recurrence, self.schedule
-        )
+        kind = TrailingForwardPass if self.recurrence.inverse else ForwardPass
+        return kind(self.recurrence, self.schedule)
 
     def first_plan(self, inputs: Values) -> Plan:
-        is_blocked = self.schedule.in_blocks
-        return (
-            self.plan(*block(self.engine, self.schedule.period, inputs))
-            if is_blocked
-            else super().first_plan(inputs)
-        )
+        if self.schedule.in_blocks:
+            return self.plan(*block(self.engine, self.schedule.period, inputs))
+        return super().first_plan(inputs)
 
     @property
     def can_decline(self) -> bool:
@@ -76,7 +70,7 @@ class RecurrenceOp(Loop):
         recurrence = self.recurrence
         if not self.schedule.offload:
             return 0
-        is_known = all(spec.shape.is_fully_defined() for spec in recurrence.checkpoint_specs.values())
+        is_known = are_known(recurrence.checkpoint_specs.values())
         if recurrence.length is None or recurrence.stops or not is_known:
             return None
         return -(-recurrence.length // self.schedule.period) * recurrence.carry_bytes
@@ -85,23 +79,18 @@ class RecurrenceOp(Loop):
         is_differentiated = is_differentiated or may_be_differentiated(inputs)
         recurrence, operands = self.recurrence, Operands(inputs)
         if recurrence.step.kept and not is_differentiated:
-            recurrence = dataclasses.replace(recurrence, step=recurrence.step.without_keeping())
+            recurrence = replace(recurrence, step=recurrence.step.without_keeping())
         if self.schedule.offload:
             refuse_where_impossible(self.schedule.offload)
-        engine = dataclasses.replace(self.engine, recurrence=recurrence, checkpointed=is_differentiated)
+        engine = replace(self.engine, recurrence=recurrence, checkpointed=is_differentiated)
         backward = self.with_zeros(self.backward, recurrence.carries)
         if self.schedule.in_blocks:
             results = blocks.run_forward(self, engine, inputs)
         else:
             results, backward = on_demand.run_forward(self.kernel(engine, operands), inputs, backward)
-        return bind(
-            inputs,
-            results,
-            recurrence.carries + recurrence.stacked + recurrence.summed,
-            backward,
-            kept=[*recurrence.carries, *recurrence.step.kept, *[LENGTH] * recurrence.stops],
-            gradient=recurrence.step.gradient,
-        )
+        slots = recurrence.carries + recurrence.stacked + recurrence.summed
+        kept = [*recurrence.carries, *recurrence.step.kept, *[LENGTH] * recurrence.stops]
+        return bind(inputs, results, slots, backward, kept=kept, gradient=recurrence.step.gradient)
 
     def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
         if self.schedule.offload and tf_settings.is_vectorizing():
@@ -153,37 +142,27 @@ class _Reversal:
             initial &= sources(presence.at(recurrence.length - 1))
             reached = sources(slot for step in presence.steps[: recurrence.length] for slot in step)
             parts = tuple(part for part in parts if part.source in {*reached, *map(rows_slot, reached)})
-        gradients = for_gradients(
-            tuple(part for part in parts if part.source not in carries), recurrence.sliced
-        )
+        gradients = for_gradients(tuple(p for p in parts if p.source not in carries), recurrence.sliced)
         # The gradient of a loop with tangents may read kept values that its step has no use for.
         recalled = pulled.step.recalled.keys() - recurrence.slices
-        recurrence = dataclasses.replace(recurrence, sliced=recurrence.sliced | recalled)
+        recurrence = replace(recurrence, sliced=recurrence.sliced | recalled)
         self.op, self.pulled, self.step, self.seeded = op, pulled, recurrence.step, seeded
-        self.engine = (InvertingPass if recurrence.inverse else BackwardPass)(
-            recurrence, op.schedule, pulled.step, seeds, gradients, initial
-        )
+        kind = InvertingPass if recurrence.inverse else BackwardPass
+        self.engine = kind(recurrence, op.schedule, pulled.step, seeds, gradients, initial)
 
     def __call__(self, inputs: Values, kept: Results, cotangents: Values) -> Values:
         engine, step = self.engine, self.step
         if not engine.accumulators and not engine.initial:
             return {}
-        given = {
-            cotangent_slot(step, slot): cotangents[slot]
-            if slot in cotangents
-            else tf.zeros_like(kept.outputs[slot])
-            for slot in engine.seeds
-        }
-        inputs = self.pulled.complete(
-            inputs | given | kept.logs | {slot: kept.outputs[slot] for slot in step.kept}
-        )
+        given = {step.cotangent_slot(slot): or_zeros(cotangents, slot, kept.outputs) for slot in engine.seeds}
+        inputs = self.pulled.complete(inputs | given | kept.logs | among(kept.outputs, step.kept))
         if engine.recurrence.stops or engine.recurrence.length is None:
             inputs[LENGTH] = self._affordable((kept.outputs if engine.recurrence.stops else inputs)[LENGTH])
-        inputs |= self._origin(self.pulled.step, cotangent_slot(step, ORIGIN), inputs, is_backward=True)
+        inputs |= self._origin(self.pulled.step, step.cotangent_slot(ORIGIN), inputs, is_backward=True)
         found = engine.checked(self._computed(engine.operands(inputs, kept)))
-        outputs = {gradient_slot(step, slot): gradient for slot, gradient in found.items()}
+        outputs = {step.gradient_slot(slot): gradient for slot, gradient in found.items()}
         bound = bind(inputs, Results(outputs), outputs, self.backward, gradient=step.gradient).outputs
-        return {slot: bound[gradient_slot(step, slot)] for slot in found}
+        return {slot: bound[step.gradient_slot(slot)] for slot in found}
 
     def _origin(self, step: Step, slot: str, inputs: Values, is_backward: bool) -> Values:
         """Give the index of the step at which a pass starts, if `step` takes it as `slot`."""
@@ -196,9 +175,8 @@ class _Reversal:
     def _computed(self, operands: Operands) -> Results:
         op, schedule = self.op, self.op.schedule
         in_place = schedule.overwrites and self._may_overwrite(operands.checkpoints)
-        copied = (
-            (schedule.snapshots or 0) * op.recurrence.carry_bytes * (schedule.overwrites and not in_place)
-        )
+        is_copied = schedule.overwrites and not in_place
+        copied = (schedule.snapshots or 0) * op.recurrence.carry_bytes * is_copied
         if schedule.in_blocks:
             return blocks.run_backward(op, self.engine, operands, in_place, copied)
         # The copy that a compiled kernel makes is among its results, where it is counted anyway.
@@ -210,19 +188,14 @@ class _Reversal:
         if not (checkpoints and self.op.choices.in_place) or self.pulled.step.has_assertions:
             return False
         graph = tf.compat.v1.get_default_graph()
-        is_here = (
-            tf.executing_eagerly() or (tf.is_symbolic_tensor(t) and t.graph is graph)
-            for t in checkpoints.values()
-        )
-        return all(is_here) and not tf_settings.is_vectorizing()
+        is_here = (tf.is_symbolic_tensor(t) and t.graph is graph for t in checkpoints.values())
+        return (tf.executing_eagerly() or all(is_here)) and not tf_settings.is_vectorizing()
 
     def _affordable(self, length: tf.Tensor) -> tf.Tensor:
         most = most_affordable_steps(self.op.schedule)
         if most is None:
             return length
-        message = (
-            f"With so few checkpoints, more than {most} steps would take ruinously long. Raise checkpoints:"
-        )
+        message = f"With so few checkpoints, over {most} steps would take ruinously long. Raise checkpoints:"
         return after([check(length <= most, message, length)], length)
 
     def backward(self, inputs: Values, _: Results, weights: Values, wanted: frozenset[str]) -> Values:
@@ -238,21 +211,19 @@ class _Reversal:
                 "clipping is not, or that puts tf.stop_gradient on it. So loopgrad cannot differentiate this "
                 "loop's gradient. Do that outside the loop."
             )
-        moved = {slot: weights[name] for slot in inputs if (name := gradient_slot(step, slot)) in weights}
+        moved = {slot: weights[name] for slot in inputs if (name := step.gradient_slot(slot)) in weights}
         tangent_op, carries, gathered = self._with_tangents(frozenset(moved))
-        given = {cotangent_slot(step, slot): slot for slot in seeds}
+        given = {step.cotangent_slot(slot): slot for slot in seeds}
         starts = {slot: tf.zeros_like(inputs[slot]) for slot in carries if slot not in moved} | moved
         primal = {slot: tensor for slot, tensor in inputs.items() if slot not in given and slot != CONDITION}
         if self.op.recurrence.inverse:
             primal.pop(USE_XLA, None)  # That answer was for other kernels.
-        both = tangent_op.complete(primal | {tangent_slot(step, slot): t for slot, t in starts.items()})
-        both |= self._origin(
-            tangent_op.recurrence.step, tangent_slot(step, ORIGIN), inputs, is_backward=False
-        )
+        both = tangent_op.complete(primal | {step.tangent_slot(slot): t for slot, t in starts.items()})
+        both |= self._origin(tangent_op.recurrence.step, step.tangent_slot(ORIGIN), inputs, False)
         wanted_primal = wanted.intersection(primal)
         results = tangent_op(both, is_differentiated=bool(wanted_primal))
         seeded = self.seeded.intersection(carries + gathered)
-        pairs = {name: tangent_slot(step, slot) for name, slot in given.items() if slot in seeded}
+        pairs = {name: step.tangent_slot(slot) for name, slot in given.items() if slot in seeded}
         gradients = {name: results.outputs[tangent] for name, tangent in pairs.items()}
         if wanted_primal and pairs:
             cotangents = {tangent: inputs[name] for name, tangent in pairs.items()}
@@ -263,28 +234,21 @@ class _Reversal:
         """The loop that also takes tangents of these inputs, and the carries and outputs that get one."""
 
         def tangents(slots: Iterable[str]) -> tuple[str, ...]:
-            return tuple(tangent_slot(self.step, slot) for slot in slots)
+            return tuple(self.step.tangent_slot(slot) for slot in slots)
 
-        op, recurrence, seeds, varying = (
-            self.op,
-            self.op.recurrence,
-            self.engine.seeds,
-            self.op.varying(moved),
-        )
+        op, recurrence, seeds = self.op, self.op.recurrence, self.engine.seeds
+        varying = op.varying(moved)
         carries = [slot for slot in recurrence.carries if slot in varying and slot in seeds]
         varied = varying.difference(recurrence.carries).union(carries)
-        presence = Presence.of(
-            moved & varied,
-            lambda now: varied.difference(carries) | op.traced[0].reached(now).intersection(carries),
-        )
+        fixed, reaches = varied.difference(carries), op.traced[0].reached
+        presence = Presence.of(moved & varied, lambda now: fixed | reaches(now).intersection(carries))
         pushed, reached = push_forward(op.traced[0], seeds, varied, carries, presence)
-        stacked, summed = (
-            [s for s in slots if s in reached] for slots in (recurrence.stacked, recurrence.summed)
-        )
+        stacked = [slot for slot in recurrence.stacked if slot in reached]
+        summed = [slot for slot in recurrence.summed if slot in reached]
         pushed = pushed.without_effects([*recurrence.carries, *tangents(carries + stacked + summed)])
         # The tangent of a list that is only written is no more read than the list.
-        dense = {tangent_slot(self.step, s): spec for s, spec in recurrence.dense.items() if s in carries}
-        recurrence = dataclasses.replace(
+        dense = {self.step.tangent_slot(s): spec for s, spec in recurrence.dense.items() if s in carries}
+        recurrence = replace(
             recurrence,
             unstored=recurrence.unstored.union(
                 tangents(recurrence.unstored.intersection(recurrence.dense, carries))
@@ -300,9 +264,6 @@ class _Reversal:
             length=None if recurrence.stops else recurrence.length,
         )
         in_place, schedule = op.choices.in_place and not tf.executing_eagerly(), op.choices.tangent_schedule
-        choices = dataclasses.replace(op.choices, schedule=schedule, in_place=in_place)
-        return (
-            dataclasses.replace(op, traced=(pushed,), recurrence=recurrence, choices=choices),
-            carries,
-            stacked + summed,
-        )
+        choices = replace(op.choices, schedule=schedule, in_place=in_place)
+        op = replace(op, traced=(pushed,), recurrence=recurrence, choices=choices)
+        return op, carries, stacked + summed

@@ -1,18 +1,18 @@
 """A loop of dependent steps, and what can be read off it."""
 
-import dataclasses
 import functools
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
-from loopgrad._base.tensors import Values
+from loopgrad._base import tensor_lists
+from loopgrad._base.cache import FrozenDict
+from loopgrad._base.tensors import Values, among
 from loopgrad._engines.accumulators.basic import Accumulator, RunningSum, Stack
 from loopgrad._engines.stores import Pool
 from loopgrad._ir import ops, sizes
-from loopgrad._ir.slots import CONDITION, cursor_slot
-from loopgrad._ir.step import Step, cotangent_slot
+from loopgrad._ir.step import CONDITION, Step, cursor_slot
 from loopgrad._schedules.schedule import Schedule
 from loopgrad._transforms import saving
 
@@ -38,7 +38,7 @@ class SegmentPlan(NamedTuple):
     saves_ahead: bool
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Recurrence:
     """A step whose outputs named in `carries` are the next step's inputs of the same names."""
 
@@ -60,7 +60,7 @@ class Recurrence:
     # order.
     block: int | None = None
     # The lists that come and go, and are stored, as dense tensors, which is how XLA can take them.
-    dense: FrozenDict[str, tf.TensorSpec] = dataclasses.field(default_factory=FrozenDict)
+    dense: FrozenDict[str, tf.TensorSpec] = field(default_factory=FrozenDict)
     inverse: Inverse | None = None
     # As in `Choices`.
     saved: frozenset[str] = frozenset()
@@ -69,33 +69,17 @@ class Recurrence:
 
     def for_block(self, rows: int) -> "Recurrence":
         step = self.step.trimmed((*self.carries, *self.step.writes))
-        return dataclasses.replace(self, step=step, length=None, block=rows)
+        return replace(self, step=step, length=None, block=rows)
 
     def with_lists(self, values: Values) -> Values:
         """A kernel's inputs as the step takes them."""
-        names = {
-            name: spec
-            for slot, spec in self.dense.items()
-            for name in (slot, cotangent_slot(self.step, slot))
-        }
-        return values | {
-            name: tf.raw_ops.TensorListFromTensor(tensor=values[name], element_shape=_row_shape(spec))
-            for name, spec in names.items()
-            if name in values
-        }
+        names = {**self.dense, **{self.step.cotangent_slot(slot): spec for slot, spec in self.dense.items()}}
+        return values | {s: tensor_lists.unstack(values[s], names[s].shape[1:]) for s in among(names, values)}
 
     def without_lists(self, values: Values) -> Values:
         """Its outputs as it returns them."""
-        return values | {
-            slot: tf.raw_ops.TensorListStack(
-                input_handle=values[slot],
-                element_shape=_row_shape(spec),
-                element_dtype=spec.dtype,
-                num_elements=spec.shape[0],
-            )
-            for slot, spec in self.dense.items()
-            if slot in values and values[slot].dtype == tf.variant
-        }
+        specs = [(s, x) for s, x in self.dense.items() if s in values and values[s].dtype == tf.variant]
+        return values | {s: tensor_lists.stack(values[s], x.dtype, x.shape[1:], x.shape[0]) for s, x in specs}
 
     @property
     def stacks(self) -> tuple[str, ...]:
@@ -117,7 +101,7 @@ class Recurrence:
     @property
     def per_step(self) -> frozenset[str]:
         """The inputs of the backward pass that are sliced."""
-        return self.slices | {cotangent_slot(self.step, slot) for slot in self.stacked}
+        return self.slices | {self.step.cotangent_slot(slot) for slot in self.stacked}
 
     @property
     def stops(self) -> bool:
@@ -127,7 +111,7 @@ class Recurrence:
     def carry_specs(self) -> dict[str, tf.TensorSpec]:
         """Those of the carries and of their cotangents, as a kernel takes them."""
         specs = {slot: self.dense.get(slot, self.step.specs[slot]) for slot in self.carries}
-        return specs | {cotangent_slot(self.step, slot): spec for slot, spec in specs.items()}
+        return specs | {self.step.cotangent_slot(slot): spec for slot, spec in specs.items()}
 
     @functools.cached_property
     def checkpoint_specs(self) -> FrozenDict[str, tf.TensorSpec]:
@@ -147,19 +131,14 @@ class Recurrence:
         """The plain tensors among the carries whose next values depend on no carry."""
         program, specs = self.plain.program, self.step.specs
         carried = program.after(program.named(self.carries))
-        return frozenset(
-            slot
-            for slot, name in zip(self.plain.outputs, program.outputs)
-            if name
-            and name not in carried
-            and slot in self.carries
-            and not self.changes_shape
-            and specs[slot].dtype in ops.PLAIN
-        )
+        carries = () if self.changes_shape else self.carries
+        outputs = among(dict(zip(self.plain.outputs, program.outputs)), carries)
+        fresh = (slot for slot, name in outputs.items() if name and name not in carried)
+        return frozenset(slot for slot in fresh if specs[slot].dtype in ops.PLAIN)
 
     @property
     def carry_bytes(self) -> int:
-        return sum(map(sizes.size, self.checkpoint_specs.values()))
+        return sizes.total(self.checkpoint_specs.values())
 
     def unread(self, pulled: Step, xla: bool = False) -> set[str]:
         """The stored carries that the step's gradient does not look at, such as those that are only added.
@@ -175,37 +154,23 @@ class Recurrence:
     def saved_specs(self) -> dict[str, tf.TensorSpec]:
         """Those of the values that a segment may save besides its carries, by their names in `plain`."""
         program = self.plain.program
-        return {
-            name: program.value_specs[name]
-            for name in program.producers
-            if program.hashes[name] in self.saved
-        }
+        return {n: program.value_specs[n] for n in program.producers if program.hashes[n] in self.saved}
 
     @property
     def paired_sizes(self) -> range | None:
-        """If compiled steps are taken in pairs, the sizes of the tensors that have a barrier between the two."""
+        """If compiled steps are taken in pairs, give the sizes of the tensors that have a barrier between."""
         largest = max((sizes.size(self.step.specs[slot]) for slot in self.carries), default=0)
         return None if self.paired_bytes is None else range(self.paired_bytes, largest + 1)
 
     def segment_plan(self, pulled: Step, schedule: Schedule, xla: bool) -> SegmentPlan:
         plain, again = self.plain, set(pulled.program.hashes.values())
-        names = [
-            name
-            for name in self.saved_specs
-            if schedule.with_products and plain.program.hashes[name] in again
-        ]
-        recording, taking = saving.saved(
-            plain, pulled, (saving.activated(name, plain.program, pulled.program) for name in names)
-        )
+        names = [n for n in self.saved_specs if schedule.with_products and plain.program.hashes[n] in again]
+        names = [saving.activated(name, plain.program, pulled.program) for name in names]
+        recording, taking = saving.saved(plain, pulled, names)
         products = {slot: spec for slot, spec in recording.output_specs.items() if slot not in plain.outputs}
         # Steps are taken from the states of a segment that does not fit whole.
-        unread = (
-            self.unread(pulled, xla and self.block is not None) if schedule.period == schedule.segment else ()
-        )
+        is_whole = schedule.period == schedule.segment
+        unread = self.unread(pulled, xla and self.block is not None) if is_whole else ()
         read = {slot: spec for slot, spec in self.checkpoint_specs.items() if slot not in unread}
         ahead = xla and not products and self.paired_bytes is not None
         return SegmentPlan(recording, taking, tuple(products), read | products, ahead)
-
-
-def _row_shape(spec: tf.TensorSpec) -> tf.Tensor:
-    return tf.constant(spec.shape[1:].as_list(), tf.int32)

@@ -1,38 +1,29 @@
 """The engine for independent steps. It stores nothing per step."""
 
-import dataclasses
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.tensors import Count, Values, dimension, larger, smaller
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
 from loopgrad._engines.accumulation import Accumulation, Totals
-from loopgrad._engines.accumulators.basic import (
-    Accumulator,
-    Audit,
-    Extent,
-    Kept,
-    RunningSum,
-    Stack,
-    StackedTerms,
-    Sum,
-)
+from loopgrad._engines.accumulators import basic
+from loopgrad._engines.accumulators.basic import Accumulator, Audit, Extent, RunningSum, Stack, Sum
 from loopgrad._engines.loop import LoopEngine
 from loopgrad._engines.slicing import known_shapes, result_shapes, step_inputs
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Cut
-from loopgrad._ir.slots import FIRST, INDEX, LENGTH, REPLICA, SIZE
-from loopgrad._ir.step import Step
-from loopgrad._runtime.operands import Operands, Results
+from loopgrad._ir.step import FIRST, INDEX, LENGTH, REPLICA, SIZE, Step
+from loopgrad._runtime.plan import Operands, Results
 from loopgrad._transforms import inlining, split
 from loopgrad._transforms.split import Slicing
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Sweep(LoopEngine):
     # The step for one slice or a whole chunk, and the one for a short last chunk if there may be one.
     whole: Step
@@ -49,7 +40,7 @@ class Sweep(LoopEngine):
     # How many replicas share the steps. Each has its number as the input REPLICA.
     replicas: int | None = None
     # The inputs that are the first values of counters, each with what a step adds to it.
-    counters: FrozenDict[str, int] = dataclasses.field(default_factory=FrozenDict)
+    counters: FrozenDict[str, int] = field(default_factory=FrozenDict)
     # For one block of a loop, the most slices. They make whole chunks, from the input FIRST on.
     block: int | None = None
     # Whether a block stacks the terms of its running sums, so that the next need not wait for it.
@@ -87,9 +78,7 @@ class Sweep(LoopEngine):
     def for_block(self, rows: int) -> "Sweep":
         whole = self.whole.trimmed((*self.whole.writes, *(a.source for a in self.accumulators)))
         within = tuple(a for each in self.accumulators for a in self.in_and_between(each)[0])
-        return dataclasses.replace(
-            self, whole=whole, accumulators=within, short=None, length=None, block=rows
-        )
+        return replace(self, whole=whole, accumulators=within, short=None, length=None, block=rows)
 
     def carried_specs(self, inputs: Values) -> Values:
         return {}
@@ -97,44 +86,33 @@ class Sweep(LoopEngine):
     def in_and_between(self, each: Accumulator) -> tuple[list[Accumulator], Accumulator]:
         """Part an accumulator into those of a block, and the one that gathers the blocks' results."""
         if isinstance(each, RunningSum) and each.first and self.stacks_terms:
-            return [Stack(slot) for slot in (each.slot, *each.terms)], StackedTerms(
-                each.slot, first=each.first, terms=each.terms
-            )
+            between = basic.StackedTerms(each.slot, first=each.first, terms=each.terms)
+            return [Stack(slot) for slot in (each.slot, *each.terms)], between
         return [each], each.of_blocks()
 
     def slicing(self) -> Slicing | None:
         """Prove that a chunk may be taken in parts: its rows are independent, and are summed or stacked."""
         knows_its_place = self.whole.inputs.intersection((INDEX, SIZE, *self.counters, *self.whole.recalled))
         program = inlining.flattened(self.whole.program)
-        if (
-            knows_its_place
-            or self.audits
-            or not all(node.kind in (Kind.PURE, Kind.READ) for node in program.nodes)
-        ):
+        if knows_its_place or self.audits or any(n.kind not in (Kind.PURE, Kind.READ) for n in program.nodes):
             return None
         proof = split.slicing(program, program.nodes, dict.fromkeys(program.named(self.sliced), 0))
-        if (
-            proof is None
-            or proof.units != self.chunk
-            or any(cut and name not in proof.joins for name, cut in proof.arguments.values())
-        ):
+        if proof is None or proof.units != self.chunk:
             return None
-        wanted = {
-            a.slot: {Sum: "Sum", Stack: Cut(0, proof.units)}.get(type(a), "") for a in self.accumulators
-        }
+        if any(cut and name not in proof.joins for name, cut in proof.arguments.values()):
+            return None
+        joins = {Sum: "Sum", Stack: Cut(0, proof.units)}
+        wanted = {a.slot: joins.get(type(a), "") for a in self.accumulators}
         outputs = zip(self.whole.outputs, program.outputs)
-        return (
-            proof
-            if all(proof.joins.get(name) == wanted.get(slot, "") for slot, name in outputs if name)
-            else None
-        )
+        fits = all(proof.joins.get(name) == wanted.get(slot, "") for slot, name in outputs if name)
+        return proof if fits else None
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         if self.part and emitter.xla and not (self.short or self.replicas) and (proof := self.slicing()):
             given = tuple(proof.spec(name, proof.joins.get(name), self.part) for name in proof.program.inputs)
-            program = dataclasses.replace(proof.program, nodes=proof.body((), self.part).nodes, specs=given)
-            whole = dataclasses.replace(self.whole, program=program)
-            return dataclasses.replace(self, whole=whole, chunk=self.part, part=None).emit(operands, emitter)
+            program = replace(proof.program, nodes=proof.body((), self.part).nodes, specs=given)
+            whole = replace(self.whole, program=program)
+            return replace(self, whole=whole, chunk=self.part, part=None).emit(operands, emitter)
         inputs = operands.values
         length: Count = inputs[LENGTH] if self.length is None else self.length
         sliced = sorted(self.sliced.intersection(inputs))
@@ -155,17 +133,16 @@ class Sweep(LoopEngine):
         accumulators = (*self.accumulators, *self.audits)
         shapes = result_shapes(self.steps[-1], accumulators, inputs, self.sliced, trial_size, emitter)
         invariants = {slot: step.specs[slot].shape for step in self.steps for slot in step.writes}
-        accumulators += tuple(Kept(slot, is_single=slot not in self.whole.kept) for slot in self.kept)
+        accumulators += tuple(basic.Kept(slot, is_single=slot not in self.whole.kept) for slot in self.kept)
         specs = self.steps[-1].output_specs | self.kept
-        accumulation = Accumulation(
-            accumulators, specs, shapes | known_shapes(self.kept), inputs, extent, emitter, invariants
-        )
+        shapes |= known_shapes(self.kept)
+        accumulation = Accumulation(accumulators, specs, shapes, inputs, extent, emitter, invariants)
 
         def repeat(step: Step, count: Count, offset: Count, size: Count | None, *state: Any) -> Any:
             def run(i: tf.Tensor, totals: Totals, effects: Effects) -> tuple[Totals, Effects]:
                 index = (offset + i) * stride
                 values = step_inputs(accumulation.inputs, self.sliced & step.inputs, index, size)
-                values |= {slot: Kept.row(values[slot], offset + i) for slot in step.recalled}
+                values |= {slot: basic.Kept.row(values[slot], offset + i) for slot in step.recalled}
                 if FIRST in values:
                     index = values[INDEX] = index + values[FIRST]
                 for slot in step.inputs.intersection(self.counters):
@@ -187,12 +164,9 @@ class Sweep(LoopEngine):
             totals, effects = repeat(self.short, last, chunks, short_size, totals, effects)
         outputs = accumulation.finish(totals)
         # The next block of a derivative too has to find the variables as this one leaves them.
-        is_whole = self.has_forward or self.block
-        return (
-            Results.of(outputs, effects)
-            if is_whole
-            else Results(outputs, checks_passed=effects.checks_passed)
-        )
+        if self.has_forward or self.block:
+            return Results.of(outputs, effects)
+        return Results(outputs, checks_passed=effects.checks_passed)
 
 
 def _share(replica: tf.Tensor, replicas: int, chunks: Count, last: Count) -> tuple[Count, Count, Count]:

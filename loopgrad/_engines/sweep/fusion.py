@@ -18,10 +18,10 @@ from loopgrad._engines.accumulators.gradients import gradients_from
 from loopgrad._engines.sweep.op import SweepOp
 from loopgrad._ir import linearity
 from loopgrad._ir.ops import Kind
-from loopgrad._ir.step import Step, cotangent_slot
+from loopgrad._ir.step import Step
 from loopgrad._runtime.bind import watched
 from loopgrad._runtime.kernel import checked
-from loopgrad._runtime.operands import Results
+from loopgrad._runtime.plan import Results
 
 
 class FusingSweepOp(SweepOp):
@@ -74,8 +74,8 @@ class _Fusion:
 
     def _fused(self, slot: str, wanted: frozenset[str], inputs: Values) -> tuple[SweepOp, Values] | None:
         try:
-            fused = self.op.pulled(frozenset([slot]), wanted, with_forward=True)
-            plain = self.op.pulled(frozenset([slot]), wanted) if self.is_custom else None
+            fused = self.op.gradient_op(frozenset([slot]), wanted, with_forward=True)
+            plain = self.op.gradient_op(frozenset([slot]), wanted) if self.is_custom else None
         except LoopgradError:
             return None  # Whoever asks for this gradient will get the error then.
         if plain and not all(map(linearity.is_linear, self.sweep.steps, plain.sweep.steps)):
@@ -83,7 +83,7 @@ class _Fusion:
         one = tf.ones([], self.sweep.whole.output_specs[slot].dtype)
         if any(_narrows(step, one.dtype) for step in fused.sweep.steps):
             return None
-        return fused, fused.complete(inputs | {cotangent_slot(self.sweep.whole, slot): one})
+        return fused, fused.complete(inputs | {self.sweep.whole.cotangent_slot(slot): one})
 
     def _save(self, slot: str, wanted: frozenset[str], fused: SweepOp, results: Results) -> Results:
         gradients = {a.slot: results.outputs[a.slot] for a in fused.sweep.accumulators if a.source}
@@ -128,9 +128,8 @@ class _Fusion:
             else:
                 results = checked(results)
         results = self._save(slot, wanted, fused, results)
-        tf.nest.map_structure(
-            lambda old, new: tf_graphs.replace_input(old.op, old.value_index, new), plain, results
-        )
+        for old, new in zip(tf.nest.flatten(plain), tf.nest.flatten(results), strict=True):
+            tf_graphs.replace_input(old.op, old.value_index, new)
 
     def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
         slot = next(iter(cotangents))
@@ -142,7 +141,7 @@ class _Fusion:
         return self._scaled(saved, self.op.pulled_inputs(inputs, kept, cotangents), cotangents[slot])
 
     def _scaled(self, saved: _Saved, inputs: Values, cotangent: tf.Tensor) -> Values:
-        pulled = self.op.pulled(frozenset([saved.slot]), saved.wanted)
+        pulled = self.op.gradient_op(frozenset([saved.slot]), saved.wanted)
         inputs = pulled.complete(inputs)
 
         def scaled() -> Values:

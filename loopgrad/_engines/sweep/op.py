@@ -4,8 +4,8 @@ Its backward function is another sweep, of the step's vector-Jacobian product, s
 comes from the same code. Steps run first to last in all of them, which replays written variables.
 """
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -17,18 +17,16 @@ from loopgrad._engines.blocks import block
 from loopgrad._engines.loop import Built, Loop, Summary
 from loopgrad._engines.sweep import blocks
 from loopgrad._engines.sweep.engine import Sweep
-from loopgrad._ir.slots import LENGTH, REPLICA, rows_slot
-from loopgrad._ir.step import cotangent_slot
+from loopgrad._ir.step import LENGTH, REPLICA, rows_slot
 from loopgrad._runtime.bind import Backward, bind
 from loopgrad._runtime.kernel import checked
-from loopgrad._runtime.operands import Operands, Results
-from loopgrad._runtime.plan import Plan
+from loopgrad._runtime.plan import Operands, Plan, Results
 from loopgrad._tracing.derivatives import Part, pull_back
 from loopgrad._tracing.trace import TracedStep
-from loopgrad._xla.mode import Mode
+from loopgrad._xla.passes import Mode
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class SweepOp(Loop):
     sweep: Sweep
     strategy: tf.distribute.Strategy | None
@@ -66,24 +64,25 @@ class SweepOp(Loop):
         accumulators = self.sweep.accumulators
         slots, kept = [a.slot for a in accumulators], [name for a in accumulators for name in a.needed]
         kept += self.sweep.kept
-        return bind(
-            inputs, results, slots, self.with_zeros(backward), kept=kept, gradient=self.sweep.whole.gradient
-        )
+        backward = self.with_zeros(backward)
+        return bind(inputs, results, slots, backward, kept=kept, gradient=self.sweep.whole.gradient)
 
     def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
-        pulled = self.pulled(frozenset(cotangents), wanted)
+        pulled = self.gradient_op(frozenset(cotangents), wanted)
         if not pulled.sweep.accumulators:
             return {}
         results = pulled(pulled.complete(self.pulled_inputs(inputs, kept, cotangents)))
         return gradients_from(pulled.sweep.accumulators, results.outputs)
 
     def pulled_inputs(self, inputs: Values, kept: Results, cotangents: Values) -> Values:
-        given = {cotangent_slot(self.sweep.whole, slot): cotangent for slot, cotangent in cotangents.items()}
+        given = {self.sweep.whole.cotangent_slot(slot): cotangent for slot, cotangent in cotangents.items()}
         audits = (audit for each in self.sweep.accumulators for audit in each.audits if audit.factor)
         factors = {audit.factor: tf.ones_like(kept.outputs[audit.expected]) for audit in audits}
         return inputs | kept.outputs | kept.logs | given | factors
 
-    def pulled(self, seeded: frozenset[str], wanted: frozenset[str], with_forward: bool = False) -> "SweepOp":
+    def gradient_op(
+        self, seeded: frozenset[str], wanted: frozenset[str], with_forward: bool = False
+    ) -> "SweepOp":
         """The sweep that gives the gradients of `wanted`, from the cotangents of the `seeded` outputs."""
         sweep = self.sweep
         seeds = [accumulator for accumulator in sweep.accumulators if accumulator.slot in seeded]
@@ -91,17 +90,11 @@ class SweepOp(Loop):
 
         def derive(**options: Any) -> list[tuple[TracedStep, tuple[Part, ...]]]:
             options |= {"with_forward": with_forward, "kept": [audit.slot for audit in audits]}
-            return [
-                pull_back(
-                    traced, [seed for seed in seeds if seed.slot in traced.step.outputs], wanted, **options
-                )
-                for traced in self.traced
-            ]
+            own = ([seed for seed in seeds if seed.slot in traced.step.outputs] for traced in self.traced)
+            return [pull_back(traced, given, wanted, **options) for traced, given in zip(self.traced, own)]
 
-        derived = derive(
-            patched=worth_patching(sweep.whole, wanted - sweep.sliced, self.choices.least_patched),
-            sparse=wanted - sweep.sliced,
-        )
+        whole = wanted - sweep.sliced
+        derived = derive(patched=worth_patching(sweep.whole, whole, self.choices.least_patched), sparse=whole)
         if derived[0][1] != derived[-1][1]:
             # The body treats the short chunk differently. Whole gradients are the form that both have.
             sources = [{part.source for part in parts} for _, parts in derived]
@@ -109,12 +102,12 @@ class SweepOp(Loop):
             derived = derive(zeros=wanted & (sources[0] | sources[-1]), sparse=sparse)
         gradients = for_gradients(tuple(dict.fromkeys(derived[0][1] + derived[-1][1])), sweep.sliced)
         traced = tuple(step for step, _ in derived)
-        pulled = dataclasses.replace(
+        pulled = replace(
             sweep,
             whole=traced[0].step,
             short=sweep.short and traced[-1].step,
             accumulators=sweep.accumulators + gradients if with_forward else gradients,
-            sliced=sweep.sliced | {cotangent_slot(sweep.whole, seed.slot) for seed in seeds if seed.stacks},
+            sliced=sweep.sliced | {sweep.whole.cotangent_slot(seed.slot) for seed in seeds if seed.stacks},
             audits=audits,
             has_forward=with_forward,
         )
@@ -129,10 +122,9 @@ class SweepOp(Loop):
     def compute(self, inputs: Values) -> Results:
         """The results, with no gradient."""
         with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
-            results = (
-                self._shared(inputs, self.strategy) if self.strategy else checked(self.unchecked(inputs))
-            )
-            results = results if self.strategy else self._corrected(inputs, results)
+            strategy = self.strategy
+            results = self._shared(inputs, strategy) if strategy else checked(self.unchecked(inputs))
+            results = results if strategy else self._corrected(inputs, results)
             can_raise = self.history[-1].kernel.mode != Mode.XLA
             for audit in self.sweep.audits:
                 results = results._replace(outputs=audit.settled(inputs, results.outputs, can_raise))
@@ -152,7 +144,7 @@ class SweepOp(Loop):
         return results._replace(outputs=tf.cond(tf.reduce_any(misses), again, lambda: outputs))
 
     def _shared(self, inputs: Values, strategy: tf.distribute.Strategy) -> Results:
-        sweep = dataclasses.replace(self.sweep, replicas=strategy.num_replicas_in_sync)
+        sweep = replace(self.sweep, replicas=strategy.num_replicas_in_sync)
 
         def share() -> Values:
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group

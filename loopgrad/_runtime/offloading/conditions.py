@@ -1,8 +1,6 @@
 """Says where checkpoints cannot leave working memory."""
 
-import warnings
-
-from loopgrad._base.errors import LoopgradValueError, LoopgradWarning, UnsupportedError
+from loopgrad._base.errors import LoopgradValueError, UnsupportedError, warn
 from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_xla
 from loopgrad._runtime.offloading import files
 from loopgrad._schedules.schedule import Offload
@@ -36,9 +34,6 @@ def usable(offload: Offload | None, needed: int = 0) -> Offload | None:
     if offload and offload.directory:
         files.new_folder(offload.directory, needed).cleanup()
     elif offload and tf_settings.is_exporting():
-        message = (
-            'A SavedModel cannot have offload="host", so its loop keeps all the checkpoints on its device.'
-        )
-        warnings.warn(message, LoopgradWarning, stacklevel=1)
+        warn('A SavedModel cannot have offload="host", so its loop keeps all the checkpoints on its device.')
         return None
     return offload

@@ -1,7 +1,6 @@
 """Writes checkpoints to files, and notices any change to them. A file has the bare bytes of its tensors."""
 
 import contextlib
-import dataclasses
 import errno
 import math
 import os
@@ -9,13 +8,14 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradValueError
-from loopgrad._base.tensors import is_inexact
+from loopgrad._base.tensors import is_inexact, spec_of
 from loopgrad._base.units import format_bytes
 
 # TensorFlow's kernels count on it.
@@ -59,11 +59,8 @@ def _as_bytes(tensor: tf.Tensor) -> np.ndarray:
     if not _is_plain(tf.TensorSpec(tensor.shape, tensor.dtype)):
         return np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), np.uint8)
     flat = tf.reshape(tensor, [-1])
-    return (
-        np.asarray(memoryview(flat if flat.dtype.is_bool else tf.bitcast(flat, tf.uint8)))
-        .reshape(-1)
-        .view(np.uint8)
-    )
+    data = flat if flat.dtype.is_bool else tf.bitcast(flat, tf.uint8)
+    return np.asarray(memoryview(data)).reshape(-1).view(np.uint8)
 
 
 def _as_tensor(data: np.ndarray, spec: tf.TensorSpec) -> tf.Tensor:
@@ -74,14 +71,14 @@ def _as_tensor(data: np.ndarray, spec: tf.TensorSpec) -> tf.Tensor:
     return tf.reshape(entries, tf.constant(spec.shape.as_list(), tf.int64))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _Part:
     spec: tf.TensorSpec
     size: int
     checksum: int
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class File:
     """A checkpoint that has been written. All that describes it stays in memory."""
 
@@ -95,9 +92,7 @@ class File:
             for tensor in tensors:
                 data = _as_bytes(tensor)
                 file.write(data.data)
-                parts.append(
-                    _Part(tf.TensorSpec(tensor.shape, tensor.dtype), data.size, zlib.crc32(data.data))
-                )
+                parts.append(_Part(spec_of(tensor), data.size, zlib.crc32(data.data)))
         return cls(path, tuple(parts))
 
     def read(self) -> list[tf.Tensor]:

@@ -6,26 +6,27 @@ memory does, and TensorFlow frees that once nothing can ask for the gradient.
 """
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.notes import Mark
-from loopgrad._base.tensors import Count
-from loopgrad._base.tf_private import tf_graphs
+from loopgrad._base.tensors import Count, spec_of
+from loopgrad._base.tf_private import tf_functions, tf_graphs
 from loopgrad._base.tf_private.tf_functions import PythonKernel
+from loopgrad._ir import sizes
 from loopgrad._ir.ops import TOKEN
 from loopgrad._runtime.offloading import files
 from loopgrad._runtime.offloading.files import File
-from loopgrad._runtime.operands import HOST
+from loopgrad._runtime.plan import HOST
 from loopgrad._schedules.schedule import Offload
 
 T = TypeVar("T")
@@ -57,13 +58,8 @@ class _Place:
 
     def note(self, doing: str, index: int) -> None:
         total = f" of {self.expected}" if self.expected else ""
-        _logger.info(
-            "%s checkpoint %d%s in %s",
-            doing,
-            index + 1,
-            total,
-            self.folder.name if self.folder else "host memory",
-        )
+        where = self.folder.name if self.folder else "host memory"
+        _logger.info("%s checkpoint %d%s in %s", doing, index + 1, total, where)
 
     @contextlib.contextmanager
     def emptied_on_error(self) -> Iterator[None]:
@@ -75,7 +71,7 @@ class _Place:
             raise
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class _Checkpoint:
     number: int
     place: _Place
@@ -83,7 +79,7 @@ class _Checkpoint:
     index: int
     content: Future[File] | list[tf.Tensor]
     # All those before it, once they are asked for.
-    earlier: "list[_Checkpoint]" = dataclasses.field(default_factory=list)
+    earlier: "list[_Checkpoint]" = field(default_factory=list)
 
     def wait(self) -> None:
         if isinstance(self.content, Future):
@@ -125,9 +121,7 @@ def _put(token: tf.Tensor, directory: tf.Tensor, expected: tf.Tensor, *tensors: 
         previous.wait()
         place, index = previous.place, previous.index + 1
     else:
-        size = sum(
-            t.shape.num_elements() * t.dtype.size for t in tensors if t.dtype not in (tf.string, tf.variant)
-        )
+        size = sizes.total(tensor for tensor in tensors if tensor.dtype not in (tf.string, tf.variant))
         place, index = _Place(os.fsdecode(directory.numpy()), int(expected), int(expected) * size), 0
     number = next(_numbers)
     place.note("Storing", index)
@@ -172,8 +166,7 @@ def _called(kernel: PythonKernel, inputs: list[tf.Tensor], dtypes: list[tf.DType
 
     # XLA's error gives the name, if it is handed a function that was traced before.
     offload.__name__ = Mark.KERNEL.value + "offload_which_cannot_run_under_jit_compile"
-    function = tf.function(offload, autograph=False, experimental_attributes={"_noinline": True})
-    concrete = function.get_concrete_function(*(tf.TensorSpec(t.shape, t.dtype) for t in inputs))
+    concrete = tf_functions.traced(offload, *map(spec_of, inputs), opaque=True)
     with tf.device(HOST):
         return tf_graphs.call_without_effects(concrete, inputs)
 

@@ -4,34 +4,28 @@ For a random cotangent u and a random direction v, the gradient g of Re<u, fn(x)
 Re<g, v> = d/dh Re<u, fn(x + h v)>. Order k + 1 is the same check on the gradient function of order k.
 """
 
-import dataclasses
-import math
-import numbers
-import reprlib
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._base.errors import GradientCheckError, LoopgradTypeError, LoopgradValueError, UnsupportedError
+from loopgrad._base.arguments import checked_count, checked_tolerance, require_function
+from loopgrad._base.errors import GradientCheckError, LoopgradValueError, UnsupportedError
+from loopgrad._base.tensors import epsilon
 from loopgrad._tools.checking.finite_differences import Line, random_like, widened
-from loopgrad._tools.checking.inputs import (
-    PRECISION,
-    Function,
-    Input,
-    add_variable,
-    inexact_results,
-    select_inputs,
-)
+from loopgrad._tools.checking.inputs import Function, Input, add_variable, inexact_results, select_inputs
 from loopgrad._tools.tables import Report, Table
 
 _TRIALS = 3
+# The default `rtol` for each real dtype.
+_RTOLS = {tf.float64: 1e-6, tf.float32: 5e-3, tf.float16: 3e-2, tf.bfloat16: 1e-1}
 _VERDICTS = ("ok", "zero within noise", "inconclusive", "MISMATCH")  # Best first.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Check:
     """One input's derivative along one direction, found both ways. `gradient` is `None` if there is none."""
 
@@ -43,7 +37,7 @@ class Check:
     verdict: str
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False)
 class GradientReport(Report):
     """What `check_gradients` compared: the worst direction for each input and order."""
 
@@ -53,14 +47,7 @@ class GradientReport(Report):
     def _tables(self) -> list[Table]:
         columns = ("input", "order", "gradient", "finite difference", "tolerance", "verdict")
         rows = [
-            (
-                c.name,
-                c.order,
-                _show(c.gradient),
-                _show(c.finite_difference),
-                f"{c.tolerance:.1e}",
-                c.verdict,
-            )
+            (c.name, c.order, _show(c.gradient), _show(c.finite_difference), f"{c.tolerance:.1e}", c.verdict)
             for c in self.checks
         ]
         return [Table(columns, rows, "<>>>>", "Derivatives along random directions", self.notes)]
@@ -95,7 +82,14 @@ def check_gradients(
       >>> loopgrad.check_gradients(tf.sin, np.array([0.5, 1.0])).checks[0].verdict
       'ok'
     """
-    _validate(fn, order, rtol, atol)
+    require_function("fn", fn)
+    order = checked_count("order", order)
+    rtol, atol = checked_tolerance("rtol", rtol), checked_tolerance("atol", atol)
+    if not tf.executing_eagerly():
+        raise UnsupportedError(
+            "check_gradients() needs values, and was called while building a graph. "
+            "Call it eagerly; `fn` itself may be a tf.function."
+        )
     leaves, inputs, notes = select_inputs(fn, args, wrt)
 
     def function(values: Sequence[Any]) -> list[tf.Tensor]:
@@ -120,7 +114,8 @@ def check_gradients(
             )
         if not all(np.isfinite(widened(y)).all() for y in first):
             raise LoopgradValueError("`fn` returns NaN or infinity at `args`. Check it where it is finite.")
-        eps, default_rtol = max(PRECISION[x.dtype.real_dtype] for x in first + [i.source for i in inputs])
+        coarsest = max((x.dtype.real_dtype for x in first + [i.source for i in inputs]), key=epsilon)
+        eps, default_rtol = epsilon(coarsest), _RTOLS[coarsest]
         _require_repeatable(function, inputs, first, eps, calls=1)
         checks = _check_orders(function, inputs, order, eps, default_rtol if rtol is None else rtol, atol)
         # A random function can repeat itself once by chance, so look harder before blaming the gradient.
@@ -131,27 +126,6 @@ def check_gradients(
             if entry.is_variable:
                 entry.source.assign(entry.value)
     return _conclude(GradientReport(checks, notes))
-
-
-def _validate(fn: Any, order: Any, rtol: Any, atol: Any) -> None:
-    if not callable(fn):
-        raise LoopgradTypeError(
-            f"`fn` must be callable, got {reprlib.repr(fn)}. Write check_gradients(f, x)."
-        )
-    if isinstance(order, bool) or not isinstance(order, numbers.Integral):
-        raise LoopgradTypeError(f"`order` must be an integer, got {order!r}.")
-    if order < 1:
-        raise LoopgradValueError(f"`order` must be 1 or more, got {order}.")
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        if value is not None and not isinstance(value, numbers.Real):
-            raise LoopgradTypeError(f"`{name}` must be a number or None, got {value!r}.")
-        if value is not None and not 0 <= float(value) < math.inf:
-            raise LoopgradValueError(f"`{name}` must be finite and 0 or more, got {value!r}.")
-    if not tf.executing_eagerly():
-        raise UnsupportedError(
-            "check_gradients() needs values, and was called while building a graph. "
-            "Call it eagerly; `fn` itself may be a tf.function."
-        )
 
 
 def _require_repeatable(function: Function, inputs: list[Input], first: list, eps: float, calls: int) -> None:
@@ -224,9 +198,8 @@ def _check_orders(
             break
         # A backward function must be differentiable in its cotangent too, or it fails in a chain.
         function = _gradient_function(function, len(inputs))
-        inputs = inputs + [
-            Input(f"cotangent {i} of order {order}", u, np.array(u.numpy())) for i, u in enumerate(cotangents)
-        ]
+        names = (f"cotangent {i} of order {order}" for i in range(len(cotangents)))
+        inputs = inputs + [Input(name, u, np.array(u.numpy())) for name, u in zip(names, cotangents)]
     return checks
 
 

@@ -1,8 +1,8 @@
 """Finite differences along one random direction, at a ladder of step sizes."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ def random_like(rng: np.random.Generator, shape: Sequence[int], dtype: tf.DType)
     return np.asarray(size * phase)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _Difference:
     """A central difference, and what the gradient says it should be."""
 

@@ -1,30 +1,22 @@
 """Which arguments and variables a check varies."""
 
-import dataclasses
-import inspect
 import reprlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from loopgrad._base.arguments import positional_names, signature_of
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
-from loopgrad._base.tensors import leaves_with_names
-
-# By real dtype: the gap between 1 and the next number, and the default `rtol`.
-PRECISION = {
-    tf.float64: (2.0**-52, 1e-6),
-    tf.float32: (2.0**-23, 5e-3),
-    tf.float16: (2.0**-10, 3e-2),
-    tf.bfloat16: (2.0**-7, 1e-1),
-}
+from loopgrad._base.tensors import is_inexact, leaves_with_names
 
 # From the value of each input to the real and complex results. A variable stands for itself.
 Function = Callable[[Sequence[Any]], list[tf.Tensor]]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Input:
     name: str
     source: Any  # A tensor or a variable.
@@ -42,19 +34,6 @@ def _as_variable(value: Any) -> Any:
     return inner if isinstance(inner, tf.Variable) else None
 
 
-def _differentiable(dtype: tf.DType) -> bool:
-    return dtype.real_dtype in PRECISION
-
-
-def _names(fn: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
-
-
 def add_variable(inputs: list[Input], given: Any, name: str | None, notes: list[str]) -> None:
     variable = _as_variable(given)
     if any(entry.source is variable for entry in inputs):
@@ -62,7 +41,7 @@ def add_variable(inputs: list[Input], given: Any, name: str | None, notes: list[
     name = name or f"variable {getattr(given, 'path', variable.name.removesuffix(':0'))}"
     twins = sum(entry.name.split(" #")[0] == name for entry in inputs)
     name += f" #{twins + 1}" if twins else ""
-    if _differentiable(variable.dtype):
+    if is_inexact(variable.dtype):
         inputs.append(Input(name, variable, np.array(variable.numpy())))
     else:
         notes.append(f"`{name}` is {variable.dtype.name}, so it has no gradient.")
@@ -92,15 +71,17 @@ def _parse_wrt(wrt: Any, count: int) -> tuple[set[int], list[Any]]:
 def select_inputs(fn: Callable[..., Any], args: tuple, wrt: Any) -> tuple[list[Any], list[Input], list[str]]:
     """The flattened arguments, the inputs to check, and a note on each chosen input that cannot be."""
     positions, variables = _parse_wrt(wrt, len(args))
+    names = positional_names(signature_of(fn), len(args))
+    names += [f"args[{i}]" for i in range(len(names), len(args))]
     named = [
         (position, name, tf.constant(leaf) if _is_numeric_array(leaf) else leaf)
-        for position, (root, arg) in enumerate(zip(_names(fn, len(args)), args))
+        for position, (root, arg) in enumerate(zip(names, args))
         for name, leaf in leaves_with_names(arg, root)
     ]
     leaves = [leaf for _, _, leaf in named]
     # A Python float has no dtype of its own, so it takes that of the tensors it will meet.
     dtypes = {tf.as_dtype(x.dtype) for x in leaves if isinstance(x, tf.Tensor) or _as_variable(x) is not None}
-    reals = {dtype.real_dtype for dtype in dtypes if _differentiable(dtype)}
+    reals = {dtype.real_dtype for dtype in dtypes if is_inexact(dtype)}
     real = reals.pop() if len(reals) == 1 else tf.float32
 
     inputs: list[Input] = []
@@ -114,7 +95,7 @@ def select_inputs(fn: Callable[..., Any], args: tuple, wrt: Any) -> tuple[list[A
             leaf = tf.constant(leaf, tf.complex64 if tf.complex64 in dtypes else tf.complex128)
         if _as_variable(leaf) is not None:
             add_variable(inputs, leaf, name, notes)
-        elif isinstance(leaf, tf.Tensor) and _differentiable(leaf.dtype):
+        elif isinstance(leaf, tf.Tensor) and is_inexact(leaf.dtype):
             # A copy, so that a tensor given twice counts as two inputs.
             inputs.append(Input(name, tf.identity(leaf), np.array(leaf.numpy()), place))
         elif isinstance(leaf, tf.Tensor | int):
@@ -128,18 +109,14 @@ def select_inputs(fn: Callable[..., Any], args: tuple, wrt: Any) -> tuple[list[A
 
 
 def _is_numeric_array(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic) and (
-        leaf.dtype.kind in "biufc" or leaf.dtype.name == "bfloat16"
-    )
+    is_array = isinstance(leaf, np.ndarray | np.generic)
+    return is_array and (leaf.dtype.kind in "biufc" or leaf.dtype.name == "bfloat16")
 
 
 def inexact_results(result: Any) -> list[tf.Tensor]:
     """The real and complex leaves, as distinct tensors. Those that left TensorFlow count too."""
-    leaves = [
-        y.values if isinstance(y, tf.RaggedTensor | tf.SparseTensor) else y for y in tf.nest.flatten(result)
-    ]
+    leaves = [y.values if isinstance(y, tf.SparseTensor) else y for y in tf.nest.flatten(result)]
     leaves = [y.flat_values if isinstance(y, tf.RaggedTensor) else y for y in leaves]
-    tensors = [
-        tf.convert_to_tensor(y) for y in leaves if hasattr(y, "dtype") or isinstance(y, float | complex)
-    ]
-    return [tf.identity(y) for y in tensors if _differentiable(y.dtype)]
+    numbers = (y for y in leaves if hasattr(y, "dtype") or isinstance(y, float | complex))
+    tensors = map(tf.convert_to_tensor, numbers)
+    return [tf.identity(y) for y in tensors if is_inexact(y.dtype)]

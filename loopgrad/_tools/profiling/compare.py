@@ -1,22 +1,21 @@
 """Measure several functions side by side."""
 
-import dataclasses
 import reprlib
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-import tensorflow as tf
-
-from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError, UnsupportedError
+from loopgrad._base.arguments import checked_count, require_function
+from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
 from loopgrad._base.units import format_bytes
-from loopgrad._tools.profiling import devices, plots
-from loopgrad._tools.profiling.profile import FORMAT_VERSION, Profile, profile
+from loopgrad._tools.profiling import devices
+from loopgrad._tools.profiling.profile import FORMAT_VERSION, Profile, draw_timelines, profile, refuse_tracing
 from loopgrad._tools.tables import Report, Table, format_seconds
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Comparison(Report):
     """What `compare` measured. `comparison[name]` is that function's `Profile`.
 
@@ -36,7 +35,7 @@ class Comparison(Report):
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the timelines on the matplotlib axes `ax`, or on new ones, and return the axes."""
-        return plots.draw_timelines(self.profiles, ax)
+        return draw_timelines(self.profiles, ax)
 
     def _tables(self) -> list[Table]:
         first_name, first = next(iter(self.profiles.items()))
@@ -83,20 +82,9 @@ def compare(fns: Mapping[str, Callable[..., Any]], *args: Any, repeats: int = 3)
     for name, fn in fns.items():
         if not isinstance(name, str):
             raise LoopgradTypeError(f"The names in `fns` must be strings, got {name!r}. Use str({name!r}).")
-        if not callable(fn):
-            raise LoopgradTypeError(
-                f"`fns[{name!r}]` must be callable, got {reprlib.repr(fn)}. Pass `lambda: f(x)`, not `f(x)`."
-            )
-    if isinstance(repeats, bool) or not isinstance(repeats, int):
-        raise LoopgradTypeError(f"`repeats` must be an integer, got {repeats!r}.")
-    if repeats < 0:
-        raise LoopgradValueError(f"`repeats` must be 0 or more, got {repeats}.")
-    if tf.inside_function():
-        raise UnsupportedError(
-            "compare() was called inside a tf.function, where it would measure only tracing. "
-            "Call it outside, and pass the tf.functions in `fns`."
-        )
-
+        require_function(f"fns[{name!r}]", fn)
+    repeats = checked_count("repeats", repeats, least=0)
+    refuse_tracing("compare")
     profiles = {}
     for name, fn in fns.items():
         fn(*args)
@@ -104,7 +92,7 @@ def compare(fns: Mapping[str, Callable[..., Any]], *args: Any, repeats: int = 3)
         # warm-up or from the function before. Getting them back costs time, hence the separate timing.
         entry = profile(fn, *args)
         times = [_time(fn, args) for _ in range(repeats)]
-        profiles[name] = dataclasses.replace(entry, seconds=statistics.median(times or [entry.seconds]))
+        profiles[name] = replace(entry, seconds=statistics.median(times or [entry.seconds]))
     return Comparison(profiles)
 
 

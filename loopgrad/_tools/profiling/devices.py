@@ -17,11 +17,8 @@ def reported() -> list[str]:
     """The devices that get a figure of their own: accelerators, and the CPU when it is asked for."""
     with_cpu = os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in ("1", "true")
     devices = tf.config.list_logical_devices()
-    return [
-        device.name.removeprefix("/device:")
-        for device in devices
-        if device.name.startswith("/device:") and (with_cpu or device.device_type != "CPU")
-    ]
+    names = (device.name for device in devices if with_cpu or device.device_type != "CPU")
+    return [name.removeprefix("/device:") for name in names if name.startswith("/device:")]
 
 
 def peak(device: str) -> int | None:

@@ -1,19 +1,19 @@
-"""Measure the time and the peak memory of one call."""
+"""Measures the time and the peak memory of one call, and draws its memory over time."""
 
-import dataclasses
 import gc
 import os
-import reprlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.errors import LoopgradTypeError, UnsupportedError
+from loopgrad._base.arguments import require_function
+from loopgrad._base.errors import LoopgradError, UnsupportedError
 from loopgrad._base.units import format_bytes
-from loopgrad._tools.profiling import allocators, devices, plots
+from loopgrad._tools.profiling import allocators, devices
 from loopgrad._tools.profiling.host import HostMeter
 from loopgrad._tools.tables import Report, Table, format_seconds
 
@@ -27,7 +27,7 @@ _running = threading.Lock()
 _unreleased_peak = 0
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Profile(Report):
     """What `profile` measured. All sizes are bytes above the level at the start of the call.
 
@@ -60,7 +60,7 @@ class Profile(Report):
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the timeline on the matplotlib axes `ax`, or on new ones, and return the axes."""
-        return plots.draw_timelines({"host": self}, ax)
+        return draw_timelines({"host": self}, ax)
 
     def _tables(self) -> list[Table]:
         peaks = {"host": self.peak_host_bytes, **self.peak_device_bytes}
@@ -83,15 +83,8 @@ def profile(fn: Callable[..., Any], *args: Any) -> Profile:
       >>> loopgrad.profile(lambda: tf.reduce_sum(tf.ones([25_000_000]))).peak_host_bytes > 90e6
       True
     """
-    if not callable(fn):
-        raise LoopgradTypeError(
-            f"`fn` must be callable, got {reprlib.repr(fn)}. Write profile(f, x), not profile(f(x))."
-        )
-    if tf.inside_function():
-        raise UnsupportedError(
-            "profile() was called inside a tf.function, where it would measure only tracing. "
-            "Call it outside, and pass the tf.function as `fn`."
-        )
+    require_function("fn", fn)
+    refuse_tracing("profile")
     if not _running.acquire(blocking=False):
         raise UnsupportedError(
             "profile() is already running, and a process has only one high-water mark. "
@@ -135,3 +128,37 @@ def _measure(fn: Callable[..., Any], args: tuple[Any, ...]) -> Profile:
     peaks = {device: peaks[device] for device in reported if device in peaks}
     methods = {"host": method, **dict.fromkeys(peaks, devices.METHOD)}
     return Profile(result, seconds, peak, peaks, host.timeline, methods)
+
+
+def refuse_tracing(name: str) -> None:
+    if tf.inside_function():
+        raise UnsupportedError(
+            f"{name}() was called inside a tf.function, where it would measure only tracing. "
+            "Call it outside, and pass it the tf.function."
+        )
+
+
+class MissingExtraError(LoopgradError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def new_axes() -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise MissingExtraError("plot() needs matplotlib. Run: pip install matplotlib") from error
+    return pyplot.subplots(figsize=(7, 3.8), layout="constrained")[1]
+
+
+def draw_timelines(profiles: Mapping[str, Profile], ax: Any = None) -> Any:
+    """Draw each timeline, with a dashed line at its peak, which may fall between two samples."""
+    ax = new_axes() if ax is None else ax
+    for name, profile in profiles.items():
+        seconds, levels = zip(*profile.timeline)
+        label = f"{name}: peak {format_bytes(profile.peak_host_bytes)}"
+        (line,) = ax.plot(seconds, [level / 1e6 for level in levels], label=label)
+        ax.axhline(profile.peak_host_bytes / 1e6, color=line.get_color(), linestyle="--", linewidth=0.8)
+    ax.set(xlabel="time (s)", ylabel="host memory above the start (MB)")
+    ax.set_xlim(left=0)
+    ax.legend()
+    return ax

@@ -15,13 +15,11 @@ from loopgrad._api.attention import attention
 from loopgrad._api.convert import convert
 from loopgrad._api.defun import defun
 from loopgrad._api.fixed_point import fixed_point
-from loopgrad._api.keep import keep
 from loopgrad._api.numpy_op import numpy_op
 from loopgrad._api.override import override_gradients
-from loopgrad._api.recompute import recompute
+from loopgrad._api.recompute import keep, recompute
 from loopgrad._api.reduce import map_loop, reduce_loop
-from loopgrad._api.scan import scan
-from loopgrad._api.while_loop import while_loop
+from loopgrad._api.scan import scan, while_loop
 
 Function = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 Case = Callable[[bool], Function]
@@ -79,9 +77,8 @@ def _settled(ours: bool) -> Function:
     def function(x: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
         if ours:
             return fixed_point(lambda z: _cell(w, z, x), tf.zeros_like(x))
-        return tf.while_loop(
-            lambda i, _: i < 40, lambda i, z: (i + 1, _cell(w, z, x)), (0, tf.zeros_like(x))
-        )[1]
+        start = 0, tf.zeros_like(x)
+        return tf.while_loop(lambda i, _: i < 40, lambda i, z: (i + 1, _cell(w, z, x)), start)[1]
 
     return function
 
@@ -130,9 +127,8 @@ def _sine(wrapped: Callable[[tf.Tensor], tf.Tensor], ours: bool) -> Function:
 
 def _overridden(z: tf.Tensor) -> tf.Tensor:
     """The sine, with the gradient of a negated input turned back."""
-    return override_gradients(lambda z: tf.sin(-z), {"Neg": lambda op, grad: grad})(
-        tf.stop_gradient(-2 * z) + z
-    )
+    sine = override_gradients(lambda z: tf.sin(-z), {"Neg": lambda op, grad: grad})
+    return sine(tf.stop_gradient(-2 * z) + z)
 
 
 CASES: dict[str, Case] = {

@@ -70,9 +70,7 @@ def check(cases: Mapping[str, Case], version: str) -> bool:
     print(f"loopgrad {version}, tensorflow {tf.__version__}, {packages}")
     print(f"Python {platform.python_version()} on {platform.platform()}")
     tf.config.experimental.enable_tensor_float_32_execution(False)  # It rounds to about the tolerance.
-    models = [
-        tf.config.experimental.get_device_details(gpu) for gpu in tf.config.list_physical_devices("GPU")
-    ]
+    models = list(map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU")))
     print(f"GPUs: {models or 'none'}")
     agrees = True
     for device in tf.config.list_logical_devices():

@@ -6,21 +6,20 @@ variables, the code and the time to compile it grow with the square of their num
 
 import collections
 
-from loopgrad._base.target import Target
 from loopgrad._ir import ops
 from loopgrad._ir.program import Program
-from loopgrad._xla import barriers
+from loopgrad._transforms.rewriting import with_barriers
 
 # If XLA would repeat this many ops of a step, its chains are cut at this length.
 _REPEATED_OPS, _LONGEST_CHAIN = 1000, 24
 
 
-def cut(program: Program, _: Target) -> Program:
+def cut(program: Program) -> Program:
     """Put a barrier into each long chain, if XLA would repeat many ops."""
     repeated = _chains(program, len(program.nodes) + 1)[0]
     if repeated < _REPEATED_OPS:
         return program
-    return barriers.inserted(program, _chains(program, _LONGEST_CHAIN)[1])
+    return with_barriers(program, _chains(program, _LONGEST_CHAIN)[1])
 
 
 def _chains(program: Program, longest: int) -> tuple[int, set[str]]:
@@ -32,10 +31,8 @@ def _chains(program: Program, longest: int) -> tuple[int, set[str]]:
         if not ops.has(node, ops.ELEMENTWISE | ops.RESHAPES) or node.type == ops.BARRIER:
             ends += node.inputs
             continue
-        name, own = (
-            node.outputs[0],
-            () if ops.has(node, ops.ALIASES) or node.type == ops.FENCE else (node.name,),
-        )
+        name, is_free = node.outputs[0], ops.has(node, ops.ALIASES) or node.type == ops.FENCE
+        own = () if is_free else (node.name,)
         chain = frozenset(own).union(*(chains[operand] for operand in node.inputs))
         if len(chain) >= longest and uses[name] > 1 and node.specs[0].dtype.is_floating:
             cuts.add(name)

@@ -4,18 +4,16 @@ XLA's CPU backend has a fast kernel for one order of axes. It rearranges a gradi
 order only outside loops, and inside them falls back on code that is ten times slower.
 """
 
+from typing import Any
+
 import tensorflow as tf
 
-from loopgrad._base.target import Target
 from loopgrad._ir.program import Node, Program
-from loopgrad._transforms.rewriting import Rewritten, Rule, rewritten
+from loopgrad._transforms.rewriting import Rewritten, rewritten
 
 
-def as_convolutions(program: Program, _: Target) -> Program:
-    rules: dict[str, Rule] = {
-        "Conv2DBackpropInput": _image_gradient,
-        "Conv2DBackpropFilter": _kernel_gradient,
-    }
+def as_convolutions(program: Program) -> Program:
+    rules: dict[str, Any] = {"Conv2DBackpropInput": _image_gradient, "Conv2DBackpropFilter": _kernel_gradient}
     return rewritten(program, lambda node: rules.get(node.type))
 
 
@@ -33,9 +31,7 @@ class Geometry:
         self.reach = [(size - 1) * dilation for size, dilation in zip(kernel[:2], self.dilations)]
         self.travel = [(size - 1) * stride for size, stride in zip(result[1:3], self.strides)]
         # The padding in all. It is negative where the kernel never gets to the last entries.
-        totals = [
-            travel + reach + 1 - size for travel, reach, size in zip(self.travel, self.reach, image[1:3])
-        ]
+        totals = [far + reach + 1 - size for far, reach, size in zip(self.travel, self.reach, image[1:3])]
         padding = node.attrs["padding"].s
         if padding == b"EXPLICIT":
             self.before = list(node.attrs["explicit_paddings"].list.i[2:6:2])
@@ -54,19 +50,11 @@ def _convolved(
     image: tf.Tensor, kernel: tf.Tensor, before: list[int], after: list[int], **steps: list[int]
 ) -> tf.Tensor:
     """A convolution whose padding may be negative."""
-    rows, columns = (
-        slice(max(-b, 0), size + min(a, 0)) for b, a, size in zip(before, after, image.shape[1:3])
-    )
+    rows, columns = (slice(max(-b, 0), n + min(a, 0)) for b, a, n in zip(before, after, image.shape[1:3]))
     pads = [0, 0, *(max(pad, 0) for pair in zip(before, after) for pad in pair), 0, 0]
     strides, dilations = ([1, *steps.get(name, [1, 1]), 1] for name in ("strides", "dilations"))
-    return tf.raw_ops.Conv2D(
-        input=image[:, rows, columns],
-        filter=kernel,
-        strides=strides,
-        padding="EXPLICIT",
-        explicit_paddings=pads,
-        dilations=dilations,
-    )
+    options = {"strides": strides, "dilations": dilations, "padding": "EXPLICIT", "explicit_paddings": pads}
+    return tf.raw_ops.Conv2D(input=image[:, rows, columns], filter=kernel, **options)
 
 
 def _image_gradient(node: Node, _: tf.Tensor, kernel: tf.Tensor, cotangent: tf.Tensor) -> Rewritten:
@@ -106,14 +94,9 @@ def _kernel_gradient(node: Node, image: tf.Tensor, _: tf.Tensor, cotangent: tf.T
     """The batch and the channels change places, and so do the strides and the dilations."""
     if (geometry := _geometry(node, image.shape, node.specs[0].shape, cotangent.shape)) is None:
         return None
-    found = _convolved(
-        tf.transpose(image, [3, 1, 2, 0]),
-        tf.transpose(cotangent, [1, 2, 0, 3]),
-        geometry.before,
-        geometry.after,
-        strides=geometry.dilations,
-        dilations=geometry.strides,
-    )
+    image, cotangent = tf.transpose(image, [3, 1, 2, 0]), tf.transpose(cotangent, [1, 2, 0, 3])
+    steps = {"strides": geometry.dilations, "dilations": geometry.strides}
+    found = _convolved(image, cotangent, geometry.before, geometry.after, **steps)
     return [tf.transpose(found, [1, 2, 0, 3])]
 
 

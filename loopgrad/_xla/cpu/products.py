@@ -5,7 +5,6 @@ import operator
 
 import tensorflow as tf
 
-from loopgrad._base.target import Target
 from loopgrad._ir import ops
 from loopgrad._ir.program import Node, Program
 from loopgrad._transforms.rewriting import Rewritten, behind_barrier, rewritten
@@ -17,7 +16,7 @@ LIBRARY_REDUCTION, _MOST_ADDED_ROWS = 2**12, 4
 _FLAGS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
 
 
-def transposed(program: Program, _: Target) -> Program:
+def transposed(program: Program) -> Program:
     """Write A'B, as in a weight's gradient, as (B'A)' if B is narrow.
 
     XLA's fast library takes no transposed first factor, and its other one takes twice as long for these.
@@ -39,8 +38,8 @@ def _transposed(_: Node, left: tf.Tensor, right: tf.Tensor) -> Rewritten:
     return [tf.linalg.matrix_transpose(behind_barrier(product))]
 
 
-def short_sums(program: Program, _: Target) -> Program:
-    """Write a large sum over a few leading rows as additions, which fuse. The library needs its operand whole."""
+def short_sums(program: Program) -> Program:
+    """Write a large sum over a few leading rows as additions, which fuse with what makes the rows."""
 
     def is_candidate(node: Node) -> bool:
         operand = program.value_specs[node.inputs[0]]
@@ -53,10 +52,8 @@ def _added_rows(node: Node, tensor: tf.Tensor, axes: tf.Tensor) -> Rewritten:
     known, shape = tf.get_static_value(axes), tensor.shape
     if known is None or not (known.size and shape.rank and node.specs[0].shape.is_fully_defined()):
         return None
-    count, rest = (
-        shape.num_elements() // node.specs[0].shape.num_elements(),
-        shape[max(known.reshape(-1) % shape.rank) + 1 :],
-    )
+    count = shape.num_elements() // node.specs[0].shape.num_elements()
+    rest = shape[max(known.reshape(-1) % shape.rank) + 1 :]
     if not 1 < count <= _MOST_ADDED_ROWS or count * rest.num_elements() != shape.num_elements():
         return None
     rows = tf.unstack(tf.reshape(tensor, [count, *rest]))

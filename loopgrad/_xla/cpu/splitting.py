@@ -1,15 +1,16 @@
-"""Where it pays XLA's CPU code to compute a tensor in slices. `_transforms/split.py` proves and writes them."""
+"""Finds where it pays XLA's CPU code to compute a tensor in slices. `split` proves and writes them."""
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.target import Target
+from loopgrad._base.tensors import are_known
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.axes import axes_of
 from loopgrad._ir.ops import Kind
@@ -25,7 +26,7 @@ _PANELED_CACHES, _NARROWEST_PANEL = 4, 32
 _MOST_TILES = 256
 
 
-def in_lanes(program: Program, _: Target) -> Program:
+def in_lanes(program: Program) -> Program:
     """Compute a sum of a large tensor with a short last axis, such as differences of points, lane by lane.
 
     XLA vectorizes along the last axis, so it crawls over one of length 3. This serves tensors that are made
@@ -42,19 +43,12 @@ def in_lanes(program: Program, _: Target) -> Program:
             shape, node = specs[name].shape, program.producers.get(name)
             if shape.rank is None:
                 return None
-            if (
-                not shape.rank
-                or shape[-1] in (1, None)
-                or entries(name) < entries(pending[0])
-                or node in nodes
-            ):
+            is_small = not shape.rank or shape[-1] in (1, None) or entries(name) < entries(pending[0])
+            if is_small or node in nodes:
                 continue
             # What stands behind a barrier must not be computed a second time.
-            if (
-                node is None
-                or node.type == ops.BARRIER
-                or not (ops.has(node, ops.ELEMENTWISE) or node.type in ("BroadcastTo", "Tile"))
-            ):
+            is_cheap = node and (ops.has(node, ops.ELEMENTWISE) or node.type in ("BroadcastTo", "Tile"))
+            if node is None or node.type == ops.BARRIER or not is_cheap:
                 return None
             nodes.add(node)
             pending += node.inputs if ops.has(node, ops.ELEMENTWISE) else node.inputs[:1]
@@ -62,9 +56,8 @@ def in_lanes(program: Program, _: Target) -> Program:
 
     def rewrite(node: Node) -> list[Node]:
         spec = specs[node.inputs[0]] if node.type == "Sum" else None
-        if spec is None or not (
-            spec.shape.rank and spec.dtype in ops.FULL and 1 < (spec.shape[-1] or 0) <= MOST_LANES
-        ):
+        lanes = spec.shape[-1] if spec and spec.shape.rank and spec.dtype in ops.FULL else None
+        if spec is None or not 1 < (lanes or 0) <= MOST_LANES:
             return [node]
         nodes = region(node) if entries(node.inputs[0]) >= max(_LANE_ENTRIES, 1) else None
         if not (proof := nodes and split.slicing(program, nodes, {node.inputs[0]: spec.shape.rank - 1})):
@@ -79,7 +72,7 @@ def in_lanes(program: Program, _: Target) -> Program:
 
 
 def _squeezed(program: Program, lanes: set[str]) -> Program:
-    """Have the lanes work without their last axis of length 1. With it, XLA in 2.22 takes five times as long."""
+    """Drop the last axis of length 1 from the lanes. With it, XLA in 2.22 takes five times as long."""
     flat, last = dict[str, str](), tf.compat.v1.AttrValue(list=tf.compat.v1.AttrValue.ListValue(i=[-1]))
 
     def rewrite(node: Node) -> Iterator[Node]:
@@ -92,21 +85,18 @@ def _squeezed(program: Program, lanes: set[str]) -> Program:
         for name, spec in ((name, program.value_specs[name]) for name in given if name not in flat):
             flat[name] = f"{name} flat" if spec.shape.rank else name
             squeezed = tf.TensorSpec(spec.shape[:-1], spec.dtype)
-            yield from [plain_node(flat[name], "Squeeze", [name], squeezed, squeeze_dims=last)] * bool(
-                spec.shape.rank
-            )
+            if spec.shape.rank:
+                yield plain_node(flat[name], "Squeeze", [name], squeezed, squeeze_dims=last)
         (name,), (spec,), inputs = node.outputs, node.specs, [flat[name] for name in given]
         if is_sum:
             axes = np.reshape(cast(Any, program.constant(node.inputs[1])), -1) % shape.rank
             yield (others := constant_node(f"{name} axes", axes[axes < shape.rank - 1]))
             inputs.append(others.name)
             if shape.rank - 1 in axes and not node.flag("keep_dims"):
-                yield dataclasses.replace(node, inputs=tuple(inputs))
+                yield replace(node, inputs=tuple(inputs))
                 return
         flat[name], squeezed = f"{name} flat", tf.TensorSpec(spec.shape[:-1], spec.dtype)
-        yield dataclasses.replace(
-            node, name=flat[name], inputs=tuple(inputs), outputs=(flat[name],), specs=(squeezed,)
-        )
+        yield replace(node, name=flat[name], inputs=tuple(inputs), outputs=(flat[name],), specs=(squeezed,))
         yield (axis := constant_node(f"{name} axis", np.array(-1, np.int32)))
         yield plain_node(name, "ExpandDims", [flat[name], axis.name], spec)
 
@@ -122,19 +112,14 @@ def in_panels(program: Program, target: Target) -> Program:
     def terms(name: str) -> Iterator[tuple[str, list[Node]]]:
         """Yield the terms of a sum, each with the nodes that make it if it is a product."""
         nodes, spec, node = list[Node](), program.value_specs[name], program.producers.get(name)
-        while (
-            node
-            and node.type in ("Identity", "Cast", "Reshape")
-            and program.shapes(node.inputs)[0] == spec.shape
-        ):
+        copies = "Identity", "Cast", "Reshape"
+        while node and node.type in copies and program.shapes(node.inputs)[0] == spec.shape:
             nodes, node = [node, *nodes], program.producers.get(node.inputs[0])
         if node and node.type == "AddN" and all(each.specs[0] == spec for each in (node, *nodes)):
             yield from itertools.chain(*map(terms, node.inputs))
         else:
-            yield (
-                name,
-                [node, *nodes] if node and ops.has(node, ops.PRODUCT) and "Conv" not in node.type else [],
-            )
+            is_product = node and ops.has(node, ops.PRODUCT) and "Conv" not in node.type
+            yield name, [node, *nodes] if node and is_product else []
 
     def rewrite(node: Node) -> Iterator[Node]:
         spec = node.specs[0] if node.type == "AddN" and node.inputs[0] in program.inputs else None
@@ -147,16 +132,10 @@ def in_panels(program: Program, target: Target) -> Program:
         columns = width > height and sizes.dividing(width, max(entries // height, _NARROWEST_PANEL))
         size = columns or min(max(entries // width, _NARROWEST_PANEL), height)
         for i, (name, nodes) in enumerate(itertools.chain(*map(terms, node.inputs[1:]))):
-            proof, new = (
-                nodes and split.slicing(program, nodes, {name: int(bool(columns))}),
-                f"{node.name} term {i}",
-            )
-            added = (
-                split.looped(proof, [name], size, total)
-                if proof
-                else plain_node(new, "AddV2", [total, name], spec)
-            )
-            yield dataclasses.replace(added, name=new, outputs=(total := new,))
+            proof = nodes and split.slicing(program, nodes, {name: int(bool(columns))})
+            added = plain_node(new := f"{node.name} term {i}", "AddV2", [total, name], spec)
+            added = split.looped(proof, [name], size, total) if proof else added
+            yield replace(added, name=new, outputs=(total := new,))
         yield plain_node(node.outputs[0], "Identity", [total], spec)
 
     new = program.rewritten(rewrite)
@@ -168,9 +147,7 @@ def in_tiles(program: Program, target: Target) -> Program:
 
     XLA writes each such tensor to memory before it reduces it. A tile stays in cache, gradient included.
     """
-    large = {
-        name for name, spec in program.value_specs.items() if name and sizes.size(spec) >= target.cached_bytes
-    }
+    large = {n for n, spec in program.value_specs.items() if n and sizes.size(spec) >= target.cached_bytes}
     tried = set[Node]()
     for seed in program.nodes:
         if seed not in tried and large.intersection(seed.outputs) and _is_simple(seed, program):
@@ -180,21 +157,19 @@ def in_tiles(program: Program, target: Target) -> Program:
             if later is not None and (tiles := _tiles(members, large, program, target)):
                 rest = [node for node in program.nodes if node not in members]
                 nodes = (*(n for n in rest if n not in later), tiles, *(n for n in rest if n in later))
-                program = dataclasses.replace(program, nodes=nodes)
+                program = replace(program, nodes=nodes)
     return program
 
 
 def _is_simple(node: Node, program: Program) -> bool:
     """Tell whether the op may be part of a tile. A product of a few rows would be slow."""
     is_plain = node.kind is Kind.PURE and not (node.device or node.bodies or sizes.flops(node, program))
-    is_known = all(
-        name and program.value_specs[name].shape.is_fully_defined() for name in (*node.inputs, *node.outputs)
-    )
+    is_known = all(names := (*node.inputs, *node.outputs)) and are_known(program.specs_of(names))
     return is_plain and is_known and all(spec.shape.num_elements() for spec in node.specs)
 
 
 def _grow(members: set[Node], large: set[str], program: Program) -> set[Node] | None:
-    """Add the ops that share a large tensor with `members`, and all between. Give those that must run after them."""
+    """Add the ops that share a large tensor with `members`, and all between. Give those that come after."""
     parents, users, stateful = {}, collections.defaultdict(set), list[Node]()
     for node in program.nodes:
         parents[node] = {program.producers[name] for name in node.inputs if name in program.producers}
@@ -209,9 +184,7 @@ def _grow(members: set[Node], large: set[str], program: Program) -> set[Node] | 
             if not _is_simple(node, program):
                 return None
             makers = (program.producers.get(name) for name in large.intersection(node.inputs))
-            found = {
-                maker for maker in makers if maker and _is_simple(maker, program) and axes_of(maker, program)
-            }
+            found = {each for each in makers if each and _is_simple(each, program) and axes_of(each, program)}
             found.update(*(users[name] for name in node.outputs))
             pending += found - members
             members |= found
@@ -231,19 +204,14 @@ def _tiles(members: set[Node], large: set[str], program: Program, target: Target
     needed = set(program.outputs).union(*(node.inputs for node in program.nodes if node not in members))
     results = [name for name in made if name in needed]
     largest = max(made, key=lambda name: sizes.size(program.value_specs[name]))
-    spec, computes = (
-        program.value_specs[largest],
-        any(large.intersection(n.outputs) and n.type not in ops.VIEWS for n in nodes),
-    )
+    spec = program.value_specs[largest]
+    computes = any(large.intersection(node.outputs) and node.type not in ops.VIEWS for node in nodes)
     axis = next((axis for axis, length in enumerate(spec.shape) if length != 1), None)
     if axis is None or not (computes and results) or large.intersection(results):
         return None
-    if (proof := split.slicing(program, nodes, {largest: axis})) is None or not set(
-        results
-    ) <= proof.joins.keys():
+    proof = split.slicing(program, nodes, {largest: axis})
+    if proof is None or not proof.arguments or not set(results) <= proof.joins.keys():
         return None
     held = sizes.peak_bytes(proof.body(results, proof.units))
     size = max(proof.units * target.cached_bytes // held, -(-proof.units // _MOST_TILES))
-    return (
-        split.looped(proof, results, sizes.dividing(proof.units, size) or size) if proof.arguments else None
-    )
+    return split.looped(proof, results, sizes.dividing(proof.units, size) or size)

@@ -7,25 +7,22 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.target import Target
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Node, Program
-from loopgrad._transforms.rewriting import Rewritten, Rule, rewritten
+from loopgrad._transforms.rewriting import Rewritten, rewritten
 from loopgrad._xla.cpu.convolutions import Geometry, is_plain_convolution
 
 # With more, the sum is slower than the convolution, and takes ten times as long to compile.
 _MOST_TAPS = 16
+_TYPES = "Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter"
 
 
-def unrolled(program: Program, _: Target) -> Program:
-    rules: dict[str, Rule] = {
-        "Conv2D": _result,
-        "Conv2DBackpropInput": _image_gradient,
-        "Conv2DBackpropFilter": _kernel_gradient,
-    }
+def unrolled(program: Program) -> Program:
+    rules: dict[str, Any] = dict(zip(_TYPES, (_result, _image_gradient, _kernel_gradient)))
     return rewritten(program, lambda node: rules[node.type] if is_stencil(node, program) else None)
 
 
@@ -74,14 +71,9 @@ def _kernel_gradient(node: Node, image: tf.Tensor, _: tf.Tensor, cotangent: tf.T
 
 def is_stencil(node: Node, program: Program) -> bool:
     """Whether it is a convolution of one channel into one, or a gradient of that, with few taps."""
-    if node.type not in ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter"):
+    if node.type not in _TYPES:
         return False
     image, kernel, result = sizes.convolved(node, program)
-    return (
-        is_plain_convolution(node, image.shape, kernel.shape)
-        and bool(result.shape.num_elements())
-        and image.dtype in ops.FULL
-        and kernel.shape[2:] == [1, 1]
-        and kernel.shape.num_elements() <= _MOST_TAPS
-        and set(node.attrs["strides"].list.i) == {1}
-    )
+    is_plain = is_plain_convolution(node, image.shape, kernel.shape) and bool(result.shape.num_elements())
+    is_small = is_plain and kernel.shape[2:] == [1, 1] and kernel.shape.num_elements() <= _MOST_TAPS
+    return is_small and image.dtype in ops.FULL and set(node.attrs["strides"].list.i) == {1}

@@ -1,11 +1,10 @@
 """XLA can neither raise nor print. Compiled code notes that it would have, and a graph then does it."""
 
-import dataclasses
+from dataclasses import replace
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
-from loopgrad._base.target import Target
+from loopgrad._base.cache import FrozenDict
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
@@ -14,7 +13,7 @@ from loopgrad._transforms.rewriting import Scratch
 from loopgrad._xla.meaning import checks
 
 
-def deferred(program: Program, _: Target | None = None) -> Program:
+def deferred(program: Program) -> Program:
     """The program with checks for its assertions, `PRINTED` for its prints, and none of their texts."""
     if not any(node.kind is Kind.ONCE for node in program.walk()):
         return program
@@ -29,13 +28,13 @@ def _rewritten(program: Program) -> Program:
             return [checks.own_check(node, node.inputs[0])]
         if node.type == "CheckNumerics":
             finite = scratch.beside(node, f"{node.name} finite", tf.TensorSpec([], tf.bool), _finite)
-            handed_on = dataclasses.replace(node, type="Identity", kind=Kind.PURE, attrs=FrozenDict())
+            handed_on = replace(node, type="Identity", kind=Kind.PURE, attrs=FrozenDict())
             return [*finite, checks.own_check(node, finite[-1].name), handed_on]
         if node.type == "PrintV2":
-            return [dataclasses.replace(node, type=ops.PRINTED, inputs=())]
+            return [replace(node, type=ops.PRINTED, inputs=())]
         # In a function that the user has compiled, they mean what they would in a plain loop.
         bodies = node.bodies if node.is_compiled_call else tuple(map(_rewritten, node.bodies))
-        return [dataclasses.replace(node, bodies=bodies) if bodies else node]
+        return [replace(node, bodies=bodies) if bodies else node]
 
     return program.rewritten(rewrite)
 
@@ -46,7 +45,5 @@ def _finite(_: Node, tensor: tf.Tensor) -> list[tf.Tensor]:
 
 def always_prints(program: Program) -> bool:
     """Whether a print stands in no branch."""
-    return any(
-        node.type == "PrintV2" or (not ops.has(node, ops.BRANCH) and any(map(always_prints, node.bodies)))
-        for node in program.nodes
-    )
+    nodes = (node for node in program.nodes if not ops.has(node, ops.BRANCH))
+    return any(node.type == "PrintV2" or any(map(always_prints, node.bodies)) for node in nodes)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
+from loopgrad._base import tensor_lists
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.notes import Mark
-from loopgrad._base.target import Target
 from loopgrad._base.tensors import element
 from loopgrad._ir import reads
 from loopgrad._ir.ops import Kind
@@ -27,7 +27,7 @@ _DIVISIONS = frozenset({"Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "Tr
 _ANY_RANK = 512
 
 
-def added(program: Program, _: Target) -> Program:
+def added(program: Program) -> Program:
     """Put one of loopgrad's own assertions before each op that may fail."""
 
     scratch = Scratch(program)
@@ -115,9 +115,8 @@ def _gather(node: Node, whole: tf.Tensor, indices: tf.Tensor, axis: tf.Tensor | 
 
 def _coordinates(indices: tf.Tensor, shape: Any) -> Conditions:
     depth = _length(indices, -1)
-    return _within(
-        indices, tf.convert_to_tensor(shape)[:depth] if tf.is_tensor(depth) else shape[: int(depth)]
-    )
+    lengths = tf.convert_to_tensor(shape)[:depth] if tf.is_tensor(depth) else shape[: int(depth)]
+    return _within(indices, lengths)
 
 
 def _picks(node: Node, shape: Any, begin: tf.Tensor) -> Conditions:
@@ -155,7 +154,7 @@ def _rows(node: Node, value: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor) 
 
 
 def _item(_: Node, items: tf.Tensor, index: tf.Tensor, *__: tf.Tensor) -> Conditions:
-    return _within(index, tf.raw_ops.TensorListLength(input_handle=items))
+    return _within(index, tensor_lists.length(items))
 
 
 def _permutation(_: Node, order: tf.Tensor) -> Conditions:

@@ -4,25 +4,26 @@ Both get the same Philox bits from a seed, but make different floats of them. A 
 the seed, or Philox's key and counter, before its inputs.
 """
 
-import dataclasses
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
-from loopgrad._base.target import Target
+from loopgrad._base.cache import FrozenDict
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Node, Program
 from loopgrad._transforms.rewriting import Rule, rewritten
 
 _PHILOX, _AUTO_SELECT = 1, 3
 _SCRAMBLING_KEY = 0x02461E293EC8F720
+_bits = functools.partial(tf.raw_ops.StatelessRandomUniformFullIntV2, alg=_PHILOX)
 _COUNTED_SPECS = tf.TensorSpec([1], tf.uint64), tf.TensorSpec([2], tf.uint64)
 
 
-def portable(program: Program, _: Target) -> Program:
+def portable(program: Program) -> Program:
     """Write each draw that has a rule as arithmetic on Philox's bits."""
 
     def with_seed(node: Node) -> list[Node]:
@@ -31,50 +32,34 @@ def portable(program: Program, _: Target) -> Program:
         specs = _COUNTED_SPECS if node.is_counted else (tf.TensorSpec([2], tf.int32),)
         names = tuple(f"{node.name} seed {i}" for i in range(len(specs)))
         entries = FrozenDict({"entries": tf.compat.v1.AttrValue(i=sizes.entries(node.specs[0]))})
-        seed = dataclasses.replace(
-            node, name=names[0], type=ops.SEED, attrs=entries, inputs=(), outputs=names, specs=specs
-        )
-        return [seed, dataclasses.replace(node, inputs=(*names, *node.inputs))]
+        seed = replace(node, name=names[0], type=ops.SEED, attrs=entries)
+        seed = replace(seed, inputs=(), outputs=names, specs=specs)
+        return [seed, replace(node, inputs=(*names, *node.inputs))]
 
     return rewritten(program.rewritten(with_seed), _rule_for)
 
 
-def isolated(program: Program, _: Target) -> Program:
+def isolated(program: Program) -> Program:
     """Put each of XLA's own draws into a compiled call.
 
-    `tape.jacobian` and `tf.vectorized_map` rewrite a compiled function into a plain one. A compiled call inside
-    it stays as it is, and so keeps XLA's numbers.
+    `tape.jacobian` and `tf.vectorized_map` rewrite a compiled function into a plain one. A compiled call
+    inside it stays as it is, and so keeps XLA's numbers.
     """
 
     def rewrite(node: Node) -> list[Node]:
         if not differs_under_xla(node):
             return [node]
         names = tuple(dict.fromkeys(node.inputs))
-        body = Program(
-            (node,), names, names, tuple(program.value_specs[name] for name in names), node.outputs
-        )
-        return [
-            Node(
-                node.name,
-                ops.ISOLATED,
-                ops.Kind.NESTED,
-                FrozenDict(),
-                names,
-                node.outputs,
-                node.specs,
-                bodies=(body,),
-            )
-        ]
+        body = Program.of((node,), names, program.specs_of(names), node.outputs)
+        return [replace(program.holder(ops.ISOLATED, names, node.outputs, (body,)), name=node.name)]
 
     return program.rewritten(rewrite)
 
 
 def differs_under_xla(node: Node) -> bool:
     """Whether XLA's version of this op gives other numbers than TensorFlow's."""
-    return ops.has(node, ops.RANDOM) and node.type not in (
-        "StatelessRandomUniformIntV2",
-        "StatelessRandomUniformFullIntV2",
-    )
+    exact = "StatelessRandomUniformIntV2", "StatelessRandomUniformFullIntV2"
+    return ops.has(node, ops.RANDOM) and node.type not in exact
 
 
 def changes_draw(node: Node) -> bool:
@@ -84,11 +69,11 @@ def changes_draw(node: Node) -> bool:
 
 def _uniform(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Random mantissa bits under the exponent of 1, less 1."""
-    options = {"key": key, "counter": counter, "alg": _PHILOX, "dtype": tf.uint32}
+    options = {"key": key, "counter": counter, "dtype": tf.uint32}
     if dtype == tf.float32:
-        bits = tf.raw_ops.StatelessRandomUniformFullIntV2(shape=shape, **options)
+        bits = _bits(shape=shape, **options)
         return tf.bitcast(bits & 0x7FFFFF | 0x3F800000, dtype) - 1
-    pairs = tf.raw_ops.StatelessRandomUniformFullIntV2(shape=[tf.reduce_prod(shape), 2], **options)
+    pairs = _bits(shape=[tf.reduce_prod(shape), 2], **options)
     high, low = tf.unstack(tf.cast(pairs, tf.int64), 2, axis=1)
     bits = tf.bitwise.left_shift(high & 0xFFFFF | 0x3FF00000, 32) | low
     return tf.reshape(tf.bitcast(bits, dtype) - 1, shape)
@@ -117,13 +102,8 @@ def _sine_and_cosine(turns: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def _key_and_counter(_: Node, seed: tf.Tensor) -> list[tf.Tensor]:
     """TensorFlow's kernels scramble a seed by using it as Philox's counter under a fixed key."""
-    mixed = tf.raw_ops.StatelessRandomUniformFullIntV2(
-        shape=[2],
-        key=tf.constant([_SCRAMBLING_KEY], tf.uint64),
-        counter=tf.bitcast(tf.cast(seed, tf.int64), tf.uint64),
-        alg=_PHILOX,
-        dtype=tf.uint64,
-    )
+    key, counter = tf.constant([_SCRAMBLING_KEY], tf.uint64), tf.bitcast(tf.cast(seed, tf.int64), tf.uint64)
+    mixed = _bits(shape=[2], key=key, counter=counter, dtype=tf.uint64)
     return [mixed[:1], tf.stack([tf.constant(0, tf.uint64), mixed[1]])]
 
 
@@ -133,9 +113,8 @@ def _from_key(make: Callable[..., tf.Tensor]) -> Rule:
 
 def _from_seed(make: Callable[..., tf.Tensor]) -> Rule:
     def rule(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
-        key, counter, shape, *bounds = (
-            inputs if node.is_counted else (*_key_and_counter(node, inputs[0]), *inputs[1:])
-        )
+        given = inputs if node.is_counted else (*_key_and_counter(node, inputs[0]), *inputs[1:])
+        key, counter, shape, *bounds = given
         return [make(shape, key, counter, *(bounds or [node.specs[0].dtype]))]
 
     return rule

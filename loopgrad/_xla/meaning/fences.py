@@ -5,17 +5,16 @@ such merger can move an overflow, an underflow or an exact cancellation. A fence
 first from both. tests/lowering/test_arithmetic.py tries the pairs of ops, on TensorFlow 2.18 and 2.22.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
-from loopgrad._base.target import Target
+from loopgrad._base.cache import FrozenDict
 from loopgrad._base.tensors import is_inexact
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Node, Program, constant_node, plain_node
@@ -39,32 +38,27 @@ _OPAQUE = _SUMS | {"Const", "GatherV2", "Input", "SelectV2", "Sum", ops.BARRIER}
 _FEW_ENTRIES = 4096
 
 
-def fenced(program: Program, _: Target, given: Mapping[str, Any] | None = None) -> Program:
-    """Put a fence wherever XLA might merge two ops. `given` has the inputs that XLA knows, with their values."""
-    return program.rewritten(_Fencing(program, _, given or {}).rewrite)
+def fenced(program: Program, given: Mapping[str, Any] | None = None) -> Program:
+    """Put a fence wherever XLA might merge two ops. `given` has the inputs whose values XLA knows."""
+    return program.rewritten(_Fencing(program, given or {}).rewrite)
 
 
 class _Fencing:
-    def __init__(self, program: Program, target: Target, given: Mapping[str, Any]) -> None:
-        self.program, self.target, self.doubled = program, target, set[str]()
+    def __init__(self, program: Program, given: Mapping[str, Any]) -> None:
+        self.program, self.doubled = program, set[str]()
         # The values that XLA knows, each with its value where loopgrad knows that too.
         self.known = dict(given)
         for node in program.nodes:
             is_given = node.type in ("Const", "OnesLike") or ops.has(node, ops.MEASURES | ops.ZERO)
             if is_given or (node.inputs and all(name in self.known for name in node.inputs)):
                 is_small = node.type == "Const" and sizes.entries(node.specs[0]) <= _FEW_ENTRIES
-                value = (
-                    program.constant(node.outputs[0])
-                    if is_small
-                    else self.known[node.inputs[0]]
-                    if node.type == "Identity"
-                    else None
-                )
+                value = self.known[node.inputs[0]] if node.type == "Identity" else None
+                value = program.constant(node.outputs[0]) if is_small else value
                 self.known |= dict.fromkeys(node.outputs, value)
 
     def rewrite(self, node: Node) -> list[Node]:
         if node.bodies and not node.is_compiled_call:
-            return [dataclasses.replace(node, bodies=tuple(self._within(node, body) for body in node.bodies))]
+            return [replace(node, bodies=tuple(self._within(node, body) for body in node.bodies))]
         # TensorFlow itself adds up the parts of a gradient in no fixed order.
         is_free = node.type not in _RULES or (node.derived and node.type == "AddN")
         if is_free or not is_inexact(self.program.value_specs[node.inputs[0]].dtype):
@@ -72,32 +66,25 @@ class _Fencing:
         if node.type == "Mul" and (sums := self._by_doubling(node)):
             return sums
         needs = _RULES[node.type](self, *node.inputs)
-        fences = {
-            name: plain_node(f"{node.name} fence {i}", ops.FENCE, [name], self.program.value_specs[name])
-            for i, name in enumerate(node.inputs)
-            if needs(name) and name not in self.known
-        }
-        nodes, inputs = (
-            list(fences.values()),
-            [fences[name].name if name in fences else name for name in node.inputs],
-        )
+        loose = {name: i for i, name in enumerate(node.inputs) if needs(name) and name not in self.known}
+        fences = {name: f"{node.name} fence {i}" for name, i in loose.items()}
+        specs = self.program.value_specs
+        nodes = [plain_node(new, ops.FENCE, [old], specs[old]) for old, new in fences.items()]
+        inputs = [fences.get(name, name) for name in node.inputs]
         if node.type in _QUOTIENTS and len(inputs) == 2 and self._is_inverted(*node.inputs):
             nodes += self._varying_denominator(node, *inputs)
             inputs[1] = nodes[-1].name
-        return [*nodes, dataclasses.replace(node, inputs=tuple(inputs))] if nodes else [node]
+        return [*nodes, replace(node, inputs=tuple(inputs))] if nodes else [node]
 
     def _within(self, node: Node, body: Program) -> Program:
         """Fence a body. XLA may move a constant into a branch or a loop."""
         step = node.bodies[-1]
         pairs = enumerate(zip(body.inputs, node.arguments))
-        fixed = (
-            pair
-            for i, pair in pairs
-            if not ops.has(node, ops.LOOP) or not step.outputs[i] or step.origins.get(step.outputs[i]) == i
-        )
-        return fenced(
-            body, self.target, {inner: self.known[outer] for inner, outer in fixed if outer in self.known}
-        )
+        outputs = step.outputs if ops.has(node, ops.LOOP) else ()
+        moving = {i for i, name in enumerate(outputs) if name and step.origins.get(name) != i}
+        fixed = (pair for i, pair in pairs if i not in moving)
+        known = {inner: self.known[outer] for inner, outer in fixed if outer in self.known}
+        return fenced(body, known)
 
     def _type(self, name: str) -> str:
         """Give the type of the op that computes the entries of a value."""
@@ -106,8 +93,11 @@ class _Fencing:
             return "Mul" if self.program.origins.get(maker.inputs[0]) in self.program.writes else "Input"
         return "Input" if maker is None else "AddV2" if maker.name in self.doubled else maker.type
 
+    def _has(self, name: str, traits: frozenset[str]) -> bool:
+        return bool(ops.facts_of(self._type(name)).traits & traits)
+
     def _by_doubling(self, node: Node) -> list[Node] | None:
-        """Write a product with 2 or 4 as sums, which round and overflow alike, and need no fence after them."""
+        """Write a product with 2 or 4 as sums, which round and overflow alike, and need no fence."""
         for constant, x in (node.inputs, node.inputs[::-1]):
             value, spec = self.known.get(constant), node.specs[0]
             is_doubling = value is not None and value.ndim == 0 and value in (2, 4) and spec.dtype in ops.FULL
@@ -115,7 +105,7 @@ class _Fencing:
                 self.doubled.add(node.name)
                 twice = [plain_node(f"{node.name} twice", "AddV2", [x, x], spec)] * int(value == 4)
                 x = twice[0].name if twice else x
-                return [*twice, dataclasses.replace(node, type="AddV2", attrs=FrozenDict(), inputs=(x, x))]
+                return [*twice, replace(node, type="AddV2", attrs=FrozenDict(), inputs=(x, x))]
         return None
 
     def _has_constant(self, name: str, types: Collection[str]) -> bool:
@@ -129,48 +119,38 @@ class _Fencing:
         return self._has_constant(name, {"Mean", "Mul", "MulNoNan", *_QUOTIENTS})
 
     def _is_doubled(self, name: str) -> bool:
-        """Tell whether a value is twice another, as in a square's gradient. Moving that factor rounds nothing."""
+        """Tell whether a value is twice another, as in a square's gradient. That factor may move."""
         maker = self.program.maker(name, _MOVING)
-        return bool(
-            maker and maker.type == "Mul" and any(np.all(self.known.get(each) == 2) for each in maker.inputs)
-        )
+        factors = maker.inputs if maker and maker.type == "Mul" else ()
+        return any(np.all(self.known.get(factor) == 2) for factor in factors)
 
     def _is_broadcast(self, name: str, operands: Sequence[str]) -> bool:
         """Tell whether an op on these operands may repeat the entries of a value."""
         shape = functools.reduce(tf.broadcast_static_shape, self.program.shapes(operands))
-        if (
-            not shape.is_fully_defined()
-            or self.program.shapes([name])[0].num_elements() != shape.num_elements()
-        ):
+        own = self.program.value_specs[name].shape
+        if not shape.is_fully_defined() or own.num_elements() != shape.num_elements():
             return True
         maker = self.program.maker(name, _MOVING - {"BroadcastTo", "Tile"})
         return maker is not None and maker.type in ("BroadcastTo", "Fill", "Tile")
 
     def terms(self, *terms: str) -> Callable[[str], bool]:
         """XLA would fuse a product into the sum, and add the constants of `(x + c) + d` first."""
-        adds_constant = any(name in self.known for name in terms)
+        shifts = any(name in self.known for name in terms)
 
         def is_shifted(name: str) -> bool:
-            return self._has_constant(name, _SUMS) or bool(ops.facts_of(self._type(name)).traits & ops.RANDOM)
+            return self._has_constant(name, _SUMS) or self._has(name, ops.RANDOM)
 
-        return lambda x: (
-            self._type(x) in _ENDS_IN_PRODUCT or self._is_scaled(x) or (adds_constant and is_shifted(x))
-        )
+        return lambda x: self._type(x) in _ENDS_IN_PRODUCT or self._is_scaled(x) or (shifts and is_shifted(x))
 
     def factors(self, *factors: str) -> Callable[[str], bool]:
         """XLA would multiply constants and scalars first, and make `exp(x + y)` of `exp(x) * exp(y)`."""
         makers = set(map(self._type, factors))
         if len(makers) == 1 and makers <= _POWERS:
             return lambda _: True
-        joins = any(x in self.known or self._is_broadcast(x, factors) for x in factors) or all(
-            map(self._is_scaled, factors)
-        )
+        joins = any(x in self.known or self._is_broadcast(x, factors) for x in factors)
+        joins = joins or all(map(self._is_scaled, factors))
         return lambda x: (
-            joins
-            and (
-                (self._is_scaled(x) and not self._is_doubled(x))
-                or bool(ops.facts_of(self._type(x)).traits & ops.PRODUCT)
-            )
+            joins and (self._has(x, ops.PRODUCT) or (self._is_scaled(x) and not self._is_doubled(x)))
         )
 
     def operands(self, *_: str) -> Callable[[str], bool]:
@@ -178,7 +158,7 @@ class _Fencing:
         return lambda name: self._type(name) not in _OPAQUE
 
     def _is_inverted(self, numerator: str, denominator: str) -> bool:
-        """Tell whether XLA would multiply by an inexact reciprocal, as it does for what is constant or repeated."""
+        """Tell whether XLA would multiply by an inexact reciprocal, as for a constant or a broadcast."""
         value, dtype = self.known.get(denominator), self.program.value_specs[denominator].dtype
         if value is not None and dtype.is_floating:
             fractions, exponents = np.frexp(np.abs(np.asarray(value, float)))
@@ -186,24 +166,15 @@ class _Fencing:
         return denominator in self.known or self._is_broadcast(denominator, [numerator, denominator])
 
     def _varying_denominator(self, node: Node, numerator: str, denominator: str) -> list[Node]:
-        """Take the numerator where that is NaN. The quotient is too, unless the op has its own result for zero."""
+        """Take the numerator where that is NaN. The quotient is too, unless it is defined for zero."""
         name = f"{node.name} denominator"
         nodes = [plain_node(f"{name} nan", "NotEqual", [numerator, numerator], self._like(node.inputs[0]))]
         if node.type == "DivNoNan":
             nodes.append(constant_node(f"{name} zero", np.zeros([], node.specs[0].dtype.as_numpy_dtype)))
-            nodes.append(
-                plain_node(
-                    f"{name} nonzero", "NotEqual", [denominator, f"{name} zero"], self._like(node.inputs[1])
-                )
-            )
-            nodes.append(
-                plain_node(
-                    f"{name} taken",
-                    "LogicalAnd",
-                    [f"{name} nan", f"{name} nonzero"],
-                    tf.TensorSpec(node.specs[0].shape, tf.bool),
-                )
-            )
+            operands = [denominator, f"{name} zero"]
+            nodes.append(plain_node(f"{name} nonzero", "NotEqual", operands, self._like(node.inputs[1])))
+            operands = [f"{name} nan", f"{name} nonzero"]
+            nodes.append(plain_node(f"{name} taken", "LogicalAnd", operands, self._like(node.outputs[0])))
         return [*nodes, plain_node(name, "SelectV2", [nodes[-1].name, numerator, denominator], node.specs[0])]
 
     def _like(self, name: str) -> tf.TensorSpec:

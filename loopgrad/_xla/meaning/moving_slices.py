@@ -5,22 +5,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.target import Target
 from loopgrad._base.tensors import element, is_inexact
 from loopgrad._ir import reads
 from loopgrad._ir.program import Node, Program
 from loopgrad._transforms.rewriting import Rewritten, Rule, rewritten
 
 
-def in_two_steps(program: Program, _: Target) -> Program:
+def in_two_steps(program: Program) -> Program:
     """Take each such slice first along the axes that move, and then along the others."""
     rules: dict[str, Rule] = {"StridedSlice": _strided_slice, "StridedSliceGrad": _strided_slice_gradient}
-    return rewritten(
-        program,
-        lambda node: (
-            rules[node.type] if node.type in rules and program.constant(node.inputs[1]) is None else None
-        ),
-    )
+    moving = {n for n in program.nodes if n.type in rules and program.constant(n.inputs[1]) is None}
+    return rewritten(program, lambda node: rules[node.type] if node in moving else None)
 
 
 def _index(attrs: Mapping[str, Any], *vectors: tf.Tensor) -> tuple[list[Any], list[Any]] | None:
@@ -33,9 +28,8 @@ def _index(attrs: Mapping[str, Any], *vectors: tf.Tensor) -> tuple[list[Any], li
     for cut in reads.cuts(attrs, length, length):
         moving[cut.position] = slice(None)
         parts = [element(vector, cut.position) for vector in vectors]
-        start, stop, stride = (
-            part if (known := tf.get_static_value(part)) is None else int(known) for part in parts
-        )
+        known = zip(parts, map(tf.get_static_value, parts))
+        start, stop, stride = (part if value is None else int(value) for part, value in known)
         start, stop = None if cut.from_start and not cut.single else start, None if cut.to_end else stop
         entry = start if cut.single else slice(start, stop, stride)
         if not any(map(tf.is_tensor, [start] if cut.single else [start, stop, stride])):

@@ -4,13 +4,11 @@ XLA and TensorFlow's own kernels round differently. If the forward pass was comp
 recomputed its values with the other kernels could take another branch, or find another winner.
 """
 
-import dataclasses
 import itertools
+from dataclasses import replace
 
 import tensorflow as tf
 
-from loopgrad._base.frozen import FrozenDict
-from loopgrad._base.target import Target
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
@@ -18,7 +16,7 @@ from loopgrad._xla.meaning import checks, obstacles
 from loopgrad._xla.meaning.draws import changes_draw
 
 
-def grouped(program: Program, _: Target) -> Program:
+def grouped(program: Program) -> Program:
     """The program with a `PIECE` in place of each run of nodes that compile."""
     # Every piece has its own copy of a constant, since XLA picks its algorithms by their values.
     constants = {node.outputs[0]: node for node in program.nodes if node.type == "Const"}
@@ -26,7 +24,7 @@ def grouped(program: Program, _: Target) -> Program:
     for compiles, group in itertools.groupby(others, lambda node: _compiles(node, program)):
         run = list(group)
         nodes += [_piece(run, constants, program)] if compiles else run
-    return dataclasses.replace(program, nodes=tuple(nodes))
+    return replace(program, nodes=tuple(nodes))
 
 
 def _compiles(node: Node, program: Program) -> bool:
@@ -49,18 +47,6 @@ def _piece(nodes: list[Node], constants: dict[str, Node], program: Program) -> N
     needed = set(program.outputs).union(*(node.inputs for node in set(program.nodes).difference(nodes)))
     outputs = tuple(name for name in made if name in needed)
 
-    def specs(names: tuple[str, ...]) -> tuple[tf.TensorSpec, ...]:
-        return tuple(program.value_specs[name] for name in names)
-
     own = (*(constants[name] for name in taken if name in constants), *nodes)
-    body = Program(own, inputs, inputs, specs(inputs), outputs)
-    return Node(
-        f"{nodes[0].name} piece",
-        ops.PIECE,
-        Kind.NESTED,
-        FrozenDict(),
-        inputs,
-        outputs,
-        specs(outputs),
-        bodies=(body,),
-    )
+    body = Program.of(own, inputs, program.specs_of(inputs), outputs)
+    return replace(program.holder(ops.PIECE, inputs, outputs, (body,)), name=f"{nodes[0].name} piece")

@@ -18,9 +18,7 @@ class _Windows:
     def __init__(self, node: Node, image: tf.TensorShape, result: tf.TensorShape) -> None:
         self.sizes, self.strides = (list(node.attrs[name].list.i[1:3]) for name in ("ksize", "strides"))
         self.spans = [(count - 1) * stride + 1 for count, stride in zip(result[1:3], self.strides)]
-        totals = [
-            max(span + size - 1 - side, 0) for span, size, side in zip(self.spans, self.sizes, image[1:3])
-        ]
+        totals = [max(span + n - 1 - side, 0) for span, n, side in zip(self.spans, self.sizes, image[1:3])]
         self.pads = [[0, 0], *([total // 2, total - total // 2] for total in totals), [0, 0]]
         self.inside = np.pad(np.ones([1, *image[1:3], 1], bool), self.pads)
 
@@ -44,10 +42,7 @@ def gradient(node: Node, image: tf.Tensor, result: tf.Tensor, cotangent: tf.Tens
     best, winner = tf.zeros_like(cotangent), tf.zeros(result.shape, tf.int32)
     for number, tap in enumerate(windows.taps()):
         wins = tf.logical_and(windows.inside[tap], tf.logical_or(~seen, best < padded[tap]))
-        best, winner = (
-            tf.where(wins, padded[tap], best),
-            tf.where(wins, tf.constant(number, tf.int32), winner),
-        )
+        best, winner = tf.where(wins, padded[tap], best), tf.where(wins, np.int32(number), winner)
         seen = seen | windows.inside[tap]
     parts = [
         tf.raw_ops.StridedSliceGrad(

@@ -13,13 +13,13 @@ from loopgrad._base.tensors import is_inexact
 from loopgrad._ir import reads
 from loopgrad._ir.program import Node, Program
 from loopgrad._transforms.rewriting import Rewritten, Rule, as_it_is, rewritten
-from loopgrad._xla.meaning import pools, shifts
+from loopgrad._xla.meaning import extremes, pools
 
 _SELU_SCALE, _SELU_SCALE_ALPHA = 1.0507009873554805, 1.7580993408473768
 
 
 def repaired(program: Program, target: Target) -> Program:
-    exempt = shifts.in_logsumexp(program)
+    exempt = extremes.in_logsumexp(program)
 
     def rule_for(node: Node) -> Rule | None:
         if node in exempt:
