@@ -55,6 +55,7 @@ def _emit(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]
                     awaited[node.name] = [r for r in results if isinstance(r, tf.Tensor)] or guards
         for name, spec, result in zip(node.outputs, node.specs, results):
             if name:
+                assert name not in values, f"A pass has given two values the name {name}."
                 values[name] = _described(shaped(result, spec), name, program)
     return [values[name] for name in program.outputs]
 

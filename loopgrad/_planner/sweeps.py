@@ -171,8 +171,8 @@ def _in_blocks(op: SweepOp, choices: Choices) -> Choices | None:
     count = min(count, max(int(_RETAINING_SECONDS / seconds), 1)) if retains else count
     count = min(count, max(steps // (_BLOCKS_PER_CORE * target.cores), 1)) if spreads else count
     if spreads:
-        core = replace(target, cores=1, cached_bytes=target.cached_bytes // target.cores)
-        choices = replace(choices, target=core, blocks_in_flight=min(target.cores, _MOST_SIDE_BY_SIDE))
+        in_flight = min(target.cores, _MOST_SIDE_BY_SIDE)
+        choices = replace(choices, target=replace(target, cores=1), blocks_in_flight=in_flight)
     is_compiled = bool(options.memory_limit) or not is_eager
     return replace(choices, block=(sweep.chunk or 1) * count, compiles_short_chunk=is_compiled)
 

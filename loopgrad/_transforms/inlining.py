@@ -41,9 +41,9 @@ def flattened(program: Program) -> Program:
             nodes, results = list[Node](), list(node.inputs)
         elif ops.has(node, ops.CALL) and not (node.is_compiled_call or node.flag("_noinline")):
             body = flattened(node.bodies[0])
-            nodes, results = renamed(body, node.inputs, f"{node.name}/".__add__)
+            nodes, results = renamed(body, node.inputs, (prefix := f"{node.name} inlined/").__add__)
             nodes = [replace(inner, device=inner.device or node.device) for inner in nodes]
-            handle_data.update({f"{node.name}/{name}": data for name, data in body.handle_data.items()})
+            handle_data.update({prefix + name: data for name, data in body.handle_data.items()})
         else:
             return [node]
         outputs = zip(node.outputs, results, node.specs)

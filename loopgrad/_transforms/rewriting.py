@@ -87,14 +87,15 @@ class Scratch:
             known = len(self._graph.get_operations())
             if (results := rule(node, *inputs)) is None:
                 return None
-        nodes = []
+        # No name from TensorFlow has a space, so the new ones differ from them all.
+        nodes, prefix = [], f"{node.name} rewritten/"
         for op in self._graph.get_operations()[known:]:
-            self._names |= {tensor.name: f"{node.name}/{tensor.name}" for tensor in op.outputs}
+            self._names |= {tensor.name: prefix + tensor.name for tensor in op.outputs}
             op_type = ops.BARRIER if op.name.startswith(ops.BARRIER) else op.type
             operands, outputs = (tuple(self._names[t.name] for t in each) for each in (op.inputs, op.outputs))
             specs = tuple(map(spec_of, op.outputs))
             attrs = FrozenDict(op.node_def.attr)
-            nodes.append(Node(f"{node.name}/{op.name}", op_type, Kind.PURE, attrs, operands, outputs, specs))
+            nodes.append(Node(prefix + op.name, op_type, Kind.PURE, attrs, operands, outputs, specs))
         pairs = [(n, spec, self._names[t.name]) for n, spec, t in zip(node.outputs, node.specs, results) if n]
         nodes += [plain_node(name, "Identity", [result], spec) for name, spec, result in pairs]
         nodes[-1] = replace(nodes[-1], name=node.name)  # Other ops may wait for that.

@@ -150,13 +150,18 @@ def looped(proof: Slicing, results: Sequence[str], size: int, onto: str | None =
     specs, joins = proof.program.value_specs, tuple(proof.joins[name] for name in results)
     reduced = {name: how for name, how in zip(results, joins) if isinstance(how, str)}
 
+    # A body has its own copy of each constant axis or shape, where later passes can see it.
+    whole = (name for name, cut in proof.arguments.values() if cut is None and specs[name].dtype.is_integer)
+    axes = {name: constant_node(name, x) for name in whole if (x := proof.program.constant(name)) is not None}
+
     def body(size: int) -> Program:
         part = proof.body([f"{name} joined" if name in reduced else name for name in results], size)
         totals = tuple(f"{name} so far" for name in reduced)
         combining = zip(reduced, totals, map(ops.MONOIDS.__getitem__, reduced.values()))
         joining = (plain_node(f"{n} joined", op, [total, n], specs[n]) for n, total, op in combining)
         part = part.taking(totals, totals, proof.program.specs_of(reduced))
-        return replace(part, nodes=(*part.nodes, *joining))
+        inputs = tuple(f"{name} unused" if name in axes else name for name in part.inputs)
+        return replace(part, inputs=inputs, nodes=(*axes.values(), *part.nodes, *joining))
 
     names, cuts = zip(*proof.arguments.values())
     bodies = tuple(body(each) for each in (size, proof.units % size) if each)

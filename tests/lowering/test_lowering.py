@@ -448,6 +448,16 @@ def test_code_grows_in_step_with_the_number_of_variables():
     assert lines(24) < 2.3 * lines(12)
 
 
+def test_the_ops_that_a_pass_writes_take_no_name_of_the_body():
+    """A capture is named after its source, within the scope of the op that first takes it."""
+
+    def program(lib, rows, views):
+        centres = rows[:4]
+        return lib.map_loop(lambda view: tf.sin(tf.matmul(centres, view, transpose_b=True)), views)
+
+    agrees(program, normal(6, 3), normal(2, 3, 3), mode="xla")
+
+
 def test_a_nested_loop_is_written_once(monkeypatch):
     def nested(depth, x):
         body = functools.partial(nested, depth - 1) if depth > 1 else tf.cos

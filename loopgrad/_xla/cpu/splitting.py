@@ -24,6 +24,10 @@ _LANE_ENTRIES, MOST_LANES = 2**14, 4
 _PANELED_CACHES, _NARROWEST_PANEL = 4, 32
 # There are no more tiles than keeps a sum over them from drifting.
 _MOST_TILES = 256
+# On one core a tile holds no more than this, so that XLA does not share its ops out among the others.
+_ONE_CORE_TILE_BYTES = 2**18
+# A tensor that is so many times smaller than the largest counts as small, and may be a result of the tiles.
+_SMALLER = 16
 
 
 def in_lanes(program: Program) -> Program:
@@ -147,7 +151,9 @@ def in_tiles(program: Program, target: Target) -> Program:
 
     XLA writes each such tensor to memory before it reduces it. A tile stays in cache, gradient included.
     """
-    large = {n for n, spec in program.value_specs.items() if n and sizes.size(spec) >= target.cached_bytes}
+    found = {name: sizes.size(spec) for name, spec in program.value_specs.items() if name}
+    least = max(target.cached_bytes, max(found.values(), default=0) // _SMALLER)
+    large = {name for name, size in found.items() if size >= least}
     tried = set[Node]()
     for seed in program.nodes:
         if seed not in tried and large.intersection(seed.outputs) and _is_simple(seed, program):
@@ -213,5 +219,6 @@ def _tiles(members: set[Node], large: set[str], program: Program, target: Target
     if proof is None or not proof.arguments or not set(results) <= proof.joins.keys():
         return None
     held = sizes.peak_bytes(proof.body(results, proof.units))
-    size = max(proof.units * target.cached_bytes // held, -(-proof.units // _MOST_TILES))
+    room = target.cached_bytes if target.cores > 1 else min(target.cached_bytes, _ONE_CORE_TILE_BYTES)
+    size = max(proof.units * room // held, -(-proof.units // _MOST_TILES))
     return split.looped(proof, results, sizes.dividing(proof.units, size) or size)

@@ -43,7 +43,7 @@ def added(program: Program) -> Program:
 
 def own_check(node: Node, condition: str) -> Node:
     """Make an assertion on behalf of `node`. Compiled code only notes whether it holds."""
-    return Node(f"{node.name}/{Mark.CHECK.value}", "Assert", Kind.ONCE, FrozenDict(), (condition,), (), ())
+    return Node(f"{node.name} {Mark.CHECK.value}", "Assert", Kind.ONCE, FrozenDict(), (condition,), (), ())
 
 
 def _holds(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
