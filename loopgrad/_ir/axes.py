@@ -46,6 +46,8 @@ def axes_of(node: Node, program: Program) -> Axes | None:
     labels = [tuple(None if x in repeated or (n == 1 and x in long) else x for x, n in s) for s in sides]
     reduction = node.type if node.type in ops.MONOIDS else "Sum"
     position = terms.index("#") if "#" in terms else None
+    if position is not None and shapes[position] != [rank]:
+        return None
     return Axes(tuple(labels[: len(shapes)]), tuple(labels[len(shapes) :]), reduction, position)
 
 
@@ -63,7 +65,9 @@ def _named_axes(node: Node, program: Program, position: int, rank: int) -> set[i
 
 
 def _equation(node: Node, program: Program) -> str | None:
-    if node.type.startswith("BiasAdd") and node.attrs["data_format"].s != b"NHWC":
+    if node.type in ("BiasAdd", "BiasAddGrad") and node.attrs["data_format"].s != b"NHWC":
+        return None
+    if "ksize" in node.attrs and any(node.attrs[name].list.i[0] != 1 for name in ("ksize", "strides")):
         return None
     if ops.has(node, ops.ELEMENTWISE):
         return "...->..."
@@ -151,6 +155,7 @@ def _gather(
     if node.type.endswith("Nd"):
         return f"{'_' * len(found)}{own[len(found) :]},{picks[:-1]}_->{picks[:-1]}{own[len(found) :]}"
     batch, at = node.attrs["batch_dims"].i, found[0].axis
+    batch += index.rank * (batch < 0)
     before, after, picked = own[:at], own[at + 1 :], picks[batch:]
     return f"{before}_{after},{own[:batch]}{picked}{',*' * len(axis)}->{before}{picked}{after}"
 

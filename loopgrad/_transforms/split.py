@@ -80,7 +80,8 @@ class Slicing:
         # A Tile that is given a slice repeats it once.
         is_repeated = node.type == "Tile" and self.operands[node][0][0]
         if position is not None and isinstance(cut, Cut) and not is_repeated:
-            old = self.program.value_specs[node.inputs[position]]
+            # The node may have been split before, and then takes a shape from there.
+            old, name = self.program.value_specs[node.inputs[position]], f"{name} of {node.inputs[position]}"
             is_cut = np.arange(specs[0].shape.rank) == cut.axis
             length = np.array(specs[0].shape[cut.axis], old.dtype.as_numpy_dtype)
             if (known := self.program.constant(node.inputs[position])) is not None:

@@ -81,6 +81,11 @@ CASES = {
     "bias": (lambda x, y: raw.BiasAddGrad(out_backprop=tf.nn.bias_add(x, y)), [CUBE, (5,)], [0, 1, 2]),
     "gather": (lambda x: tf.gather(x, PICKS, axis=1), [CUBE], [0, 2]),
     "gather by batch": (lambda x: tf.gather(x, PICKS, axis=2, batch_dims=1), [CUBE], [0, 1]),
+    "batch counted from the end": (
+        lambda x: tf.gather(x[..., None] * tf.ones(5, x.dtype), PICKS, axis=2, batch_dims=-1),
+        [CUBE],
+        [0, 1],
+    ),
     "indices": (lambda x, y: tf.gather(y, tf.argmax(x, 2), axis=1), [CUBE] * 2, [0, 1]),
     "gather_nd": (lambda x: tf.gather_nd(x, PICKS[:, :2]), [CUBE], [2]),
     "one_hot": (lambda x: tf.one_hot(tf.argmax(x, 2), 5, axis=1), [CUBE], [0, 1]),
@@ -103,6 +108,17 @@ CASES = {
         [IMAGE],
         [0],
     ),
+    "two sizes for four axes": (
+        lambda x, y: raw.Conv2DBackpropInput(input_sizes=[5, 5], filter=y, out_backprop=x, **STEPS),
+        [IMAGE, KERNEL],
+        [],
+    ),
+    "pool over examples": (
+        lambda x: raw.MaxPool(input=x, ksize=[2, 1, 1, 1], strides=[1] * 4, padding="SAME"),
+        [IMAGE],
+        [],
+    ),
+    "old bias": (lambda x, y: raw.BiasAddV1(value=x, bias=y), [CUBE, (5,)], []),
     "an op with no signature": (tf.linalg.inv, [CUBE], []),
 }
 

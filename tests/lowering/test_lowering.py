@@ -458,6 +458,17 @@ def test_the_ops_that_a_pass_writes_take_no_name_of_the_body():
     agrees(program, normal(6, 3), normal(2, 3, 3), mode="xla")
 
 
+def test_lanes_are_split_again_into_tiles():
+    def program(lib, sets, points):
+        def energy(rows):
+            gaps = tf.broadcast_to(rows[:, None], [9, 9, 3]) - points
+            return tf.reduce_sum(tf.exp(-tf.reduce_sum(gaps * gaps, -1)))
+
+        return lib.map_loop(energy, sets, jit_compile=True)
+
+    agrees(program, normal(2, 9, 3), normal(9, 3), mode="function")
+
+
 def test_a_nested_loop_is_written_once(monkeypatch):
     def nested(depth, x):
         body = functools.partial(nested, depth - 1) if depth > 1 else tf.cos

@@ -220,5 +220,5 @@ def _tiles(members: set[Node], large: set[str], program: Program, target: Target
         return None
     held = sizes.peak_bytes(proof.body(results, proof.units))
     room = target.cached_bytes if target.cores > 1 else min(target.cached_bytes, _ONE_CORE_TILE_BYTES)
-    size = max(proof.units * room // held, -(-proof.units // _MOST_TILES))
+    size = max(min(proof.units * room // held, proof.units), -(-proof.units // _MOST_TILES))
     return split.looped(proof, results, sizes.dividing(proof.units, size) or size)
