@@ -135,7 +135,7 @@ class Accumulation:
     def steps(
         self, loop: Turn, has: Turn, step: Turn, state: Any, has_loop: bool, then: Turn = unchanged
     ) -> Any:
-        """`state = then(*step(*state))` in a `loop`. `has(count, *state)` must ask `has_steps`."""
+        """Repeat `state = then(*step(*state))` in a `loop`. `has(count, *state)` must ask `has_steps`."""
         if self.extent.paired_sizes is not None and not has_loop:
             state = loop(functools.partial(has, 2), paired(step, then, self.extent.paired_sizes), state)
             if self.extent.is_even and SUM_RUN % 2 == 0:

@@ -141,7 +141,7 @@ class Loop(abc.ABC):
 
     @property
     def can_decline(self) -> bool:
-        """Whether a graph could stand in for its first kernel at run time, with no other change."""
+        """Tell whether a graph could stand in for its first kernel at run time, with no other change."""
         return True
 
     def kernel(

@@ -94,7 +94,7 @@ class ListStore(Store):
 
     @property
     def _lists(self) -> dict[str, tuple[tf.TensorSpec, int | None]]:
-        """The spec of the items and the length of each list that it reserves."""
+        """Give the spec of the items and the length of each list that it reserves."""
         own = {slot: (spec, self.size) for slot, spec in self.specs.items() if slot not in self._places}
         return own | ({_POOL: self.pool[:2]} if self.pool and not self.is_segment else {})
 

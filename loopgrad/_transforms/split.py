@@ -36,7 +36,7 @@ class Slicing:
 
     @functools.cached_property
     def units(self) -> int:
-        """The most slices. A reshape may merge the axis with later ones, so the cuts may differ in length."""
+        """Count the most slices. The cuts may differ in length, since a reshape may merge axes."""
         cuts = [*self.joins.values(), *(cut for cuts, _ in self.operands.values() for cut in cuts)]
         return math.gcd(*(cut.length for cut in cuts if isinstance(cut, Cut)))
 

@@ -152,7 +152,7 @@ class Recurrence:
 
     @property
     def saved_specs(self) -> dict[str, tf.TensorSpec]:
-        """Those of the values that a segment may save besides its carries, by their names in `plain`."""
+        """Describe the values that a segment may save besides its carries, by their names in `plain`."""
         program = self.plain.program
         return {n: program.value_specs[n] for n in program.producers if program.hashes[n] in self.saved}
 

@@ -177,7 +177,7 @@ def _token(results: list[tf.Tensor]) -> tf.Tensor:
 
 
 def none() -> tf.Tensor:
-    """The token for no checkpoints."""
+    """Make the token for no checkpoints."""
     return tf.zeros(TOKEN.shape, TOKEN.dtype)
 
 
@@ -188,7 +188,7 @@ def put(token: tf.Tensor, offload: Offload, expected: Count, tensors: list[tf.Te
 
 
 def settled(token: tf.Tensor) -> tf.Tensor:
-    """The token, once all has been written."""
+    """Hand the token on once all its checkpoints have been written."""
     return _token(_called(_WAIT, [token], [TOKEN.dtype]))
 
 
