@@ -72,7 +72,7 @@ def accesses(whole: tf.Tensor, path: set[tf.Operation], outputs: Sequence[tf.Ten
 
 
 def _access(op: tf.Operation, shape: tf.TensorShape) -> Access | None:
-    if len(op.inputs) < 2 or tf.get_static_value(op.inputs[1]) is not None:
+    if len(op.inputs) < 2 or not op.outputs or tf.get_static_value(op.inputs[1]) is not None:
         return None
     result, index, attrs = op.outputs[0], op.inputs[1], op.node_def.attr
     shapes = [shape, *(tensor.shape for tensor in (*op.inputs[1:], result))]

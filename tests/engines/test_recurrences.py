@@ -10,6 +10,7 @@ import tensorflow as tf
 from harness import MAIN_MODES, MODES, Plain, agrees, assert_close, normal, reachable_ops, taped
 
 import loopgrad
+from loopgrad._base.tf_private import tf_graphs
 
 
 def plain_steps(n, s):
@@ -403,7 +404,7 @@ def test_a_large_carry_is_reversed_in_its_own_checkpoints():
     assert_close(function(x), gradients(Plain, x))
     operations = function.get_concrete_function(x).graph.get_operations()
     stores = [
-        t.shape for op in operations if hasattr(op, "loopgrad_plain") for t in op.inputs if t.shape.rank == 3
+        t.shape for op in operations if tf_graphs._STAND_IN.of(op) for t in op.inputs if t.shape.rank == 3
     ]
     assert stores == [[4, 128, 128]] * 2
 
