@@ -12,6 +12,7 @@ Where the runs or their sizes cannot be told ahead, such an op stands beside the
 stored.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -79,7 +80,9 @@ def keys(seeds: Mapping[str, tuple[int, int]], own: frozenset[str], runs: Count,
     # If the runs are the same in all the calls, it is enough to count the calls.
     each = runs if isinstance(runs, int) and runs and not tf.executing_eagerly() else 1
     names = (None if slot in own else Mark.COUNTER.value for slot in seeds)
-    drawn = [_numbers([runs // each, 2], pair, name) for pair, name in zip(seeds.values(), names)]
+    # Ops with equal seeds draw alike. Eagerly they would share one counter, which must move only once.
+    draw = functools.cache(lambda pair, name: _numbers([runs // each, 2], pair, name))
+    drawn = list(map(draw, seeds.values(), names))
     firsts = [first for first, _ in seeds.values()]
     counts, seconds = _counters(drawn, firsts)
     # The examples of a vectorized call leave different remainders, and so get other numbers.

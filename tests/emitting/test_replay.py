@@ -140,7 +140,9 @@ def test_ops_with_one_seed_draw_alike(draw, place, global_seed):
     finally:
         tf.random.set_seed(None)
     assert np.array_equal(first, second)
-    assert not any(np.array_equal(*pair) for pair in [(first, other), unseeded, (first[0], first[1])])
+    assert not any(np.array_equal(*pair) for pair in [(first, other), (first[0], first[1])])
+    # Under a global seed, TensorFlow gives the first op of every function the same seeds.
+    assert np.array_equal(*unseeded) == (place == "function" and global_seed is not None)
 
 
 @pytest.mark.slow

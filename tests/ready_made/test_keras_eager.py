@@ -11,7 +11,7 @@ from forcing import AS_IF_LARGE, forced
 from harness import assert_close, normal, reachable_ops, taped
 
 import loopgrad
-from loopgrad.keras import _steps, convert
+from loopgrad.keras import _rnn, convert
 
 layers = keras.layers
 pytestmark = pytest.mark.filterwarnings(
@@ -23,9 +23,9 @@ X = normal(2, 5, 3, dtype=np.float32) * tf.sequence_mask([5, 3], dtype=tf.float3
 @pytest.fixture(autouse=True)
 def scans(monkeypatch):
     """The options of each `scan` that has stood in for a layer's loop."""
-    calls, scan = [], _steps.scan
+    calls, scan = [], _rnn.scan
     monkeypatch.setattr(
-        _steps, "scan", lambda *args, **options: calls.append(options) or scan(*args, **options)
+        _rnn, "scan", lambda *args, **options: calls.append(options) or scan(*args, **options)
     )
     with forced(AS_IF_LARGE):
         yield calls
