@@ -275,3 +275,25 @@ def test_recompute_tells_a_small_seed_from_an_automatic_one(seeds):
     )
     for seed in 0, 3:
         assert_close(calls(ours, seed=seed), calls(plain, seed=seed))
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_recompute_within_recompute_shuffles_as_the_plain_function(seed):
+    def shuffled(x):
+        return tf.sin(x * tf.random.shuffle(tf.range(6, dtype=x.dtype), seed=seed))
+
+    def two_calls(wrap):
+        @tf.function
+        def run(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = shuffled(wrap(lambda x: shuffled(wrap(shuffled)(shuffled(x))))(shuffled(x)))
+            return y, tape.gradient(y, x, normal(6, seed=1))
+
+        tf.random.set_seed(7)
+        try:
+            return [run(normal(6)) for _ in range(2)]
+        finally:
+            tf.random.set_seed(None)
+
+    assert_close(two_calls(loopgrad.recompute), two_calls(lambda fn: fn))
