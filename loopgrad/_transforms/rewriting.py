@@ -33,6 +33,7 @@ _INDEX_OPS = {
     "Range",
     "Reshape",
     "Shape",
+    "StridedSlice",
     "Sub",
 }
 
@@ -70,8 +71,7 @@ class Scratch:
         if name not in self._tensors:
             node, spec = self._program.producers.get(name), self._specs[name]
             is_small = depth and (spec.shape.num_elements() or math.inf) <= _INDEX_ENTRIES
-            is_index = node and (node.type in _INDEX_OPS or node.type == "StridedSlice")
-            is_seen = node and (node.type == "Const" or (is_small and is_index))
+            is_seen = node and (node.type == "Const" or (is_small and node.type in _INDEX_OPS))
             if node and spec.dtype.is_integer and is_seen:
                 (tensor,) = as_it_is(node, *(self._tensor(operand, depth - 1) for operand in node.inputs))
                 tensor.set_shape(spec.shape)

@@ -46,8 +46,8 @@ def test_pairs_in_tiles(mode):
 def test_no_tensor_of_all_the_pairs_exists(order):
     shapes = compiled_shapes(pair_energy, normal(22, 3), normal(5, 3), order=order)
     assert "11,5,3" not in shapes and "11,5" not in shapes
-    # Tiles of a few rows, in lanes.
-    assert {"1,5", "2,5", "3,5"} & shapes
+    # Tiles of one row, in lanes.
+    assert "1,5" in shapes
 
 
 @pytest.mark.slow
