@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from loopgrad._base import arguments, context
+from loopgrad._base import arguments
 from loopgrad._base.notes import Mark
 from loopgrad._base.tf_private import tf_settings, tf_values
 from loopgrad._runtime.apply import apply
@@ -35,9 +35,6 @@ def recompute(fn: Callable[..., Any], *, input_signature: Any = None) -> Callabl
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         call, traced, result = tracer(args, kwargs)
-        if context.now().in_body and traced.with_plain_draws() is not traced:
-            # Only the enclosing body can store such draws with the plain seeds. It recomputes `fn` anyway.
-            return call.invoke(tf_settings.users_code(fn), call.arguments.pack(call.arguments.tensors))
         return call.returned(result, apply(traced, call.arguments.tensors, "recompute"))
 
     return arguments.like(fn, recomputed)

@@ -95,7 +95,7 @@ def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if node.type == ops.KEPT:
         return [frame[kept_slot(node.site, node.specs[0])]]
     if node.type == ops.POSITION:
-        return [streams.next_count(node, *inputs)]
+        return streams.next_counter(node, *inputs)
     if node.type == ops.PRINTED:
         frame.update(prints=(frame.effects.prints[0].noted(),))
         return []

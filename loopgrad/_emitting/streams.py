@@ -60,17 +60,21 @@ def _counters(drawn: list[tf.Tensor], first_seeds: list[int]) -> list[tf.Tensor]
     return tf.unstack(philox.counters(blocks ^ tf.constant(tf.int64.min, tf.int64), first_seeds), 2, 1)
 
 
-def next_count(node: Node, shape: tf.Tensor) -> tf.Tensor:
-    """Find how far the counter of a `POSITION` node's draw has come, and move it on by a draw of `shape`."""
+def next_counter(node: Node, shape: tf.Tensor) -> list[tf.Tensor]:
+    """Find the two halves of the counter of a `POSITION` node's draw, and move it on by a draw of `shape`.
+
+    The upper half is the second seed, which an enclosing `recompute` may have replaced.
+    """
     assert node.seeds
     numbers = _numbers([tf.cast(tf.reduce_prod(shape), tf.int32), 2], node.seeds, Mark.COUNTER.value)
-    return _counters([numbers], [node.seeds[0]])[0][0] // 2
+    lower, upper = _counters([numbers], [node.seeds[0]])
+    return [lower[0] // 2, upper[0]]
 
 
-def drawn_at(node: Node, count: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
-    """Draw the numbers of a `DRAW_AT` node from this count on."""
+def drawn_at(node: Node, count: tf.Tensor, upper: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    """Draw the numbers of a `DRAW_AT` node from this counter on."""
     assert node.seeds
-    key, upper = tf.unstack(tf.constant(node.seeds, tf.int64))
+    key = tf.constant(node.seeds[0], tf.int64)
     start = Position(tf.bitcast(key[None], tf.uint64), tf.bitcast(tf.stack([count, upper]), tf.uint64))
     return drawn(replace(node, type=node.attrs["draw"].s.decode()), start, *inputs)
 

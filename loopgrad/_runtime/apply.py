@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from loopgrad._base import context
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import Values, among, is_inexact
 from loopgrad._base.tf_private import tf_xla
@@ -74,8 +73,7 @@ def compute(traced: TracedStep, inputs: Values, name: str) -> Results:
 
 def with_plain_draws(traced: TracedStep, inputs: Values) -> tuple[TracedStep, Values]:
     """Have a function that runs once draw what it would in the caller's graph. The keys join its inputs."""
-    # An enclosing `recompute` could not give other seeds to an op within this one's kernel.
-    storing = traced if context.now().in_body else traced.with_plain_draws(in_callers_graph=True)
+    storing = traced.with_plain_draws(in_callers_graph=True)
     return storing, (inputs | traced.stream_keys()) if storing is traced else inputs
 
 

@@ -231,9 +231,10 @@ class TracedStep:
         if not step.streams or tf_xla.in_xla_context() or tf_settings.is_vectorizing():
             return {}
         seeds = {slot: (n.attrs["seed"].i, n.attrs["seed2"].i) for slot, n in step.streams.items()}
-        unseeded = (s for s, node in step.streams.items() if not node.seeds and node in step.program.nodes)
-        own = frozenset(unseeded if handed_out else ())
-        seeds |= {slot: handed_out[seeds[slot][1] % tf.int32.max] for slot in own}
+        top = step.program.nodes
+        found = {s: seeded_draws.callers_seeds(n, handed_out, n not in top) for s, n in step.streams.items()}
+        own = frozenset(slot for slot, pair in found.items() if pair)
+        seeds |= {slot: pair for slot, pair in found.items() if pair}
         with tf_tapes.stop_recording():
             return streams.keys(seeds, own, 1 if steps is None else steps, reverse)
 

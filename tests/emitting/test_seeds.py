@@ -277,17 +277,43 @@ def test_recompute_tells_a_small_seed_from_an_automatic_one(seeds):
         assert_close(calls(ours, seed=seed), calls(plain, seed=seed))
 
 
-@pytest.mark.parametrize("seed", [None, 3])
-def test_recompute_within_recompute_shuffles_as_the_plain_function(seed):
-    def shuffled(x):
-        return tf.sin(x * tf.random.shuffle(tf.range(6, dtype=x.dtype), seed=seed))
+def _with_own_gradient(fn):
+    """A `defun` whose backward function needs no draw. The plain program gets the same rule."""
+    return loopgrad.defun(fn, lambda inputs, y, dy: (dy * y,))
 
-    def two_calls(wrap):
+
+def _plain_own_gradient(fn):
+    return tf.custom_gradient(lambda x: (y := fn(x), lambda dy: dy * y))
+
+
+NESTED = {
+    "recompute": (loopgrad.recompute, lambda fn: fn),
+    "defun": (_with_own_gradient, _plain_own_gradient),
+    "override": (lambda fn: loopgrad.override_gradients(fn, {"Neg": lambda _, g: -g}), lambda fn: fn),
+}
+UNCOUNTED = {
+    "shuffle": lambda x, seed: tf.random.shuffle(tf.range(6, dtype=x.dtype), seed=seed),
+    "unknown": lambda x, seed: tf.random.uniform([6 + tf.cast(x[0] > 9, tf.int32)], 0, 1, x.dtype, seed)[:6],
+}
+
+
+@pytest.mark.quick_cases("defun-shuffle-None", "recompute-unknown-None")
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("draw", UNCOUNTED)
+@pytest.mark.parametrize("inner", NESTED)
+def test_nested_functions_make_the_plain_uncounted_draws(inner, draw, seed):
+    def drawn(x):
+        return -tf.sin(x * tf.reshape(UNCOUNTED[draw](x, seed), [6]))
+
+    def two_calls(outer, inner):
+        def middle(x):
+            return drawn(inner(drawn)(drawn(x)))
+
         @tf.function
         def run(x):
             with tf.GradientTape() as tape:
                 tape.watch(x)
-                y = shuffled(wrap(lambda x: shuffled(wrap(shuffled)(shuffled(x))))(shuffled(x)))
+                y = drawn(outer(lambda x: drawn(outer(middle)(drawn(x))))(drawn(x)))
             return y, tape.gradient(y, x, normal(6, seed=1))
 
         tf.random.set_seed(7)
@@ -296,4 +322,5 @@ def test_recompute_within_recompute_shuffles_as_the_plain_function(seed):
         finally:
             tf.random.set_seed(None)
 
-    assert_close(two_calls(loopgrad.recompute), two_calls(lambda fn: fn))
+    ours, plain = NESTED[inner]
+    assert_close(two_calls(loopgrad.recompute, ours), two_calls(lambda fn: fn, plain))

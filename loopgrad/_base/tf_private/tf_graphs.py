@@ -35,6 +35,8 @@ _STAND_IN = Note[Any]()
 GIVEN_SEED = Note[bool]()
 # The seed attribute of a random op that was given a seed of its own and no global one.
 DEFAULT_GRAPH_SEED = random_seed.DEFAULT_GRAPH_SEED
+# The seed that `noting_given_seeds` has TensorFlow hand out first. Ops in nested kernels keep such seeds.
+FIRST_NOTED_SEED = 1_870_659_301
 
 
 def in_control_flow() -> bool:
@@ -138,7 +140,7 @@ def noting_given_seeds(graph: tf.Graph) -> Iterator[None]:
 
     Meanwhile TensorFlow hands out seeds from a large number on. At the end the ops get the usual ones.
     """
-    random_seed._graph_to_seed_dict[graph] = first = 1_870_659_301
+    random_seed._graph_to_seed_dict[graph] = first = FIRST_NOTED_SEED
     yield
     count = random_seed._graph_to_seed_dict[graph] = automatic_seeds(graph) - first
     for op in (op for op in graph.get_operations() if op.op_def.is_stateful and "seed2" in op.node_def.attr):
