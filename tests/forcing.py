@@ -32,6 +32,10 @@ PATHS = {
     "blocks": {"block_steps": 2, "block_bytes": 0, "blocked_eager_steps": 0, "retaining_seconds": 0},
     "side by side": {"cores": 2, "side_by_side_seconds": 0},
     "small bases": {"smallest_basis": 2, "basis_bytes": 0},
+    "splitting": {
+        **{"split_bytes": 0, "sliced_bytes": 32, "split_gain": 0, "slice_bytes": 256},
+        **{"work": 100, "work_for_much": 100, "summed_slices": 3},
+    },
     "attention": {"cpu_side": 3},
 }
 AS_IF_LARGE = {name: value for constants in PATHS.values() for name, value in constants.items()}

@@ -13,7 +13,7 @@ from loopgrad._base import arguments, units
 from loopgrad._base.arguments import checked_count, require_flags
 from loopgrad._base.tf_private import tf_functions, tf_settings
 from loopgrad._convert.interception import Conversion
-from loopgrad._convert.running import run_converted
+from loopgrad._convert.running import run_function
 from loopgrad._runtime.offloading.conditions import usable
 
 
@@ -55,7 +55,7 @@ def convert(
         own = replace(conversion, warned=set())
 
         def converted(*args: Any, **kwargs: Any) -> Any:
-            return run_converted(functools.partial(tf_settings.users_code(fn), *args, **kwargs), own)
+            return run_function(functools.partial(tf_settings.users_code(fn), *args, **kwargs), own)
 
         is_function = isinstance(fn, tf.types.experimental.PolymorphicFunction)
         signature = getattr(fn, "input_signature", None) if is_function else None

@@ -12,6 +12,10 @@ class Note(Generic[T]):
     def of(self, owner: object) -> T | None:
         return getattr(owner, "loopgrad_notes", {}).get(self)
 
+    @staticmethod
+    def all_on(owner: object) -> set["Note[Any]"]:
+        return set(getattr(owner, "loopgrad_notes", ()))
+
     def put(self, owner: Any, value: T) -> T:
         owner.loopgrad_notes = getattr(owner, "loopgrad_notes", {}) | {self: value}
         return value

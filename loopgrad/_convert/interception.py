@@ -17,12 +17,13 @@ from loopgrad._base import context
 from loopgrad._base.errors import LoopgradError, LoopgradValueError, UnsupportedError, warn
 from loopgrad._base.notes import Mark, Note
 from loopgrad._base.target import Target
-from loopgrad._base.tf_private import tf_functions, tf_settings
-from loopgrad._convert import adoption, plain_loops
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings
+from loopgrad._base.units import format_bytes
+from loopgrad._convert import adoption, copying, plain_loops, splitting
 from loopgrad._convert.plain_loops import PlainLoop
 from loopgrad._engines.loop import Options
-from loopgrad._ir import sizes
-from loopgrad._planner import limits
+from loopgrad._ir import ops, sizes
+from loopgrad._planner import limits, splits
 from loopgrad._planner.call_sites import LEFT, Left
 from loopgrad._planner.carried import is_compiled
 from loopgrad._planner.schedules import DEFAULT_CHECKPOINTS
@@ -40,6 +41,8 @@ class Conversion:
     offload: Offload | None
     jit_compile: bool | str
     strict: bool
+    # Whether the functions that it calls are inlined, so that their large tensors can be split.
+    inlines: bool = False
     # The warnings that have been given. A function may be traced many times.
     warned: set[str] = field(default_factory=set, compare=False)
 
@@ -47,6 +50,17 @@ class Conversion:
         message = f"The loop at {left.line} cannot be converted, and stays as it is. {left.reason}"
         if left.is_loss:
             self.warn(message, message.replace(", and stays as it is", "", 1))
+
+    def split(self, start: int, results: Any, is_differentiated: bool) -> Any:
+        """Split the ops of the current graph from position `start` on, and report what stays whole."""
+        options = Options("slices", self.jit_compile, self.memory_limit, Target.current())
+        results, done = splitting.split(start, results, options, is_differentiated)
+        for each in done if self.strict or self.memory_limit else ():
+            if each.reason and (each.whole_bytes or 0) >= (self.memory_limit or splits.SPLIT_BYTES):
+                size = format_bytes(each.whole_bytes)
+                message = f"The tensor of {size} at {each.line} cannot be computed in slices. {each.reason}"
+                self.warn(message, message)
+        return results
 
     def warn(self, message: str, if_strict: str) -> None:
         if self.strict:
@@ -187,8 +201,28 @@ def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
     return results
 
 
+def _build_call(original: Callable[..., Any], function: Any, arguments: list[tf.Tensor], *rest: Any) -> Any:
+    conversion, graph = _current(), tf.compat.v1.get_default_graph()
+    is_wanted = conversion is not None and conversion.inlines and not context.now().plain_loop
+    if (
+        is_wanted
+        and _CONVERSIONS.of(graph)
+        and copying.can_be_inlined(function)
+        and _holds_much(function.graph)
+    ):
+        return copying.inlined(function, arguments)
+    return original(function, arguments, *rest)
+
+
+def _holds_much(graph: tf.Graph) -> bool:
+    calls = (op for op in graph.get_operations() if ops.has(op, ops.CALL))
+    nested = (inner for op in calls for inner in tf_graphs.subgraphs(op))
+    return splitting.may_hold_much(graph.get_operations(), share=8) or any(map(_holds_much, nested))
+
+
 _REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {
     tf_functions.TRACE_KEY: _trace_key,
+    tf_functions.CALL_BUILDER: _build_call,
     tf_functions.LOOP_TRACER: _trace_loop,
     tf_functions.LOOP_BUILDER: _build_loop,
 }

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from loopgrad._base import source
 from loopgrad._base.errors import LoopgradError, LoopgradWarning, UnsupportedError
-from loopgrad._base.tf_private import tf_functions, tf_graphs
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes
 from loopgrad._convert.interception import Conversion, converting
 from loopgrad._convert.plain_loops import FIRST_VARIABLE, PlainLoop, why_left
 from loopgrad._planner import call_sites, limits
@@ -19,6 +19,19 @@ _FROZEN = Left(
     "came from.",
     is_loss=True,
 )
+
+
+def run_function(call: Callable[[], Any], conversion: Conversion) -> Any:
+    """Trace `call()` as all of a function, with its loops converted and its huge tensors split."""
+    # A tape in this graph has recorded the ops as they are.
+    if tf.executing_eagerly() or tf_settings.is_vectorizing() or tf_tapes.has_tape_within_function():
+        return run_converted(call, conversion)
+    start, is_differentiated = (
+        len(tf.compat.v1.get_default_graph().get_operations()),
+        call_sites.expects_gradient(),
+    )
+    result = run_converted(call, replace(conversion, inlines=True))
+    return conversion.split(start, result, is_differentiated)
 
 
 def run_converted(

@@ -1,7 +1,6 @@
 """Writes a lowered program into the current graph, node by node."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -77,7 +76,7 @@ def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     if node.type in _HANDS_ON:
         return inputs
     if node.split:
-        return slices.emit(node, node.split, inputs, functools.partial(emit, frame=frame))
+        return slices.emit(node, node.split, inputs, frame, emit)
     if ops.has(node, ops.BRANCH):
         return control_flow.branch(node, inputs, frame, emit)
     if ops.has(node, ops.LOOP):

@@ -1,51 +1,73 @@
 """Writes a `SPLIT` node as a loop over slices."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, cast
 
 import tensorflow as tf
 
 from loopgrad._base import tensor_lists
-from loopgrad._base.tensors import Count, run_along
+from loopgrad._base.tensors import Count, dimension, run_along
+from loopgrad._emitting.frame import Emit, Frame
 from loopgrad._ir.program import Cut, Node, Program, Split
 
 
-def emit(
-    node: Node, split: Split, inputs: Sequence[tf.Tensor], emit_body: Callable[..., list[Any]]
-) -> list[tf.Tensor]:
-    count, rest = divmod(split.units, split.size)
+def emit(node: Node, split: Split, inputs: Sequence[tf.Tensor], frame: Frame, emit_body: Emit) -> list[Any]:
+    units, size, shapes = split.units, split.size, [list(spec.shape) for spec in node.specs]
+    if not units:
+        units, given_size, *vectors = inputs[len(split.cuts) :]
+        shapes = [[v[i] if n is None else n for i, n in enumerate(s)] for s, v in zip(shapes, vectors)]
+        size = size or given_size
+    # Where it cannot be told whether anything is left over, the last slice is always apart.
+    rest: Any = 0 if split.size == 1 else units % size if split.units else (units - 1) % size + 1
+    count, has_rest = (units - rest) // size, tf.is_tensor(rest) or rest > 0
     reduced = [i for i, how in enumerate(split.joins) if isinstance(how, str)]
 
-    def run(body: Program, start: Count, size: int, totals: list[tf.Tensor]) -> list[tf.Tensor]:
-        widths = (cut.length // split.units if cut else 0 for cut in split.cuts)
-        cuts = zip(inputs, split.cuts, widths)
-        given = [run_along(t, cut.axis, start * n, size * n) if cut else t for t, cut, n in cuts]
-        results = emit_body(body, given + [totals[i] for i in reduced])
+    def run(body: Program, start: Count, size: Count, totals: list[tf.Tensor], frame: Frame) -> list[Any]:
+        def part(tensor: tf.Tensor, cut: Cut) -> tf.Tensor:
+            width = (cut.length or dimension(tensor, cut.axis)) // units
+            return run_along(tensor, cut.axis, start * width, size * width)
+
+        given = [part(tensor, cut) if cut else tensor for tensor, cut in zip(inputs, split.cuts)]
+        place = map(tf.convert_to_tensor, (start, size))
+        results = emit_body(body, [*given, *(totals[i] for i in reduced), *place], frame)
         return [_added(totals[0], results[0], split, start, size)] if split.adds else results
 
-    def turn(number: tf.Tensor, totals: list[tf.Tensor]) -> tuple[Any, ...]:
-        results = run(node.bodies[0], number * split.size, split.size, totals)
-        return number + 1, [
-            tensor_lists.put(total, number, tf.reshape(part, [-1])) if total.dtype == tf.variant else part
+    def turn(number: tf.Tensor, totals: list[tf.Tensor], passed: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
+        inner = frame.fork(effects=frame.effects._replace(checks_passed=passed))
+        results = run(node.bodies[0], number * size, size, totals, inner)
+        totals = [
+            tensor_lists.put(total, number, tf.reshape(part, [-1]))
+            if total.dtype == tf.variant
+            else tf.ensure_shape(part, total.shape)
             for total, part in zip(totals, results)
         ]
+        return number + 1, totals, inner.effects.checks_passed
 
-    parts = [node.bodies[0].value_specs[name].shape for name in node.bodies[0].outputs]
-    totals = [
-        getattr(tf.raw_ops, how)(input=tf.zeros([0, *spec.shape], spec.dtype), axis=0)
-        if isinstance(how, str)
-        else tensor_lists.reserve(count, spec.dtype, [part.num_elements()])
-        for how, spec, part in zip(split.joins, node.specs, parts)
-    ]
-    first = 0, [inputs[-1]] if split.adds else totals
-    _, totals = tf.while_loop(lambda number, _: number < count, turn, first, parallel_iterations=1)
-    last = run(node.bodies[1], count * split.size, rest, totals) if rest else totals
+    def part_shape(shape: list[Any], how: Cut | str) -> list[Any]:
+        return [
+            n // units * size if isinstance(how, Cut) and i == how.axis else n for i, n in enumerate(shape)
+        ]
+
+    parts = list(map(part_shape, shapes, split.joins))
+    totals = [_nothing(*each, count) for each in zip(split.joins, node.specs, parts)]
+    first = 0, [inputs[-1]] if split.adds else totals, frame.effects.checks_passed
+    _, totals, passed = tf.while_loop(lambda number, *_: number < count, turn, first, parallel_iterations=1)
+    frame.update(checks_passed=passed)
+    last = run(node.bodies[-1], count * size, rest, totals, frame) if has_rest else totals
     return [
         last[i]
         if isinstance(how, str) or split.adds
-        else _joined(totals[i], [count, *parts[i]], how.axis, last[i : i + bool(rest)], node.specs[i].dtype)
+        else _joined(totals[i], [count, *parts[i]], how.axis, last[i : i + has_rest], node.specs[i].dtype)
         for i, how in enumerate(split.joins)
     ]
+
+
+def _nothing(how: Cut | str, spec: tf.TensorSpec, part: list[Any], count: Count) -> tf.Tensor:
+    """Make what a result starts as: the reduction of no slices, or a list with room for them all."""
+    if isinstance(how, str):
+        return tf.fill(part, getattr(tf.raw_ops, how)(input=tf.zeros([0], spec.dtype), axis=0))
+    return tensor_lists.reserve(count, spec.dtype, [math.prod(part)])
 
 
 def _added(total: tf.Tensor, part: tf.Tensor, split: Split, start: Count, size: int) -> tf.Tensor:
@@ -60,9 +82,10 @@ def _added(total: tf.Tensor, part: tf.Tensor, split: Split, start: Count, size: 
 
 
 def _joined(
-    items: tf.Tensor, shape: list[int], axis: int, last: list[tf.Tensor], dtype: tf.DType
+    items: tf.Tensor, shape: list[Any], axis: int, last: list[tf.Tensor], dtype: tf.DType
 ) -> tf.Tensor:
     """Put the slices of a list, which stack to `shape`, side by side along `axis`."""
-    stacked = tf.reshape(tensor_lists.stack(items, dtype), shape)
+    stacked = tf.reshape(tensor_lists.stack(items, dtype, [math.prod(shape[1:])]), shape)
     moved = tf.transpose(stacked, [*range(1, axis + 1), 0, *range(axis + 1, len(shape))])
-    return tf.concat([tf.reshape(moved, [*shape[1 : axis + 1], -1, *shape[axis + 2 :]]), *last], axis)
+    joined = [*shape[1 : axis + 1], shape[0] * shape[axis + 1], *shape[axis + 2 :]]
+    return tf.concat([tf.reshape(moved, joined), *last], axis)

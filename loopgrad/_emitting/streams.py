@@ -19,9 +19,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from loopgrad._base import philox
 from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Count, Values
-from loopgrad._emitting import draws, philox
+from loopgrad._emitting import draws
 from loopgrad._ir.program import Node
 
 # A key has the two seeds, the number of the run at index 0, and what each further index adds to that.
@@ -29,7 +30,8 @@ KEY_SPEC = tf.TensorSpec([4], tf.int64)
 
 # How far two numbers move an op's counter.
 _COUNTS = 2 * 256
-
+# The base in which `reserved` writes a size.
+_BASE = 2**13
 # The stateless op that each seeded one shares its kernel with, and the names of that op's other inputs.
 _TWINS = {
     "RandomUniform": ("StatelessRandomUniformV2", "shape"),
@@ -95,6 +97,23 @@ def keys(seeds: Mapping[str, tuple[int, int]], own: frozenset[str], runs: Count,
     strides = tf.constant(-1 if reverse else 1, tf.int64, [len(seeds)])
     found = tf.stack([tf.constant(firsts, tf.int64), seconds, start, strides], 1)
     return dict(zip(seeds, tf.unstack(found, len(seeds))))
+
+
+def reserved(seeds: tuple[int, int], entries: Count) -> Position:
+    """Find where a run of an op starts that draws so many entries, and move on, without drawing them."""
+    if seeds == (0, 0):
+        bits = tf.bitcast(_numbers([3], seeds, None), tf.uint64)
+        return Position(bits[:1], bits[1:])
+    # One op counts the runs. If they may differ in size, three more add up the digits of those sizes.
+    digits = (
+        [] if isinstance(entries, int) else [entries % _BASE, entries // _BASE % _BASE, entries // _BASE**2]
+    )
+    drawn = [_numbers([tf.cast(n + 1, tf.int32), 2], seeds, Mark.COUNTER.value) for n in (0, *digits)]
+    lower, upper = _counters(drawn, [seeds[0]] * len(drawn))
+    runs, *sums = tf.unstack(lower // _COUNTS, len(drawn))
+    before = tf.add_n([(n - runs) * _BASE**i for i, n in enumerate(sums)]) if sums else runs * entries
+    key = tf.bitcast(tf.constant(seeds[:1], tf.int64), tf.uint64)
+    return Position(key, tf.bitcast(tf.stack([256 * before, upper[0]]), tf.uint64))
 
 
 def unrelated_key(seeds: tuple[int, int] | None, site: int) -> tf.Tensor:

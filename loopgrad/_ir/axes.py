@@ -172,7 +172,7 @@ _FAMILIES: dict[str, Callable[..., str | None]] = {
     "ArgMax ArgMin": _reduction,
     "BatchMatMul BatchMatMulV2 BatchMatMulV3 MatMul": _product,
     "ConjugateTranspose Transpose": _transpose,
-    "Einsum": lambda node, *_: node.attrs["equation"].s.decode(),
+    f"Einsum {ops.WINDOW}": lambda node, *_: node.attrs["equation"].s.decode(),
     "GatherNd GatherV2 ResourceGather ResourceGatherNd": _gather,
     "OneHot Pack Unpack": _stack,
     "ScatterNd": _scatter,

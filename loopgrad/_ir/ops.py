@@ -65,7 +65,7 @@ class Facts:
 RECALL = "Recall"
 # Passes write these. The first four hold other ops: a loop over slices, a run of ops to compile, a draw to
 # compile by itself, and the call of a kernel that has been lowered already.
-SPLIT, PIECE, ISOLATED, KERNEL = "Split slices", "Piece", "Isolated", "Kernel"
+SPLIT, PIECE, ISOLATED, KERNEL = "Slices", "Piece", "Isolated", "Kernel"
 # XLA fuses nothing across a barrier, and merges no arithmetic across a fence.
 BARRIER, FENCE = "FusionBarrier", "Fence"
 # The first gives a draw's seed, and the second notes that a print would have run.
@@ -74,6 +74,8 @@ SEED, PRINTED = "Seed", "Printed"
 POSITION, DRAW_AT = "Position", "DrawAt"
 # A tensor that `keep` was given, and what reads it from its stack on a second run.
 KEEP, KEPT = "Keep", "Kept"
+# An op whose entries depend on their positions, in a form that is told where its slice lies.
+WINDOW = "Window"
 # Stands for offloaded checkpoints, which last as long as its memory. So it must be handed on, never copied.
 TOKEN = tf.TensorSpec([1], tf.int32)
 
@@ -279,6 +281,7 @@ _TABLE = {
     "WriteHistogramSummary WriteImageSummary WriteRawProtoSummary": Facts(NONE, kind=Kind.ONCE),
     "WriteScalarSummary WriteSummary": Facts(NONE, kind=Kind.ONCE),
     f"{KEEP} {KEPT}": Facts(PLAIN),
+    SPLIT: Facts(ANY),
     f"{BARRIER} {FENCE}": Facts(NONE, ELEMENTWISE),
 }
 # As in einsum, a letter or `...` in a result is mapped, and any other is summed. A term stands for all the
@@ -301,7 +304,11 @@ _AXES = {
     "LogSoftmax Softmax": "..._->..._",
     "MirrorPad MirrorPadGrad Pad": "=,*->=",
     "PadV2": "=,*,*->=",
-    "PreventGradient Snapshot": "...->...",
+    "Angle ApproximateEqual BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1": "...->...",
+    "BesselK0 BesselK0e BesselK1 BesselK1e BitwiseAnd BitwiseOr BitwiseXor ClipByValue Erfinv": "...->...",
+    "Igamma Igammac Invert LeftShift Mod Ndtri Polygamma PreventGradient RightShift Snapshot": "...->...",
+    "FFT IFFT": "..._->..._",
+    "Cholesky FFT2D IFFT2D MatrixInverse MatrixSolve MatrixTriangularSolve": "...__->...__",
     "Roll SplitV": "@,*,!->@",
     "Slice": "=,*,#->=",
     "SoftmaxCrossEntropyWithLogits": "b_,b_->b,b_",
@@ -314,6 +321,8 @@ for _name, _axes in ((name, axes) for names, axes in _AXES.items() for name in n
     FACTS[_name] = replace(FACTS.get(_name, Facts(NONE)), axes=_axes)
 # The reductions whose result can be combined from those of slices, each with the op that combines two.
 MONOIDS = {"Sum": "AddV2", "Max": "Maximum", "Min": "Minimum", "All": "LogicalAnd", "Any": "LogicalOr"}
+# A mean is a sum that is divided at the end.
+MONOIDS["Mean"] = MONOIDS["Sum"]
 # For `Program.source`: the ops that hand on a value as it is, and those that hand on its buffer.
 COPIES = frozenset({"Identity", "IdentityN", "StopGradient"})
 VIEWS = COPIES.union(name for name, facts in FACTS.items() if facts.traits & ALIASES)

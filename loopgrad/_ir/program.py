@@ -31,7 +31,7 @@ class Gradient(enum.Enum):
 
 
 class Cut(NamedTuple):
-    """An axis of a tensor that is taken in slices."""
+    """An axis of a tensor that is taken in slices. Its length is 0 if only a run will tell."""
 
     axis: int
     length: int
@@ -41,10 +41,12 @@ class Cut(NamedTuple):
 class Split:
     """How a `SPLIT` node runs its bodies: one for a whole slice, and one for a short last slice if any.
 
-    The bodies take the node's inputs, and then the results that are reduced, as far as they have come.
+    The bodies take the node's inputs, the results that are reduced as far as they have come, and the first
+    unit of their slice and its size. Where lengths are unknown there is one body, and the node's last inputs
+    are the number of units, the size, and the shape of each result.
     """
 
-    # Each axis that is cut has so many equal units, and a slice has `size` of them.
+    # Each axis that is cut has so many equal units, and a slice has `size` of them. Unknown is 0.
     units: int
     size: int
     # For each input, how it is cut. For each output, how it is joined, or else the reduction that gives it.
@@ -138,6 +140,12 @@ def constant_node(name: str, value: np.ndarray) -> Node:
     tensor, attr = tf.make_tensor_proto(value), tf.compat.v1.AttrValue
     spec = tf.TensorSpec(value.shape, tensor.dtype)
     return plain_node(name, "Const", (), spec, dtype=attr(type=tensor.dtype), value=attr(tensor=tensor))
+
+
+def cast_node(name: str, operand: str, spec: tf.TensorSpec) -> Node:
+    return plain_node(
+        name, "Cast", [operand], spec, DstT=tf.compat.v1.AttrValue(type=spec.dtype.as_datatype_enum)
+    )
 
 
 def _hash(*parts: object) -> str:
@@ -313,7 +321,7 @@ class Program:
                 [_spec_key(spec) for spec in node.specs],
                 [known.get(name) for name in node.outputs],
                 [_hash_attr(function.definition) for function in node.functions],
-                (node.algorithm, node.site, node.seeds, node.is_counted),
+                (node.algorithm, node.site, node.seeds, node.is_counted, node.split),
                 (node.device, node.gradient.name, node.derived and node.kind is Kind.STORED),
                 # A read depends on the writes before it.
                 history if node.kind is not Kind.PURE else "",

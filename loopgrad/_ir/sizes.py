@@ -26,6 +26,12 @@ def size(spec: tf.TensorSpec) -> int:
     return entries(spec) * (8 if spec.dtype in (tf.variant, tf.string, tf.resource) else spec.dtype.size)
 
 
+def is_countable(specs: Iterable[tf.TensorSpec]) -> bool:
+    """Tell whether they are all numbers or truth values, of known shapes that are not empty."""
+    is_number = (bool(s.shape.num_elements()) and (s.dtype in ops.PLAIN or s.dtype.is_integer) for s in specs)
+    return all(is_number)
+
+
 def total(specs: Iterable[tf.TensorSpec]) -> int:
     return sum(map(size, specs))
 

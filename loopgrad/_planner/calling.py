@@ -50,10 +50,10 @@ def _use_xla(loop: Loop, inputs: Values) -> Values:
     lengths = [tf.shape(inputs[s])[i] for s, spec in specs for i, n in enumerate(spec.shape) if n is None]
     # XLA would refuse shapes that do not fit the body, even if that never runs.
     step = loop.traced[0].step
-    return {USE_XLA: _is_compiled_for(step, lengths) & (inputs.get(LENGTH, 1) > 0)} if lengths else {}
+    return {USE_XLA: is_compiled_for(step, lengths) & (inputs.get(LENGTH, 1) > 0)} if lengths else {}
 
 
-def _is_compiled_for(step: Step, lengths: Sequence[tf.Tensor]) -> tf.Tensor:
+def is_compiled_for(step: Step, lengths: Sequence[tf.Tensor]) -> tf.Tensor:
     """Tell at run time whether to compile for the `lengths` that tracing did not know. None may be 0."""
     name, most = f"{Mark.SHAPES.value}_{step.program.digest}", _MOST_COMPILED_SHAPES
     factors = [pow(1_000_003, power, 2**61 - 1) for power in range(len(lengths))]

@@ -54,9 +54,14 @@ def graph_seconds(program: Program, target: Target) -> float:
     for node in program.nodes:
         inner = [graph_seconds(body, target) for body in node.bodies]
         steps = ops.has(node, ops.LOOP) and (sizes.most_steps_of(node, program) or sizes.ASSUMED_STEPS)
-        seconds += _work_seconds(node, program, target) + _op_seconds(node, target)
+        seconds += node_seconds(node, program, target)
         seconds += steps * sum(inner) if steps else max(inner, default=0)
     return seconds
+
+
+def node_seconds(node: Node, program: Program, target: Target) -> float:
+    """Estimate the time of one op in a graph, without the ops that it holds."""
+    return _work_seconds(node, program, target) + _op_seconds(node, target)
 
 
 def _op_seconds(node: Node, target: Target) -> float:

@@ -12,13 +12,14 @@ from loopgrad._base.arguments import require_function
 from loopgrad._base.tensors import are_known
 from loopgrad._base.tf_private import tf_graphs, tf_xla
 from loopgrad._base.units import format_bytes
-from loopgrad._convert import plain_loops
+from loopgrad._convert import plain_loops, splitting
 from loopgrad._engines.loop import Summary
 from loopgrad._ir import sizes
 from loopgrad._planner import call_sites
 from loopgrad._planner.call_sites import LEFT
 from loopgrad._tools import tensorflow_loops
 from loopgrad._tools.tables import Report, Table
+from loopgrad._tracing import reader
 from loopgrad._tracing.calls import TRACED_CALL
 from loopgrad._xla.passes import Mode
 
@@ -52,14 +53,53 @@ class Loop:
     kept_bytes: int | None = 0
 
 
+@dataclass(frozen=True)
+class Split:
+    """Tensors that are far larger than what goes in and comes out. An unknown figure is None.
+
+    Attributes:
+      source: The file and line that make the largest of them.
+      shape: The shape of that one.
+      whole_bytes: What they hold if they are computed whole.
+      predicted_bytes: What is held in their place: a slice, and the results of a loop.
+      slices: How many slices each loop takes. There are no loops if they stay whole.
+      compiled: Whether XLA runs the loops.
+      reason: Why they stay whole, or None if they do not.
+    """
+
+    source: str
+    shape: tf.TensorShape
+    whole_bytes: int | None
+    predicted_bytes: int | None
+    slices: tuple[int | None, ...]
+    compiled: bool
+    reason: str | None
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation(Report):
-    """The loops of a function, in the order of their calls, and notes on what else bears on its memory."""
+    """A function's loops in the order of their calls, its huge tensors, and what else bears on its memory."""
 
     loops: list[Loop]
     notes: tuple[str, ...] = ()
+    splits: Sequence[Split] = ()
 
     def _tables(self) -> Sequence[Table]:
+        if not self.splits:
+            return [self._loop_table()]
+        rows = []
+        for i, each in enumerate(self.splits, 1):
+            slices = " + ".join("unknown" if n is None else f"{n:,}" for n in each.slices) or "none"
+            figures = format_bytes(each.whole_bytes), slices, format_bytes(each.predicted_bytes)
+            rows.append((i, each.shape, each.source, *figures, "yes" if each.compiled else "no"))
+        notes = [
+            f"{i}: It stays whole. {each.reason}" for i, each in enumerate(self.splits, 1) if each.reason
+        ]
+        columns = ("", "largest tensor", "source", "whole", "slices", "predicted memory", "XLA")
+        loops = [self._loop_table()] if self.loops or self.notes else []
+        return [Table(columns, rows, "><<>>><", notes=notes), *loops]
+
+    def _loop_table(self) -> Table:
         def count(value: int | None) -> str:
             return "unknown" if value is None else f"{value:,}"
 
@@ -70,11 +110,11 @@ class Explanation(Report):
         notes = [f"{i}: {note}" for i, loop in enumerate(self.loops, 1) for note in loop.notes]
         columns = ("", "loop", "source", "steps", "predicted memory", "backward body runs", "XLA")
         notes = notes or ["The function has no loops."]
-        return [Table(columns, rows, "><<>>><", notes=[*notes, *self.notes])]
+        return Table(columns, rows, "><<>>><", notes=[*notes, *self.notes])
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
-    """Trace `fn(*args)` and describe every loop in it, TensorFlow's own too. The graph does not run.
+    """Trace `fn(*args)` and describe every loop in it, and what `convert` has split. The graph does not run.
 
     Examples:
       >>> report = loopgrad.explain(lambda x: loopgrad.reduce_loop(tf.sin, x, chunk_size=10), tf.ones([100]))
@@ -91,7 +131,21 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
 
     with context.changed(for_gradient=True):
         graph = tf.function(call).get_concrete_function(*args).graph
-    return Explanation(list(_loops(graph)), (*_recomputed(graph), *tensorflow_loops.unrolled(graph)))
+    notes = *_recomputed(graph), *tensorflow_loops.unrolled(graph)
+    return Explanation(list(_loops(graph)), notes, list(_splits(graph)))
+
+
+def _splits(graph: tf.Graph) -> Iterator[Split]:
+    for each in splitting.DONE.of(graph) or ():
+        held = each.whole_bytes if each.reason else each.held_bytes
+        yield Split(
+            each.line, each.spec.shape, each.whole_bytes, held, each.counts, each.is_compiled, each.reason
+        )
+    for op in graph.get_operations():
+        site, call = call_sites.SITE.of(op), TRACED_CALL.of(op)
+        bodies = [site.loop.traced[0].trace.graph] if site else [call.graph] if call else []
+        for inner in tf_graphs.subgraphs(op) if reader.is_transparent(op) else bodies:
+            yield from _splits(inner)
 
 
 def _loops(graph: tf.Graph, compiled: bool = False) -> Iterator[Loop]:

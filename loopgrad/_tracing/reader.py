@@ -28,7 +28,7 @@ _STALE_ATTRS = {
     *("_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients"),
 }
 _NESTED_ATTRS = ("parallel_iterations", "_XlaMustCompile", "_noinline")
-_RAW_OPS = frozenset(dir(tf.raw_ops))
+RAW_OPS = frozenset(dir(tf.raw_ops))
 
 
 def ancestors(roots: Iterable[tf.Operation], stops: set[tf.Operation]) -> list[tf.Operation]:
@@ -81,7 +81,7 @@ def gradient_of(op: tf.Operation) -> Gradient:
         return rule.origin if isinstance(rule, GradientRule) else Gradient.CUSTOM
     if "_gradient_op_type" in op.node_def.attr:
         return Gradient.TRUSTED if tf_gradients.has_tensorflows_custom_gradient(op) else Gradient.CUSTOM
-    return Gradient.BUILT_IN if op.type in _RAW_OPS or op.type.startswith("Xla") else Gradient.CUSTOM
+    return Gradient.BUILT_IN if op.type in RAW_OPS or op.type.startswith("Xla") else Gradient.CUSTOM
 
 
 def is_transparent(op: tf.Operation) -> bool:
@@ -146,6 +146,10 @@ class Reader:
 
     def _site(self, place: Hashable) -> int:
         return self._sites.setdefault(place, len(self._sites) + 1)
+
+    def single(self, op: tf.Operation) -> Node:
+        """Read an op that holds no others."""
+        return self._node(op, (), False, True)
 
     def whole(self, graph: tf.Graph) -> Program:
         """A function's graph, with all its ops."""
@@ -226,7 +230,7 @@ def _old_style_functions(op: tf.Operation, attrs: Mapping[str, Any]) -> tuple[An
     functions = [tf_graphs.old_style_function(name, op.graph) for name in names]
     if any(function is None or function.definition.signature.is_stateful for function in functions):
         raise refusal(op, "runs a function that loopgrad cannot see into. Move it out.")
-    called = None if op.type in _RAW_OPS else tf_graphs.old_style_function(op.type, op.graph)
+    called = None if op.type in RAW_OPS else tf_graphs.old_style_function(op.type, op.graph)
     return (*functions, called) if called else tuple(functions)
 
 

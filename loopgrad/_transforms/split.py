@@ -4,23 +4,26 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.cache import FrozenDict
+from loopgrad._base.tensors import at_least_single
 from loopgrad._ir import ops
 from loopgrad._ir.axes import Axes, axes_of
 from loopgrad._ir.ops import Kind
-from loopgrad._ir.program import Cut, Node, Program, Split, constant_node, plain_node
+from loopgrad._ir.program import Cut, Node, Program, Split, cast_node, constant_node, plain_node
 from loopgrad._transforms.inlining import renamed
 
 # These give the sum of their results for the slices, if each of their inputs does.
 _KEEPS_SUMS = ("Identity", "AddN", "AddV2", "Sub", "Neg", "Reshape", "Transpose")
-# A sum in half precision would be rounded once for each slice.
+_SUMS = ("Sum", "Mean")
 _SUMMED = ops.FULL | ops.COMPLEX | ops.INDEX
+_WIDER = {tf.float32: tf.float64, tf.complex64: tf.complex128}
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,14 @@ class Slicing:
     operands: Mapping[Node, tuple[Sequence[Cut | None], int | None]]
     # For the values that the nodes make or are given in slices, how those are joined or reduced.
     joins: Mapping[str, Cut | str]
+    # If it is not 0, the number of units divides it.
+    most_units: int = 0
 
     @functools.cached_property
     def units(self) -> int:
         """Count the most slices. The cuts may differ in length, since a reshape may merge axes."""
         cuts = [*self.joins.values(), *(cut for cuts, _ in self.operands.values() for cut in cuts)]
-        return math.gcd(*(cut.length for cut in cuts if isinstance(cut, Cut)))
+        return math.gcd(self.most_units, *(cut.length for cut in cuts if isinstance(cut, Cut)))
 
     @functools.cached_property
     def arguments(self) -> dict[str, tuple[str, Cut | None]]:
@@ -46,6 +51,11 @@ class Slicing:
         made = {name for node in self.nodes for name in node.outputs}
         taken = (pair for node in self.nodes for pair in self._taken(node) if pair[0] not in made)
         return {self._name(*pair): pair for pair in taken}
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """Name the inputs in which a loop's body gets the first unit of its slice, and the size."""
+        return f"{self.nodes[-1].name} start", f"{self.nodes[-1].name} size"
 
     def _taken(self, node: Node) -> list[tuple[str, Cut | None]]:
         return list(itertools.zip_longest(node.inputs, self.operands.get(node, [()])[0]))
@@ -57,7 +67,7 @@ class Slicing:
         """Give the spec of a slice of `size` units of a value."""
         spec = self.program.value_specs[name]
         if not isinstance(cut, Cut):
-            return spec
+            return tf.TensorSpec(spec.shape, at_least_single(spec.dtype)) if cut in _SUMS else spec
         shape = [cut.length // self.units * size if i == cut.axis else n for i, n in enumerate(spec.shape)]
         return tf.TensorSpec(shape, spec.dtype)
 
@@ -90,7 +100,40 @@ class Slicing:
                 nodes = [constant_node(f"{name} axis", is_cut), constant_node(f"{name} length", length)]
                 nodes += [plain_node(name, "SelectV2", [nodes[0].name, nodes[1].name, inputs[position]], old)]
             inputs[position] = name
-        return [*nodes, replace(node, inputs=tuple(inputs), specs=specs)]
+        if node.type == ops.WINDOW and (along := self._window(node)):
+            nodes += self._moved(node, *along)
+            inputs[0] = nodes[-1].name
+        node = replace(node, type="Sum" if cut == "Mean" else node.type, inputs=tuple(inputs))
+        if specs[0].dtype != node.specs[0].dtype:
+            return nodes + self._in_single_precision(node, specs, size)
+        return [*nodes, replace(node, specs=specs)]
+
+    def _window(self, node: Node) -> tuple[Cut, int] | None:
+        """Find how the tensor is cut whose positions a `WINDOW` needs, and give its rank too."""
+        reads = node.flag("reads")
+        cut = self.operands[node][0][3] if reads else self.joins[node.outputs[0]]
+        return (cut, self.program.shapes(node.inputs)[0][0]) if isinstance(cut, Cut) else None
+
+    def _moved(self, node: Node, cut: Cut, rank: int) -> list[Node]:
+        """Move the origin of a `WINDOW` to the slice."""
+        name, spec = f"{node.name} origin in {self.place[0]}", tf.TensorSpec([rank], tf.int64)
+        unit = constant_node(
+            f"{name} unit", np.eye(rank, dtype=np.int64)[cut.axis] * (cut.length // self.units)
+        )
+        start = cast_node(f"{name} start", self.place[0], tf.TensorSpec([], tf.int64))
+        offset = plain_node(f"{name} offset", "Mul", [unit.name, start.name], spec)
+        return [unit, start, offset, plain_node(name, "AddV2", [node.inputs[0], offset.name], spec)]
+
+    def _in_single_precision(self, node: Node, specs: tuple[tf.TensorSpec, ...], size: int) -> list[Node]:
+        """A sum in half precision would be rounded, and might overflow, once for each slice."""
+        original = next(each for each in self.nodes if each.name == node.name)
+        nodes, inputs = [], list(node.inputs)
+        for i, (name, cut) in enumerate(self._taken(original)):
+            if (spec := self.spec(name, cut, size)).dtype in ops.HALF:
+                nodes.append(cast_node(f"{node.name} wide {i}", inputs[i], tf.TensorSpec(spec.shape)))
+                inputs[i] = nodes[-1].name
+        attrs = FrozenDict({**node.attrs, "T": tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)})
+        return [*nodes, replace(node, attrs=attrs, inputs=tuple(inputs), specs=specs)]
 
 
 def slicing(program: Program, nodes: Sequence[Node], seeds: Mapping[str, int]) -> Slicing | None:
@@ -124,17 +167,27 @@ def slicing(program: Program, nodes: Sequence[Node], seeds: Mapping[str, int]) -
         if partial and not (node.type in _KEEPS_SUMS and partial == ["Sum"] * data and node not in chosen):
             return None
         if node in chosen:
-            if (cuts := _cuts(node, program, *chosen[node])) is None:
+            if (cuts := cuts_of(node, program, *chosen[node])) is None:
                 return None
             operands[node] = cuts, chosen[node][0].shape
         if partial or node in chosen:
             reduction = "Sum" if partial else chosen[node][0].reduction
             joins |= {name: reduction for name in node.outputs if name and name not in axis}
     is_exact = all(how != "Sum" or program.value_specs[name].dtype in _SUMMED for name, how in joins.items())
-    return Slicing(program, nodes, operands, joins) if is_exact else None
+    return Slicing(program, nodes, operands, joins) if is_exact and "Mean" not in joins.values() else None
 
 
-def _cuts(node: Node, program: Program, axes: Axes, label: Hashable) -> list[Cut | None] | None:
+def can_reduce(node: Node, reduction: str) -> bool:
+    """Tell whether `looped` can combine the node's results for the slices."""
+    dtype = node.specs[0].dtype
+    if reduction not in _SUMS:
+        return True
+    return (dtype in ops.HALF and "T" in node.attrs) or dtype in _SUMMED - (
+        ops.INDEX if reduction == "Mean" else ops.NONE
+    )
+
+
+def cuts_of(node: Node, program: Program, axes: Axes, label: Hashable) -> list[Cut | None] | None:
     """Cut the node's inputs. An unknown length may be 1, so only an op that broadcasts may have one."""
     cuts: list[Cut | None] = []
     for shape, labels in zip(program.shapes(node.inputs), axes.inputs):
@@ -146,28 +199,80 @@ def _cuts(node: Node, program: Program, axes: Axes, label: Hashable) -> list[Cut
     return cuts
 
 
-def looped(proof: Slicing, results: Sequence[str], size: int, onto: str | None = None) -> Node:
-    """Make the node that computes `results` in a loop over slices. It adds a sole result to `onto`."""
-    specs, joins = proof.program.value_specs, tuple(proof.joins[name] for name in results)
-    reduced = {name: how for name, how in zip(results, joins) if isinstance(how, str)}
+class Looping(NamedTuple):
+    """How to loop over slices."""
 
-    # A body has its own copy of each constant axis or shape, where later passes can see it.
-    whole = (name for name, cut in proof.arguments.values() if cut is None and specs[name].dtype.is_integer)
+    size: int
+    # Whether `size` only stands for a number that a run will tell.
+    is_symbol: bool = False
+    # Whether sums are kept in double precision.
+    widens: bool = False
+    # Rewrites the program for one slice.
+    inner: Callable[[Program], Program] = lambda part: part
+
+
+def slice_program(proof: Slicing, results: Sequence[str], size: int) -> Program:
+    """Write a loop's program for one slice. It has its own copy of small constants, for later passes to see."""
+    specs = proof.program.value_specs
+    whole = (name for name, cut in proof.arguments.values() if cut is None)
+    whole = (name for name in whole if specs[name].dtype.is_integer or specs[name].shape == [])
     axes = {name: constant_node(name, x) for name in whole if (x := proof.program.constant(name)) is not None}
+    part = proof.body(results, size).taking(proof.place, proof.place, [tf.TensorSpec([], tf.int32)] * 2)
+    inputs = tuple(f"{name} unused" if name in axes else name for name in part.inputs)
+    return replace(part, inputs=inputs, nodes=(*axes.values(), *part.nodes))
+
+
+def looped(proof: Slicing, results: Sequence[str], how: Looping, onto: str | None = None) -> list[Node]:
+    """Make the nodes that compute `results` in a loop over slices. It adds a sole result to `onto`."""
+    specs, joins = proof.program.value_specs, [proof.joins[name] for name in results]
+    totals = {name: proof.spec(name, join, 1) for name, join in zip(results, joins) if isinstance(join, str)}
+    for name, spec in totals.items() if how.widens else ():
+        wide = _WIDER.get(spec.dtype, spec.dtype) if proof.joins[name] in _SUMS else spec.dtype
+        totals[name] = tf.TensorSpec(spec.shape, wide)
 
     def body(size: int) -> Program:
-        part = proof.body([f"{name} joined" if name in reduced else name for name in results], size)
-        totals = tuple(f"{name} so far" for name in reduced)
-        combining = zip(reduced, totals, map(ops.MONOIDS.__getitem__, reduced.values()))
-        joining = (plain_node(f"{n} joined", op, [total, n], specs[n]) for n, total, op in combining)
-        part = part.taking(totals, totals, proof.program.specs_of(reduced))
-        inputs = tuple(f"{name} unused" if name in axes else name for name in part.inputs)
-        return replace(part, inputs=inputs, nodes=(*axes.values(), *part.nodes, *joining))
+        part = how.inner(slice_program(proof, results, size))
+        nodes, so_far = list(part.nodes), [f"{name} so far in {proof.place[0]}" for name in totals]
+        for (name, spec), total in zip(totals.items(), so_far):
+            casts = [cast_node(f"{total} term", name, spec)] * (part.value_specs[name].dtype != spec.dtype)
+            operands, op_type = [total, casts[0].name if casts else name], ops.MONOIDS[str(proof.joins[name])]
+            nodes += [*casts, plain_node(f"{total} joined", op_type, operands, spec)]
+        joined = {name: f"{total} joined" for name, total in zip(totals, so_far)}
+        given = (
+            [*part.inputs[:-2], *so_far, *proof.place],
+            [*part.specs[:-2], *totals.values(), *part.specs[-2:]],
+        )
+        return Program.of(nodes, *given, (joined.get(name, name) for name in results))
 
     names, cuts = zip(*proof.arguments.values())
-    bodies = tuple(body(each) for each in (size, proof.units % size) if each)
+    bodies = tuple(body(each) for each in (how.size, 0 if how.is_symbol else proof.units % how.size) if each)
     node = proof.program.holder(ops.SPLIT, (*names, onto) if onto else names, results, bodies)
-    return replace(node, kind=Kind.PURE, split=Split(proof.units, size, cuts, joins, onto is not None))
+    ends = {name: nodes for name, spec in totals.items() if (nodes := _finished(proof, name, spec))}
+    outputs = tuple(_total_name(proof, name) if name in ends else name for name in results)
+    plan = Split(
+        proof.units, how.size, cuts, tuple("Sum" if j == "Mean" else j for j in joins), onto is not None
+    )
+    made = tuple(totals.get(name, specs[name]) for name in results)
+    return [
+        replace(node, kind=Kind.PURE, split=plan, outputs=outputs, specs=made),
+        *itertools.chain(*ends.values()),
+    ]
+
+
+def _total_name(proof: Slicing, name: str) -> str:
+    return f"{name} total in {proof.place[0]}"
+
+
+def _finished(proof: Slicing, name: str, total: tf.TensorSpec) -> list[Node]:
+    """Turn a sum over the slices into the result, if that is a mean or has another dtype."""
+    spec, sum_name = proof.program.value_specs[name], _total_name(proof, name)
+    if proof.joins[name] != "Mean":
+        return [cast_node(name, sum_name, spec)] * (total != spec)
+    entries = proof.program.shapes(proof.program.producers[name].inputs)[0].num_elements()
+    count = constant_node(f"{sum_name} count", np.array(entries // spec.shape.num_elements(), np.int64))
+    divisor = cast_node(f"{sum_name} divisor", count.name, tf.TensorSpec([], total.dtype))
+    mean = plain_node(f"{sum_name} divided", "RealDiv", [sum_name, divisor.name], total)
+    return [count, divisor, mean, cast_node(name, mean.name, spec)]
 
 
 def unrolled(proof: Slicing, result: str) -> list[Node]:

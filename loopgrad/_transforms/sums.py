@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from loopgrad._ir.program import Node, plain_node
+from loopgrad._ir.program import Node, cast_node, plain_node
 from loopgrad._ir.step import Step
 
 
@@ -22,8 +22,7 @@ def adding(step: Step, totals: Mapping[str, tf.TensorSpec]) -> Step:
     for (slot, spec), total in zip(totals.items(), slots):
         term = program.outputs[step.outputs.index(slot)]
         if step.output_specs[slot].dtype != spec.dtype:
-            wide = tf.compat.v1.AttrValue(type=spec.dtype.as_datatype_enum)
-            nodes.append(plain_node(f"{total} term", "Cast", [term], spec, DstT=wide))
+            nodes.append(cast_node(f"{total} term", term, spec))
             term = nodes[-1].name
         node = plain_node(f"{total} after", "AddN", [total, term], spec, N=tf.compat.v1.AttrValue(i=2))
         nodes.append(replace(node, derived=True))

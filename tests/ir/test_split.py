@@ -144,7 +144,10 @@ def test_an_op_is_split_along_the_axes_that_it_maps_or_reduces(name):
     for axis in range(len(shapes[0])):
         if proof := split.slicing(program, members, {program.inputs[0]: axis}):
             found.append(axis)
-            for new in [split.looped(proof, program.outputs, 2)], split.unrolled(proof, program.outputs[0]):
+            for new in (
+                split.looped(proof, program.outputs, split.Looping(2)),
+                split.unrolled(proof, program.outputs[0]),
+            ):
                 sliced = dataclasses.replace(program, nodes=(*constants, *new))
                 assert_close(run(sliced, arguments), run(program, arguments))
     assert found == expected

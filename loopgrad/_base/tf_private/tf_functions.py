@@ -15,6 +15,10 @@ function_context = private(
     "eager.polymorphic_function.function_context", "make_function_context EagerContext.xla_context_id"
 )
 polymorphic_function = private("eager.polymorphic_function.polymorphic_function", "Function")
+atomic_function = private(
+    "eager.polymorphic_function.atomic_function",
+    "make_call_op_in_graph AtomicFunction.graph AtomicFunction.cached_definition",
+)
 control_flow_ops = private("ops.control_flow_ops", "XLAControlFlowContext._outer_context")
 script_ops = private("ops.script_ops", "EagerFunc _py_funcs FuncRegistry._funcs")
 eager = private("eager.context", "eager_mode")
@@ -31,6 +35,8 @@ CancellationManager = private(
 LOOP_TRACER, LOOP_BUILDER = (while_v2, "while_loop"), (while_v2, "_build_while_op")
 
 TRACE_KEY = (function_context, "make_function_context")
+# Makes the op that calls a function in a graph, for a tape and for its gradient too.
+CALL_BUILDER = (atomic_function, "make_call_op_in_graph")
 
 
 def extended_trace_key(key: Any, more: object) -> Any:

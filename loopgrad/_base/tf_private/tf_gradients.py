@@ -12,7 +12,8 @@ from loopgrad._base.tf_private import tf_graphs
 from loopgrad._base.tf_private.names import private
 
 ops = private(
-    "framework.ops", "_gradient_registry Operation._gradient_function Graph._override_gradient_function"
+    "framework.ops",
+    "_gradient_registry get_gradient_function Operation._gradient_function Graph._override_gradient_function",
 )
 gradients_util = private("ops.gradients_util", "_GradientsHelper")
 private("framework.registry", "Registry.lookup Registry.register Registry._registry")
@@ -21,6 +22,10 @@ private("framework.registry", "Registry.lookup Registry.register Registry._regis
 def gradient_rule(op: tf.Operation) -> Callable[..., Any] | None:
     """The gradient function attached to this one op, if any."""
     return op._gradient_function
+
+
+# The function by which TensorFlow would differentiate an op.
+gradient_function = ops.get_gradient_function
 
 
 def registered_gradient(op: tf.Operation, *cotangents: Any) -> Any:

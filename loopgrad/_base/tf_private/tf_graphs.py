@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,13 +12,14 @@ from loopgrad._base.tf_private.names import private
 
 FuncGraph = private(
     "framework.func_graph",
-    "FuncGraph.captures FuncGraph.deferred_external_captures FuncGraph.function_captures FuncGraph.variables "
+    "FuncGraph.capture FuncGraph.captures FuncGraph.deferred_external_captures FuncGraph.function_captures FuncGraph.variables "
     "FuncGraph.mark_as_unsaveable FuncGraph.outer_graph FuncGraph.saving_errors FuncGraph.internal_captures",
 ).FuncGraph
 ops = private(
     "framework.ops",
     "EagerTensor Graph._add_function_recursive Graph._attr_scope Graph._get_function "
-    "Operation._set_attr Operation._set_func_attr Operation._update_input",
+    "Operation._set_attr Operation._set_func_attr Operation._update_input "
+    "Operation._remove_all_control_inputs Operation._add_control_inputs",
 )
 old_functions = private("framework.function", "_DefinedFunction")
 random_seed = private("framework.random_seed", "DEFAULT_GRAPH_SEED _graph_to_seed_dict")
@@ -165,6 +166,25 @@ def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
     for op in dict.fromkeys(op for op in old.consumers() if op is not new.op):
         for position in [i for i, operand in enumerate(op.inputs) if operand is old]:
             replace_input(op, position, new)
+
+
+def set_controls(op: tf.Operation, controls: Sequence[tf.Operation]) -> None:
+    """Have an op of a function that is still being traced wait for these ops, and no others."""
+    op._remove_all_control_inputs()
+    op._add_control_inputs(list(controls))
+
+
+@contextlib.contextmanager
+def capturing_instead(copies: Mapping[Any, tf.Tensor]) -> Iterator[None]:
+    """Give the ops that are made meanwhile a tensor's copy, by its `ref`, in place of that tensor."""
+    graph = tf.compat.v1.get_default_graph()
+    outer, capture = vars(graph).get("capture"), graph.capture
+    graph.capture = lambda tensor, *args, **kwargs: capture(copies.get(tensor.ref(), tensor), *args, **kwargs)
+    try:
+        yield
+    finally:
+        del graph.capture
+        vars(graph).update({"capture": outer} if outer else {})
 
 
 def refuse_export(reasons: Sequence[str]) -> None:

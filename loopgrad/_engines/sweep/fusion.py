@@ -41,15 +41,15 @@ def _narrows(step: Step, dtype: tf.DType) -> bool:
     That needs the real cotangent, which carries the loss scale, to stay clear of underflow and overflow.
     """
     dtypes = {spec.dtype for node in step.program.walk() if node.derived for spec in node.specs}
-    return any(_range(other) < _range(dtype) for other in dtypes if is_inexact(other))
+    return any(exponent_range(other) < exponent_range(dtype) for other in dtypes if is_inexact(other))
 
 
-def _range(dtype: tf.DType) -> int:
+def exponent_range(dtype: tf.DType) -> int:
     """The greatest binary exponent."""
     return math.frexp(float(dtype.real_dtype.max))[1]
 
 
-def _is_moderate(cotangent: Any) -> Any:
+def is_moderate(cotangent: Any) -> Any:
     """Whether scaling afterwards is as good. It does not undo an overflow or an underflow, nor does 0."""
     return (abs(cotangent) >= 2.0**-24) & (abs(cotangent) <= 2.0**24)
 
@@ -155,9 +155,9 @@ class _Fusion:
             if known == 1 and (tf.executing_eagerly() or cotangent.op.type == "Const"):
                 outputs = saved.gradients
             elif known is not None:
-                outputs = scaled() if _is_moderate(float(known)) else recomputed()
+                outputs = scaled() if is_moderate(float(known)) else recomputed()
             else:
-                outputs = tf.cond(_is_moderate(cotangent), scaled, recomputed)
+                outputs = tf.cond(is_moderate(cotangent), scaled, recomputed)
         # These are the results that the backward sweep would give, so they have its derivatives.
         bound = pulled.bind(inputs, Results(outputs), pulled.backward)
         return gradients_from(pulled.sweep.accumulators, bound.outputs)

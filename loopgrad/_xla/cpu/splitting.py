@@ -138,7 +138,7 @@ def in_panels(program: Program, target: Target) -> Program:
         for i, (name, nodes) in enumerate(itertools.chain(*map(terms, node.inputs[1:]))):
             proof = nodes and split.slicing(program, nodes, {name: int(bool(columns))})
             added = plain_node(new := f"{node.name} term {i}", "AddV2", [total, name], spec)
-            added = split.looped(proof, [name], size, total) if proof else added
+            added = split.looped(proof, [name], split.Looping(size), total)[0] if proof else added
             yield replace(added, name=new, outputs=(total := new,))
         yield plain_node(node.outputs[0], "Identity", [total], spec)
 
@@ -221,4 +221,4 @@ def _tiles(members: set[Node], large: set[str], program: Program, target: Target
     held = sizes.peak_bytes(proof.body(results, proof.units))
     room = target.cached_bytes if target.cores > 1 else min(target.cached_bytes, _ONE_CORE_TILE_BYTES)
     size = max(min(proof.units * room // held, proof.units), -(-proof.units // _MOST_TILES))
-    return split.looped(proof, results, sizes.dividing(proof.units, size) or size)
+    return split.looped(proof, results, split.Looping(sizes.dividing(proof.units, size) or size))[0]

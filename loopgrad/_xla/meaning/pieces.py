@@ -21,13 +21,13 @@ def grouped(program: Program) -> Program:
     # Every piece has its own copy of a constant, since XLA picks its algorithms by their values.
     constants = {node.outputs[0]: node for node in program.nodes if node.type == "Const"}
     nodes, others = list(constants.values()), (node for node in program.nodes if node.type != "Const")
-    for compiles, group in itertools.groupby(others, lambda node: _compiles(node, program)):
+    for is_compiled, group in itertools.groupby(others, lambda node: compiles(node, program)):
         run = list(group)
-        nodes += [_piece(run, constants, program)] if compiles else run
+        nodes += [_piece(run, constants, program)] if is_compiled else run
     return replace(program, nodes=tuple(nodes))
 
 
-def _compiles(node: Node, program: Program) -> bool:
+def compiles(node: Node, program: Program) -> bool:
     specs = [program.value_specs[name] for name in (*node.inputs, *node.outputs) if name]
     return (
         node.kind in (Kind.PURE, Kind.READ, Kind.DRAW)

@@ -1,0 +1,132 @@
+"""Computes the shapes of tensors from those of the tensors that they are made of, so that they need not exist."""
+
+import functools
+from collections.abc import Callable, Collection
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import Values
+from loopgrad._convert.traced_ops import TracedOps
+from loopgrad._ir import ops
+from loopgrad._ir.axes import axes_of
+from loopgrad._ir.program import Node
+from loopgrad._transforms.sampling import KEEP_SHAPES
+
+# Takes the node's inputs, their shapes and the position of a result, and gives that result's shape.
+Rule = Callable[[list[tf.Tensor], list[tf.Tensor], int], tf.Tensor]
+
+
+def measured(traced: TracedOps, avoided: Collection[str]) -> Values:
+    """Give a replacement for each result of an op that measures one of these values. It holds for any lengths."""
+    program, tensors = traced.program, traced.tensors
+    measures = [n for n in program.nodes if n.type in ("Rank", "Shape", "ShapeN", "Size")]
+    measures = [node for node in measures if any(name in avoided for name in node.inputs)]
+    needed, rules = {name for node in measures for name in node.inputs}, dict[Node, Rule]()
+    for node in reversed(program.nodes):
+        wanted = (
+            x
+            for x in node.outputs
+            if x in needed and x in avoided and not tensors[x].shape.is_fully_defined()
+        )
+        if any(wanted) and (rule := _rule(node, traced)):
+            rules[node] = rule
+            needed.update(node.inputs)
+    shapes: Values = {}
+
+    def shape(name: str) -> tf.Tensor:
+        if name not in shapes:
+            shapes[name] = tf.shape(tensors[name], tf.int32)
+        return shapes[name]
+
+    replaced: Values = {}
+    for node in program.nodes:
+        if node in rules:
+            given = [replaced.get(name, tensors[name]) for name in node.inputs], list(map(shape, node.inputs))
+            shapes |= {name: rules[node](*given, i) for i, name in enumerate(node.outputs)}
+        elif node in measures:
+            for name, result, spec in zip(node.inputs, node.outputs, node.specs):
+                vector = tf.cast(shape(name), spec.dtype)
+                found = {"Rank": tf.size, "Size": tf.reduce_prod}.get(node.type, tf.identity)(vector)
+                replaced[result] = found
+                found.set_shape(spec.shape)
+    return replaced
+
+
+def _broadcast(shapes: list[tf.Tensor]) -> tf.Tensor:
+    distinct = {id(shape): shape for shape in shapes if shape.shape != [0]}
+    return functools.reduce(tf.broadcast_dynamic_shape, list(distinct.values()) or shapes[:1])
+
+
+def _reshaped(inputs: list[tf.Tensor], shapes: list[tf.Tensor], _: int) -> tf.Tensor:
+    maker = inputs[1].op.inputs[0].op if inputs[1].op.type == "Identity" else inputs[1].op
+    if maker.type in ("BroadcastArgs", "Shape"):
+        return tf.cast(inputs[1], tf.int32)
+    old, new = tf.cast(shapes[0], tf.int64), tf.cast(inputs[1], tf.int64)
+    missing = tf.reduce_prod(old) // tf.maximum(tf.reduce_prod(tf.abs(new)), 1)
+    return tf.cast(tf.where(new < 0, missing, new), tf.int32)
+
+
+def _kept(inputs: list[tf.Tensor], shapes: list[tf.Tensor], _: int) -> tf.Tensor:
+    """Find the shape of a reduction that keeps its axes, whichever those are."""
+    rank, axes = tf.size(shapes[0]), tf.cast(tf.reshape(inputs[1], [-1]), tf.int32)
+    return tf.dynamic_stitch([tf.range(rank), axes % tf.maximum(rank, 1)], [shapes[0], tf.ones_like(axes)])
+
+
+def _rule(node: Node, traced: TracedOps) -> Rule | None:
+    if node.kind is not ops.Kind.PURE and node.type != "RandomUniform":
+        return None
+    if ops.has(node, ops.ELEMENTWISE) or node.type == "SoftmaxCrossEntropyWithLogits":
+        is_loss = node.type == "SoftmaxCrossEntropyWithLogits"
+        return lambda _, shapes, i: _broadcast(shapes)[:1] if is_loss and not i else _broadcast(shapes)
+    if node.type in KEEP_SHAPES | {"BiasAdd"}:
+        is_loss = node.type == "SparseSoftmaxCrossEntropyWithLogits"
+        return lambda _, shapes, i: shapes[int(node.type == "Select" or (is_loss and not i))]
+    if ops.has(node, ops.REDUCES) and node.flag("keep_dims"):
+        return _kept
+    if node.type in ("Reshape", "Tile"):
+        return (
+            _reshaped if node.type == "Reshape" else lambda x, shapes, _: shapes[0] * tf.cast(x[1], tf.int32)
+        )
+    operand = {"RandomUniform": 0, "StatelessRandomUniformV2": 0, "ScatterNd": 2}.get(node.type)
+    sampled = traced.sample.program
+    own = sampled.producers[node.outputs[0]]
+    is_exact = node.name not in traced.sample.inexact and own.type == node.type
+    axes = axes_of(own, sampled) if is_exact else None
+    if (operand := axes.shape if axes and axes.shape is not None else operand) is not None:
+        return lambda inputs, _, __: tf.cast(inputs[operand], tf.int32)
+    if is_exact and node.type in ("MatrixDiagV3", "UnsortedSegmentSum", "OneHot"):
+        return functools.partial(_with_new_axis, node)
+    # The signature rests on the values of axes, which must not be guesses.
+    constants = (name for name in node.inputs if traced.sample.is_folded(name))
+    if axes is None or (ops.has(node, ops.REDUCES) and not traced.sample.certain.issuperset(constants)):
+        return None
+    is_new = ops.has(node, ops.REDUCES | ops.RESHAPES) or node.type == "StridedSlice"
+
+    def length(shapes: list[tf.Tensor], label: object, known: int | None, guess: int) -> tf.Tensor | None:
+        if known is not None or (label is None and guess == 1 and is_new):
+            return tf.constant([guess])
+        found = [s[x.index(label) :][:1] for s, x in zip(shapes, axes.inputs) if label in x]
+        return _broadcast(found)
+
+    results = [
+        list(zip(labels, spec.shape if spec.shape.rank else [None] * len(labels), guess.shape))
+        for labels, spec, guess in zip(axes.outputs, node.specs, own.specs)
+    ]
+    if any(
+        label is None and known is None and not (guess == 1 and is_new)
+        for each in results
+        for label, known, guess in each
+    ):
+        return None
+    return lambda _, shapes, i: tf.concat(
+        [tf.zeros([0], tf.int32), *(length(shapes, *each) for each in results[i])], 0
+    )
+
+
+def _with_new_axis(node: Node, inputs: list[tf.Tensor], shapes: list[tf.Tensor], _: int) -> tf.Tensor:
+    if node.type == "MatrixDiagV3":  # It is square.
+        return tf.concat([shapes[0], shapes[0][-1:]], 0)
+    if node.type == "OneHot":
+        axis = node.attrs["axis"].i if node.attrs["axis"].i >= 0 else tf.size(shapes[0])
+        return tf.concat([shapes[0][:axis], [inputs[1]], shapes[0][axis:]], 0)
+    return tf.concat([[tf.cast(inputs[2], tf.int32)], shapes[0][tf.size(shapes[1]) :]], 0)

@@ -1,0 +1,142 @@
+"""Calls a planned loop over slices. Where lengths are unknown, a run first checks what the plan took for granted."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from loopgrad._base.notes import Mark
+from loopgrad._base.tensors import Values, are_known, spec_of
+from loopgrad._base.tf_private import tf_functions, tf_graphs
+from loopgrad._convert.copying import Definition
+from loopgrad._engines.loop import Options
+from loopgrad._engines.slices import Slices
+from loopgrad._ir.program import Node, Program
+from loopgrad._ir.step import USE_XLA, Step
+from loopgrad._planner import calling, choosing
+from loopgrad._planner.splits import Loop
+from loopgrad._runtime.compiling import Request
+from loopgrad._runtime.kernel import Kernel, kernel_for
+from loopgrad._runtime.plan import Operands, Plan
+from loopgrad._transforms import unknown_lengths, windows
+from loopgrad._transforms.sampling import Sample
+from loopgrad._xla.passes import Mode
+
+
+class Worth(NamedTuple):
+    """From which size on a loop is worth running."""
+
+    # The bytes of its largest tensor, in terms of symbols, and the least that they have to be.
+    largest_bytes: int
+    least_bytes: int
+
+
+class SliceCall:
+    def __init__(self, loop: Loop, program: Program, sample: Sample, options: Options) -> None:
+        # `program` has the constants that the loop takes.
+        self.loop, self.program, self.sample, self.options = loop, program, sample, options
+        self.symbols, self.kernels = sample.symbols, list[Kernel]()
+        made = {name for node in loop.nodes for name in node.outputs}
+        taken = dict.fromkeys(name for node in loop.nodes for name in node.inputs if name not in made)
+        makers = (program.producers.get(name) for name in taken)
+        self._constants = {node.outputs[0]: node for node in makers if node and node.type == "Const"}
+        self.arguments = [name for name in taken if name not in self._constants]
+
+    def __call__(self, definition: Definition, inputs: Values, worth: Worth) -> list[tf.Tensor]:
+        """Give the loop's results. The `inputs` are its arguments, and those of its `definition`."""
+
+        def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            values = dict(zip(inputs, tensors))
+            if not self.symbols.primes or (
+                are_known(tensors) and self.sample.scalars.keys().isdisjoint(values)
+            ):
+                return self._sliced(self.loop.nodes, values, {})
+            lengths, holds = self._lengths(values)
+            holds &= self.symbols.value(worth.largest_bytes, lengths) >= worth.least_bytes
+
+            def whole() -> list[tf.Tensor]:
+                found = definition.copied({name: values[name] for name in definition.inputs})
+                return [found[name] for name in self.loop.results]
+
+            return tf.cond(holds, lambda: self._fitting(values, lengths), whole)
+
+        # TensorFlow would put an op with effects behind all the earlier ones, which may need its results.
+        run.__name__ = f"{Mark.KERNEL.value}slices"
+        function = tf_functions.traced(run, *map(spec_of, inputs.values()))
+        with tf_graphs.unfolded():
+            return tf_graphs.call_without_effects(function, list(inputs.values()))
+
+    def _lengths(self, values: Values) -> tuple[dict[int, Any], tf.Tensor]:
+        """Find what each symbol stands for, and whether the inputs then have the shapes that were planned for."""
+        numbers, actual, holds = list[int](), [], []
+        for name, tensor in values.items():
+            shape = self.program.value_specs[name].shape
+            if name in self.sample.scalars:
+                numbers.append(self.sample.scalars[name])
+                actual.append(tf.cast(tensor, tf.int64))
+            if shape.rank is not None and not tensor.shape.is_fully_defined():
+                holds.append(tf.equal(tf.rank(tensor), shape.rank))
+                numbers += list(shape)
+                actual += tf.unstack(
+                    tf.pad(tf.shape(tensor, tf.int64), [[0, shape.rank]])[: shape.rank], shape.rank
+                )
+        lengths: dict[int, Any] = {}
+        for number, length in sorted(
+            zip(numbers, actual), key=lambda pair: len(self.symbols.factors(pair[0])[1])
+        ):
+            if new := sorted(self.symbols.within(number) - lengths.keys()):
+                # If only a product of lengths is given, any factors of it will do.
+                lengths |= dict.fromkeys(new, tf.constant(1, tf.int64))
+                lengths[new[0]] = length // tf.maximum(
+                    tf.cast(self.symbols.value(number, lengths), tf.int64), 1
+                )
+        holds += [length > 0 for length in lengths.values()]
+        holds += [
+            tf.equal(length, self.symbols.value(number, lengths)) for number, length in zip(numbers, actual)
+        ]
+        unbound = {prime: tf.constant(1, tf.int64) for prime in self.symbols.primes}
+        return unbound | lengths, functools.reduce(tf.logical_and, holds, tf.constant(True))
+
+    def _fitting(self, values: Values, lengths: dict[int, Any]) -> list[tf.Tensor]:
+        """Run the loop, or the one that splits its slices in turn if a single unit is too large."""
+        split = self.loop.nodes[0].split
+        if self.loop.nested is None or split is None:
+            return self._sliced(self.loop.nodes, values, lengths)
+        unit_bytes, room, _ = self.symbols.slices[split.size]
+        branches = (
+            functools.partial(self._sliced, x, values, lengths) for x in (self.loop.nested, self.loop.nodes)
+        )
+        return tf.cond(tf.convert_to_tensor(self.symbols.value(unit_bytes, lengths) > 2 * room), *branches)
+
+    def _sliced(self, nodes: Sequence[Node], values: Values, lengths: dict[int, Any]) -> list[tf.Tensor]:
+        loop, options = self.loop, self.options
+        specs = self.program.specs_of(self.arguments)
+        program = Program.of([*self._constants.values(), *nodes], self.arguments, specs, loop.results)
+        given = [tf.identity(values[name]) for name in self.arguments]
+        unknown = [
+            tf.cast(lengths[prime], tf.int32) for prime in unknown_lengths.primes_of(program, self.symbols)
+        ]
+        if nodes[0].split and (nodes[0].split.size in self.symbols.slices or unknown):
+            program = unknown_lengths.general(program, self.symbols)
+            given += [tf.zeros([length, 0]) for length in unknown]
+        for tensor, spec in zip(given, program.specs):
+            tensor.set_shape(spec.shape)
+        labels, slots = (
+            tuple(f"{x}{i}" for i in range(n)) for x, n in (("x", len(given)), ("y", len(loop.results)))
+        )
+        step = Step(replace(windows.written_out(program), labels=labels), slots, frozenset(), 0, False)
+        operands = Operands(dict(zip(labels, given)))
+        if loop.selections:  # Only the pieces that are compiled by themselves round alike in all the loops.
+            leader = Mode.COMPILED if options.jit_compile and not unknown else None
+            request = Request("auto", obstacle="it has to round as another loop does", leader=leader)
+        else:
+            request = Request(options.jit_compile, objection=loop.objection)
+            if unknown and choosing.may_choose_at_run_time(options):
+                operands.values[USE_XLA] = calling.is_compiled_for(step, unknown)
+        self.kernels.append(
+            kernel_for(Plan.of(Slices(step), operands, options.target, request, options.name))
+        )
+        outputs = self.kernels[-1](operands).outputs
+        return [outputs[slot] for slot in slots]

@@ -1,0 +1,349 @@
+"""Gives a program known shapes, with a symbol for each unknown length, and makes constants of its shapes.
+
+Unknown lengths that meet in an op are taken to be equal, and none is taken to be 0 or 1. That is a guess. But
+each op that stays pure has the shapes that are found here whenever its inputs do. So code that is derived
+from the result is right once a run has checked the shapes of its inputs.
+"""
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from loopgrad._base.cache import FrozenDict
+from loopgrad._base.tensors import are_known
+from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_values
+from loopgrad._ir import ops
+from loopgrad._ir.axes import axes_of
+from loopgrad._ir.ops import Kind
+from loopgrad._ir.program import Node, Program, constant_node
+from loopgrad._ir.symbols import Symbols
+
+Shape = tuple[int, ...] | None
+
+# Integers of up to this many entries are computed.
+FOLDED_ENTRIES = 64
+# These are exact on symbols in any operand, and these in the first.
+_ON_ANY = {
+    *(
+        "Abs",
+        "BroadcastArgs",
+        "BroadcastGradientArgs",
+        "Cast",
+        "ConcatV2",
+        "DynamicStitch",
+        "Identity",
+        "Mul",
+    ),
+    *("OnesLike", "Pack", "Select", "SelectV2", "ZerosLike"),
+}
+_ON_FIRST = {
+    "ExpandDims",
+    "GatherV2",
+    "Prod",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "StridedSlice",
+    "Unpack",
+}
+# An axis that these need whole keeps its length.
+KEEP_SHAPES = {
+    *("Cholesky", "Cumprod", "Cumsum", "FFT", "FFT2D", "IFFT", "IFFT2D", "LogSoftmax", "MatrixBandPart"),
+    *("MatrixSetDiagV3", "ReverseV2", "Roll", "Select", "Softmax", "SoftmaxCrossEntropyWithLogits"),
+    *("SparseSoftmaxCrossEntropyWithLogits", "EnsureShape"),
+}
+# The lengths of their results are those of their inputs or entries of an operand, or else products of those.
+_MULTIPLY = {
+    *("BroadcastTo", "ExpandDims", "Fill", "GatherNd", "GatherV2", "OneHot", "RandomUniform", "Reshape"),
+    *("ScatterNd", "Squeeze", "StatelessRandomUniformV2", "Tile", "UnsortedSegmentSum", "Pack"),
+}
+
+
+class Sample:
+    """The shapes and small integers of a program."""
+
+    def __init__(self, source: Program) -> None:
+        # It is not sound if an integer has overflowed.
+        self.source, self.is_sound = source, True
+        self._values: dict[str, np.ndarray] = {}
+        self._shapes: dict[str, Shape] = {}
+        # The integers whose values rest on no guess, and the scalars that have a symbol.
+        self.certain, self.scalars = set[str](), dict[str, int]()
+        self._inexact, self._fresh = set[Node](), dict[Any, int]()
+        constants = [
+            source.constant(n.outputs[0]) for n in source.nodes if n.type == "Const" and _is_small(n)
+        ]
+        lengths = (n for spec in source.value_specs.values() if spec.shape.rank for n in spec.shape if n)
+        self.symbols = Symbols([*lengths, *(int(n) for value in constants for n in np.ravel(value))])
+        for name, spec in zip(source.inputs, source.specs):
+            self._shapes[name] = self._completed(spec.shape, None, False)
+        for node in source.nodes:
+            self._visit(node)
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """The program with those shapes. A constant that rests on a guess waits for what it came from."""
+
+        def rewrite(node: Node) -> list[Node]:
+            if node.type != "Const" and node.outputs and all(name in self._values for name in node.outputs):
+                makers = (self.source.producers.get(name) for name in node.inputs)
+                waits = () if node.outputs[0] in self.certain else tuple(n.name for n in makers if n)
+                constants = [constant_node(name, self._values[name]) for name in node.outputs]
+                names = [node.name, *node.outputs[1:]]
+                return [replace(each, name=name, controls=waits) for each, name in zip(constants, names)]
+            node = replace(node, specs=tuple(map(self._spec, node.outputs)))
+            if node.type == "EnsureShape" and self._shapes[node.inputs[0]] == self._shapes[node.outputs[0]]:
+                return [replace(node, type="Identity", attrs=FrozenDict())]
+            return [node]
+
+        return replace(self.source.rewritten(rewrite), specs=tuple(map(self._spec, self.source.inputs)))
+
+    @functools.cached_property
+    def inexact(self) -> set[str]:
+        """The names of the ops whose shapes do not follow from those of their inputs."""
+        return {node.name for node in self._inexact}
+
+    def is_folded(self, name: str) -> bool:
+        return name in self._values
+
+    def _spec(self, name: str) -> tf.TensorSpec:
+        return tf.TensorSpec(self._shapes[name], self.source.value_specs[name].dtype)
+
+    def _visit(self, node: Node) -> None:
+        if not are_known(self.source.specs_of(node.inputs)):
+            self._unify_inputs(node)
+        # Floats are computed only from constants. XLA picks its code by them, as for the power 2.
+        is_constant = _is_small(node, ops.FULL) and self.certain.issuperset(node.inputs)
+        values = self._folded(node) if node.kind is Kind.PURE and (is_constant or _is_small(node)) else None
+        if values is not None:
+            self._values |= dict(zip(node.outputs, values))
+            self._shapes |= {name: value.shape for name, value in zip(node.outputs, values)}
+            is_measure = ops.has(node, ops.MEASURES)
+            is_known = are_known(self.source.specs_of(node.inputs))
+            if is_known if is_measure else self.certain.issuperset(node.inputs):
+                self.certain.update(node.outputs)
+            return
+        if are_known((*node.specs, *self.source.specs_of(node.inputs))):
+            self._shapes |= {name: tuple(spec.shape) for name, spec in zip(node.outputs, node.specs)}
+            return
+        found = None if node.kind is Kind.NESTED or not node.inputs else _inferred(self._key(node))
+        is_exact = found is not None and self._is_exact(node, found)
+        for name, spec, shape in zip(node.outputs, node.specs, found or [None] * len(node.outputs)):
+            self._shapes[name] = self._completed(spec.shape, shape, is_exact)
+        if not is_exact:
+            self._inexact.add(node)
+
+    def _completed(self, known: tf.TensorShape, found: tf.TensorShape | None, is_exact: bool) -> Shape:
+        """Fill in the unknown lengths. Where `found` is only a guess, equal guesses get equal symbols."""
+        if known.rank is None and (found is None or found.rank is None):
+            return None
+        found = known if found is None or found.rank is None else found
+
+        def length(given: int | None, guess: int | None) -> int:
+            if given is not None or guess is None:
+                return self.symbols.new() if given is None else given
+            if is_exact or self.symbols.within(guess):
+                return guess
+            return self._fresh.setdefault(guess, self._fresh.get(guess) or self.symbols.new())
+
+        return tuple(map(length, known if known.rank is not None else [None] * found.rank, found))
+
+    def _key(self, node: Node) -> "_Call":
+        values = (self._values.get(name) for name in node.inputs)
+        given = tuple(None if value is None else value.tobytes() for value in values)
+        attrs = tuple((name, attr.SerializeToString()) for name, attr in sorted(node.attrs.items()))
+        return node.type, attrs, tuple(map(self._spec, node.inputs)), given
+
+    def _alone(self, node: Node, results: Any) -> Program:
+        """Make a program of one node, whose results have these shapes."""
+        constants = [constant_node(name, self._values[name]) for name in node.inputs if name in self._values]
+        specs = tuple(tf.TensorSpec(shape, spec.dtype) for shape, spec in zip(results, node.specs))
+        return Program.of(
+            [*constants, replace(node, specs=specs)], node.inputs, map(self._spec, node.inputs), ()
+        )
+
+    def _is_exact(self, node: Node, found: list[tf.TensorShape]) -> bool:
+        if not all(shape.is_fully_defined() for shape in found):
+            return False
+        operands = [*(self._shapes[name] or () for name in node.inputs), *map(self._values.get, node.inputs)]
+        if not any(self.symbols.within(each) for each in operands if each is not None):
+            self.symbols.avoid(length for shape in found for length in shape)
+            return not any(self.symbols.within(list(shape)) for shape in found)
+        if node.type in KEEP_SHAPES | _MULTIPLY or ops.has(node, ops.ELEMENTWISE | ops.REDUCES):
+            return True
+        if node.type in ("MatrixDiagV3", "MatrixDiagPartV3"):
+            sides = (found[0] if node.type == "MatrixDiagV3" else self._spec(node.inputs[0]).shape)[-2:]
+            return sides[0] == sides[1] and np.array_equal(self._values.get(node.inputs[1], 1), 0)
+        program = self._alone(node, found)
+        if (axes := axes_of(program.nodes[-1], program)) is None:
+            return False
+        # Then no unknown length is cut, padded or added to.
+        shapes = [*program.shapes(node.inputs), *found]
+        pairs = (
+            pair
+            for labels, shape in zip((*axes.inputs, *axes.outputs), shapes)
+            for pair in zip(labels, shape)
+        )
+        values = (self._values.get(name, ()) for i, name in enumerate(node.inputs) if i != axes.shape)
+        is_whole = any(label is None and self.symbols.within(length) for label, length in pairs)
+        return not (is_whole or any(map(self.symbols.within, values)))
+
+    def _unify_inputs(self, node: Node) -> None:
+        """Take the lengths to be equal that the op needs to be, unless one of them is 1."""
+        shapes = [self._shapes[name] for name in node.inputs]
+        if any(shape is None for shape in shapes):
+            return
+        if node.type in ("BroadcastArgs", "BroadcastGradientArgs", "BroadcastTo"):
+            first = 1 if node.type == "BroadcastTo" else 0
+
+            def lengths() -> list[Any]:
+                values = (self._values.get(name, np.zeros(0)).tolist() for name in node.inputs[first:])
+                return [*(self._shapes[name] for name in node.inputs[:first]), *values]
+
+            labels: Any = [range(-len(each), 0) for each in lengths()]
+        else:
+
+            def lengths() -> list[Any]:
+                return [self._shapes[name] for name in node.inputs]
+
+            rank = max((len(each) for each in lengths()), default=0)
+            results = [[None] * rank if spec.shape.rank is None else spec.shape for spec in node.specs]
+            is_plain = ops.has(node, ops.ELEMENTWISE) or node.type in KEEP_SHAPES - {"Select"}
+            is_paired = len(shapes) > 1 and not ops.has(node, ops.RESHAPES | ops.REDUCES | ops.INDEXES)
+            if node.type == "SoftmaxCrossEntropyWithLogits" or node.type == "GatherV2":
+                batch = 2 if node.type != "GatherV2" else max(node.attrs["batch_dims"].i, 0)
+                labels = [range(batch)] * 2
+            elif is_paired and (is_plain or all(spec.shape.rank is not None for spec in node.specs)):
+                program = self._alone(node, results)
+                labels = axes.inputs if (axes := axes_of(program.nodes[-1], program)) else ()
+            else:
+                return
+        places: dict[Any, tuple[int, int]] = {}
+        for i, each in enumerate(labels):
+            for axis, label in enumerate(each):
+                if label is not None and lengths()[i][axis] != 1:
+                    j, other = places.setdefault(label, (i, axis))
+                    self._unify(lengths()[i][axis], lengths()[j][other])
+
+    def _unify(self, first: int, second: int) -> None:
+        common = math.gcd(first, second) or 1
+        pair = first // common, second // common
+        for prime, number in pair, pair[::-1]:
+            if prime in self.symbols.primes and number > 1:
+                self._replace(prime, number)
+                return
+
+    def _replace(self, prime: int, number: int) -> None:
+        def replaced(old: int) -> int:
+            return replaced(old // prime) * number if old and old % prime == 0 else old
+
+        self._shapes = {name: shape and tuple(map(replaced, shape)) for name, shape in self._shapes.items()}
+        self.scalars = {name: replaced(old) for name, old in self.scalars.items()}
+        self._fresh = {guess: replaced(old) for guess, old in self._fresh.items()}
+        for name in self._values.keys() - self.certain:
+            old = self._values[name]
+            new = np.array([replaced(int(n)) for n in old.flat], np.int64).reshape(old.shape)
+            self._values[name] = new.astype(old.dtype)
+            if np.any(self._values[name] != new):
+                self.is_sound = False
+
+    def _folded(self, node: Node) -> list[np.ndarray] | None:
+        if node.type == "Const":
+            return [np.asarray(self.source.constant(node.outputs[0]))]
+        if node.type in ("Rank", "Shape", "ShapeN", "Size"):
+            if any(self._shapes[name] is None for name in node.inputs):
+                return None
+            measure: Any = {"Rank": len, "Size": math.prod}.get(node.type, list)
+            return _fitting([measure(self._shapes[name]) for name in node.inputs], node)
+        if (
+            node.type == "Pack"
+            and node.specs[0].dtype in ops.INDEX
+            and all(self._shapes[name] == () for name in node.inputs)
+        ):
+            for name in (n for n in node.inputs if n not in self._values and n not in self.scalars):
+                self.scalars[name] = self.symbols.new()
+            return _fitting([[self._values.get(name, self.scalars.get(name)) for name in node.inputs]], node)
+        if not node.inputs or any(name not in self._values for name in node.inputs):
+            return None
+        given = [self._values[name] for name in node.inputs]
+        symbolic = [bool(self.symbols.within(value)) for value in given]
+        if any(symbolic) and not self._is_exact_on_symbols(node, given, symbolic):
+            return None
+        found = _evaluated(self._key(node))
+        if found is None or (not any(symbolic) and any(map(self.symbols.within, found))):
+            return None
+        integers = (n for value in found if value.dtype.kind == "i" for n in value.flat)
+        self.symbols.avoid(self.symbols.factors(n)[0] for n in integers)
+        return found
+
+    def _is_exact_on_symbols(self, node: Node, given: list[np.ndarray], symbolic: list[bool]) -> bool:
+        if node.type in ("Cast", "Mul", "Prod"):
+            wide = [np.abs(value.astype(float)) for value in given]
+            greatest = (
+                np.prod(np.maximum(wide[0], 1)) if node.type == "Prod" else math.prod(wide).max(initial=0)
+            )
+            if node.specs[0].dtype == tf.bool or greatest >= node.specs[0].dtype.max:
+                return False
+        if node.type == "FloorDiv":
+            return bool(np.all(given[1] > 0) and np.all(given[0] % given[1] == 0))
+        if node.type in ("Less", "Maximum"):  # No length is less than 1.
+            is_bound = np.all(given[1] <= 1) and np.all(given[0] > -self.symbols.primes[0])
+            return bool(is_bound and not symbolic[1])
+        if node.type == "Fill":
+            return not symbolic[0]
+        return node.type in _ON_ANY or (node.type in _ON_FIRST and not any(symbolic[1:]))
+
+
+def _is_small(node: Node, dtypes: frozenset[tf.DType] = ops.INDEX | ops.BOOL) -> bool:
+    """Tell whether an op's results may be shapes, axes or what they are computed from."""
+    is_small = all((spec.shape.num_elements() or 0) <= FOLDED_ENTRIES for spec in node.specs)
+    return bool(node.specs) and is_small and all(spec.dtype in dtypes for spec in node.specs)
+
+
+def _fitting(values: list[Any], node: Node) -> list[np.ndarray] | None:
+    if any(
+        np.any(np.abs(np.array(value, float)) >= spec.dtype.max) for value, spec in zip(values, node.specs)
+    ):
+        return None
+    return [np.array(value, spec.dtype.as_numpy_dtype) for value, spec in zip(values, node.specs)]
+
+
+# An op's type and attributes, and the specs and known entries of its inputs.
+_Call = tuple[str, tuple[tuple[str, bytes], ...], tuple[tf.TensorSpec, ...], tuple[Any, ...]]
+
+
+def _made(call: _Call) -> list[tf.Tensor] | None:
+    """Make the op in a graph of its own, unless TensorFlow rejects those inputs."""
+    op_type, attrs, specs, values = call
+    with tf.Graph().as_default() as graph, tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
+        inputs = [
+            tf.compat.v1.placeholder(s.dtype, s.shape)
+            if x is None
+            else tf.constant(np.frombuffer(x, s.dtype.as_numpy_dtype).reshape(s.shape))
+            for s, x in zip(specs, values)
+        ]
+        parsed = {name: tf.compat.v1.AttrValue.FromString(attr) for name, attr in attrs}
+        try:
+            return graph.create_op(op_type, inputs, attrs=parsed).outputs
+        except (ValueError, TypeError, tf.errors.OpError):
+            return None
+
+
+@functools.lru_cache(4096)
+def _inferred(call: _Call) -> list[tf.TensorShape] | None:
+    return (results := _made(call)) and [result.shape for result in results]
+
+
+@functools.lru_cache(4096)
+def _evaluated(call: _Call) -> list[np.ndarray] | None:
+    results = _made(call)
+    if results is None or any((result.shape.num_elements() or 0) > FOLDED_ENTRIES for result in results):
+        return None
+    values = [tf_values.static_value(result) for result in results]
+    is_small = all(value is not None and np.size(value) <= FOLDED_ENTRIES for value in values)
+    return [np.asarray(x, t.dtype.as_numpy_dtype) for x, t in zip(values, results)] if is_small else None
