@@ -93,7 +93,7 @@ def diagonals(x, y):
     count = tf.shape(x)[0]
     inverse = tf.math.rsqrt(d + tf.eye(count, dtype=x.dtype))
     own = tf.linalg.diag_part(inverse)
-    return tf.reduce_sum(tf.linalg.band_part(tf.linalg.set_diag(inverse, x[:, 0]), 1, 2), 1), own
+    return tf.reduce_sum(tf.linalg.band_part(tf.linalg.set_diag(inverse, x[:, 0]), 1, 0), 1), own
 
 
 @points

@@ -82,8 +82,11 @@ class Definition(NamedTuple):
 
 def can_be_inlined(function: Any) -> bool:
     """Tell whether the ops of a function mean the same, with the same gradients, in its caller's graph."""
-    if not _IDLE_ATTRS.issuperset(function.cached_definition.attr) or function.graph.saving_errors:
-        return False
+    return _IDLE_ATTRS.issuperset(function.cached_definition.attr) and has_plain_ops(function.graph)
+
+
+def has_plain_ops(graph: tf.Graph) -> bool:
+    """Tell whether all the ops of a function can be copied."""
 
     def is_plain(op: tf.Operation) -> bool:
         if ops.has(op, ops.CALL):
@@ -96,7 +99,7 @@ def can_be_inlined(function: Any) -> bool:
             and (is_passive or not tf_graphs.function_names(op.node_def.attr))
         )
 
-    return all(map(is_plain, function.graph.get_operations()))
+    return not graph.saving_errors and all(map(is_plain, graph.get_operations()))
 
 
 def inlined(function: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -49,6 +49,21 @@ def measured(traced: TracedOps, avoided: Collection[str]) -> Values:
                 found = {"Rank": tf.size, "Size": tf.reduce_prod}.get(node.type, tf.identity)(vector)
                 replaced[result] = found
                 found.set_shape(spec.shape)
+        elif (
+            node.type == "Cast"
+            and node.specs[0].dtype.is_floating
+            and traced.sample.is_folded(node.inputs[0])
+        ):
+            # The gradient of a mean counts the entries in an int32. In slices there may be more than it holds.
+            count = replaced.get(node.inputs[0], tensors[node.inputs[0]])
+            if (
+                count.op.type == "Prod"
+                and count.dtype == tf.int32
+                and node.inputs[0] not in traced.sample.certain
+            ):
+                factors, axes = (replaced.get(tensor.name, tensor) for tensor in count.op.inputs)
+                wide = tf.reduce_prod(tf.cast(factors, tf.int64), axes, count.op.get_attr("keep_dims"))
+                replaced[node.outputs[0]] = tf.cast(wide, node.specs[0].dtype)
     return replaced
 
 

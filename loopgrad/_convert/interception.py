@@ -17,12 +17,13 @@ from loopgrad._base import context
 from loopgrad._base.errors import LoopgradError, LoopgradValueError, UnsupportedError, warn
 from loopgrad._base.notes import Mark, Note
 from loopgrad._base.target import Target
-from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes, tf_xla
 from loopgrad._base.units import format_bytes
 from loopgrad._convert import adoption, copying, plain_loops, splitting
 from loopgrad._convert.plain_loops import PlainLoop
+from loopgrad._convert.splitting import Scope
 from loopgrad._engines.loop import Options
-from loopgrad._ir import ops, sizes
+from loopgrad._ir import sizes
 from loopgrad._planner import limits, splits
 from loopgrad._planner.call_sites import LEFT, Left
 from loopgrad._planner.carried import is_compiled
@@ -41,8 +42,8 @@ class Conversion:
     offload: Offload | None
     jit_compile: bool | str
     strict: bool
-    # Whether the functions that it calls are inlined, so that their large tensors can be split.
-    inlines: bool = False
+    # Whether huge tensors are split too.
+    splits: bool = False
     # The warnings that have been given. A function may be traced many times.
     warned: set[str] = field(default_factory=set, compare=False)
 
@@ -51,10 +52,11 @@ class Conversion:
         if left.is_loss:
             self.warn(message, message.replace(", and stays as it is", "", 1))
 
-    def split(self, start: int, results: Any, is_differentiated: bool) -> Any:
-        """Split the ops of the current graph from position `start` on, and report what stays whole."""
-        options = Options("slices", self.jit_compile, self.memory_limit, Target.current())
-        results, done = splitting.split(start, results, options, is_differentiated)
+    def split(self, call: Callable[[], Any], scope: Scope) -> Any:
+        """Trace `call()` as all of the current graph, split its huge tensors, and report what stays whole."""
+        start = len(tf.compat.v1.get_default_graph().get_operations())
+        results, options = call(), Options("slices", self.jit_compile, self.memory_limit, Target.current())
+        results, done = splitting.split(start, results, options, scope)
         for each in done if self.strict or self.memory_limit else ():
             if each.reason and (each.whole_bytes or 0) >= (self.memory_limit or splits.SPLIT_BYTES):
                 size = format_bytes(each.whole_bytes)
@@ -94,6 +96,8 @@ class _AbandonedError(Exception):
 # A loop within another offloads only if it would otherwise store this much.
 _OFFLOADED_INNER_BYTES = 2**24
 _CONVERSIONS = Note[list[Conversion]]()
+# On a graph: whether the call that is being made there is to be inlined.
+_IS_INLINING = Note[bool]()
 _lock, _originals, _users = threading.Lock(), dict[Any, Any](), list[object]()
 
 
@@ -106,7 +110,8 @@ def converting(conversion: Conversion) -> Iterator[None]:
     with _lock:
         for place, replacement in () if _users else _REPLACEMENTS.items():
             _originals[place] = getattr(*place)
-            setattr(*place, functools.partial(replacement, _originals[place]))
+            bound = functools.partial(replacement, _originals[place])
+            setattr(*place, functools.partialmethod(bound) if isinstance(place[0], type) else bound)
         _users.append(conversion)
     stack.append(conversion)
     # tf.scan and its like set this for the whole thread, and do not put it back if their loop raises.
@@ -153,6 +158,10 @@ def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     bound.apply_defaults()
     graph = tf.compat.v1.get_default_graph()
     call = _Call(conversion, graph, bound.arguments, is_nested=outer is not None, left=_exemption())
+    if conversion.splits and not call.left:
+        body, scope = bound.arguments["body"], Scope(is_differentiated=True, is_step=True)
+        bound.arguments["body"] = lambda *state: conversion.split(functools.partial(body, *state), scope)
+        args, kwargs = bound.args, bound.kwargs
     with context.changed(plain_loop=call):
         with limits.enclosing(call.options()), contextlib.suppress(_AbandonedError):
             return original(*args, **kwargs)
@@ -201,27 +210,72 @@ def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
     return results
 
 
-def _build_call(original: Callable[..., Any], function: Any, arguments: list[tf.Tensor], *rest: Any) -> Any:
-    conversion, graph = _current(), tf.compat.v1.get_default_graph()
-    is_wanted = conversion is not None and conversion.inlines and not context.now().plain_loop
+def _splitting() -> Conversion | None:
+    conversion = _current()
+    return conversion if conversion and conversion.splits and not _exemption() else None
+
+
+def _may_inline() -> bool:
+    """In a body, the seeded ops of a function would pass for the body's own."""
+    is_enclosed = tf_graphs.in_control_flow() or context.now().plain_loop or context.now().in_body
+    return not is_enclosed
+
+
+def _trace_function(original: Callable[..., Any], name: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Split a `tf.function` that a converted one calls, unless it can be inlined and split there."""
+    conversion, may_inline = _splitting(), _may_inline()
+    if (
+        conversion is None
+        or "create_placeholders" not in kwargs
+        or Mark.KERNEL.value in name
+        or context.now().in_body
+    ):
+        return original(name, function, *args, **kwargs)
+
+    def is_apart(graph: tf.Graph) -> bool:
+        return tf_xla.in_xla_context() or not (may_inline and copying.has_plain_ops(graph))
+
+    scope = Scope(True, is_step=bool(context.now().plain_loop), is_wanted=is_apart)
+
+    def traced(*given: Any, **named: Any) -> Any:
+        return conversion.split(functools.partial(function, *given, **named), scope)
+
+    return original(name, functools.wraps(function)(traced), *args, **kwargs)
+
+
+def _plan_call(
+    original: Callable[..., Any], function: Any, arguments: Any, order: int, is_eager: bool
+) -> Any:
+    """Have a function that may hold huge tensors inlined, so that they can be split with its caller's ops."""
+    graph = tf.compat.v1.get_default_graph()
+    is_wanted = (
+        not is_eager and _splitting() and _may_inline() and splitting.is_worth_inlining(function.graph)
+    )
     if (
         is_wanted
-        and _CONVERSIONS.of(graph)
-        and copying.can_be_inlined(function)
-        and _holds_much(function.graph)
+        and copying.can_be_inlined(function.inference_fn)
+        and not any(map(tf_tapes.has_tangent, arguments))
     ):
-        return copying.inlined(function, arguments)
-    return original(function, arguments, *rest)
+        # An eager tape gets its gradient as a function of its own. In a graph it would need the call's op.
+        with contextlib.suppress(LookupError, LoopgradError):
+            planned = original(function, arguments, order, True)
+            _IS_INLINING.put(graph, True)
+            return planned
+    return original(function, arguments, order, is_eager)
 
 
-def _holds_much(graph: tf.Graph) -> bool:
-    calls = (op for op in graph.get_operations() if ops.has(op, ops.CALL))
-    nested = (inner for op in calls for inner in tf_graphs.subgraphs(op))
-    return splitting.may_hold_much(graph.get_operations(), share=8) or any(map(_holds_much, nested))
+def _build_call(original: Callable[..., Any], function: Any, arguments: list[tf.Tensor], *rest: Any) -> Any:
+    graph = tf.compat.v1.get_default_graph()
+    if not _IS_INLINING.of(graph):
+        return original(function, arguments, *rest)
+    _IS_INLINING.put(graph, False)
+    return copying.inlined(function, arguments)
 
 
 _REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {
     tf_functions.TRACE_KEY: _trace_key,
+    tf_functions.FUNCTION_TRACER: _trace_function,
+    tf_functions.CALL_PLANNER: _plan_call,
     tf_functions.CALL_BUILDER: _build_call,
     tf_functions.LOOP_TRACER: _trace_loop,
     tf_functions.LOOP_BUILDER: _build_loop,

@@ -1,5 +1,6 @@
 """Traces a whole function with its loops converted, and shares a memory limit among them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from loopgrad._base.errors import LoopgradError, LoopgradWarning, UnsupportedErr
 from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes
 from loopgrad._convert.interception import Conversion, converting
 from loopgrad._convert.plain_loops import FIRST_VARIABLE, PlainLoop, why_left
+from loopgrad._convert.splitting import Scope
 from loopgrad._planner import call_sites, limits
 from loopgrad._planner.call_sites import LEFT, Left
 
@@ -26,12 +28,9 @@ def run_function(call: Callable[[], Any], conversion: Conversion) -> Any:
     # A tape in this graph has recorded the ops as they are.
     if tf.executing_eagerly() or tf_settings.is_vectorizing() or tf_tapes.has_tape_within_function():
         return run_converted(call, conversion)
-    start, is_differentiated = (
-        len(tf.compat.v1.get_default_graph().get_operations()),
-        call_sites.expects_gradient(),
-    )
-    result = run_converted(call, replace(conversion, inlines=True))
-    return conversion.split(start, result, is_differentiated)
+    conversion = replace(conversion, splits=True)
+    scope = Scope(call_sites.expects_gradient(), may_fuse=True)
+    return conversion.split(functools.partial(run_converted, call, conversion), scope)
 
 
 def run_converted(

@@ -55,6 +55,12 @@ class SliceCall:
                 return self._sliced(self.loop.nodes, values, {})
             lengths, holds = self._lengths(values)
             holds &= self.symbols.value(worth.largest_bytes, lengths) >= worth.least_bytes
+            # An index into a tensor of more entries would have overflowed.
+            made = [tensor.name for op, _ in definition.operations for tensor in op.outputs]
+            for number in sorted(self.sample.narrow_numbers(made)):
+                holds &= self.symbols.value(number, lengths) <= tf.int32.max
+            for number in sorted(self.sample.above_one(made)):
+                holds &= self.symbols.value(number, lengths) > 1
 
             def whole() -> list[tf.Tensor]:
                 found = definition.copied({name: values[name] for name in definition.inputs})
@@ -114,7 +120,10 @@ class SliceCall:
         loop, options = self.loop, self.options
         specs = self.program.specs_of(self.arguments)
         program = Program.of([*self._constants.values(), *nodes], self.arguments, specs, loop.results)
-        given = [tf.identity(values[name]) for name in self.arguments]
+        program, given = unknown_lengths.with_single_lengths(program, self.symbols), []
+        for name, old, new in zip(self.arguments, specs, program.specs):
+            shape = [tf.cast(self.symbols.value(length, lengths), tf.int64) for length in new.shape]
+            given.append(tf.identity(values[name]) if old == new else tf.reshape(values[name], shape))
         unknown = [
             tf.cast(lengths[prime], tf.int32) for prime in unknown_lengths.primes_of(program, self.symbols)
         ]
@@ -131,12 +140,16 @@ class SliceCall:
         if loop.selections:  # Only the pieces that are compiled by themselves round alike in all the loops.
             leader = Mode.COMPILED if options.jit_compile and not unknown else None
             request = Request("auto", obstacle="it has to round as another loop does", leader=leader)
+        elif any(map(windows.is_draw, program.walk())):
+            request = Request("auto", obstacle="XLA would draw other numbers")
         else:
             request = Request(options.jit_compile, objection=loop.objection)
-            if unknown and choosing.may_choose_at_run_time(options):
+            if unknown and not loop.objection and choosing.may_choose_at_run_time(options):
                 operands.values[USE_XLA] = calling.is_compiled_for(step, unknown)
         self.kernels.append(
             kernel_for(Plan.of(Slices(step), operands, options.target, request, options.name))
         )
         outputs = self.kernels[-1](operands).outputs
-        return [outputs[slot] for slot in slots]
+        # No table knows this identity, so an enclosing loop does not compile all the pieces together.
+        guard = tf.raw_ops.DebugGradientIdentity if loop.selections else tf.raw_ops.Identity
+        return [guard(input=outputs[slot]) for slot in slots]

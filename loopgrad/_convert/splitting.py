@@ -6,21 +6,21 @@ it copies them, differentiates the copy, and splits the result in turn.
 
 import contextlib
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import philox, source
+from loopgrad._base import source
 from loopgrad._base.notes import Note
 from loopgrad._base.tensors import Values, among, are_known, is_inexact, spec_of
 from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes, tf_values, tf_xla
-from loopgrad._convert import copying, exact_shapes
+from loopgrad._convert import copying, exact_shapes, softmaxes
 from loopgrad._convert.copying import Definition
 from loopgrad._convert.slice_calls import SliceCall, Worth
 from loopgrad._convert.traced_ops import TracedOps, is_pure
-from loopgrad._emitting import streams
+from loopgrad._emitting import philox, streams
 from loopgrad._engines.loop import Options
 from loopgrad._engines.sweep.fusion import exponent_range, is_moderate
 from loopgrad._ir import ops, sizes
@@ -54,6 +54,19 @@ class Done(NamedTuple):
 DONE = Note[list[Done]]()
 
 
+class Scope(NamedTuple):
+    """What the graph is that is to be split."""
+
+    # Whether its results are likely to be differentiated, and if so whether the gradient of a scalar one is
+    # taken along with its value.
+    is_differentiated: bool
+    may_fuse: bool = False
+    # Whether it is the step of a loop. A choice at run time would keep that loop from being compiled.
+    is_step: bool = False
+    # Judges the graph once it has been traced.
+    is_wanted: Callable[[tf.Graph], bool] = lambda _: True
+
+
 class _Plan(NamedTuple):
     traced: TracedOps
     # The program as it was planned for, and with its loops.
@@ -61,29 +74,60 @@ class _Plan(NamedTuple):
     looped: Program
     splittings: list[Splitting]
     left: list[Done]
+    # Whether no fine enough cut was found for some tensor, and the most that any tensors hold.
+    is_stuck: bool
+    most_bytes: int
 
 
-def may_hold_much(operations: Sequence[tf.Operation], share: int = 1) -> bool:
-    """Tell quickly whether these ops may make enough for a split, or one part in `share` of that."""
+class _Rewiring:
+    """Gives some ops other inputs, for as long as it is not undone."""
+
+    def __init__(self, traced: TracedOps, outputs: list[tf.Tensor], replaced: Values) -> None:
+        self.traced, self.replaced = traced, replaced
+        self.outputs = [replaced.get(tensor.name, tensor) for tensor in outputs]
+        # The new ops may take the old tensors too.
+        operations = (op for tensor in among(traced.tensors, replaced).values() for op in tensor.consumers())
+        inputs = ((op, i, tensor) for op in dict.fromkeys(operations) for i, tensor in enumerate(op.inputs))
+        self._edges = [edge for edge in inputs if edge[2].name in replaced]
+        for op, position, tensor in self._edges:
+            tf_graphs.replace_input(op, position, replaced[tensor.name])
+
+    def read(self, start: int) -> TracedOps:
+        return TracedOps(start, self.outputs) if self.replaced else self.traced
+
+    def undo(self) -> None:
+        for edge in self._edges:
+            tf_graphs.replace_input(*edge)
+
+
+def _may_hold(least: int, operations: Sequence[tf.Operation], given: Sequence[tf.Tensor] = ()) -> bool:
+    """Tell quickly whether the large tensors that these ops make, or are given, may have so many bytes."""
     makers = (
         op for op in operations if op.inputs and op.type not in ops.VIEWS and op.type != "ReadVariableOp"
     )
     made = [tensor for op in makers for tensor in op.outputs if tensor.dtype in ops.PLAIN]
+    made += [tensor for tensor in given if tensor.dtype in ops.PLAIN]
     if any(not t.shape.is_fully_defined() and t.shape.rank not in (0, 1) for t in made):
         return True
-    return (
-        sum(size for size in map(sizes.size, made) if size >= splits.SLICED_BYTES) * share
-        >= splits.SPLIT_BYTES
+    return sum(size for size in map(sizes.size, made) if size >= splits.SLICED_BYTES) >= least
+
+
+def is_worth_inlining(graph: tf.Graph) -> bool:
+    """Tell whether a function may make or take a part of what its caller would split."""
+    calls = (op for op in graph.get_operations() if ops.has(op, ops.CALL))
+    nested = (inner for op in calls for inner in tf_graphs.subgraphs(op))
+    return _may_hold(splits.SPLIT_BYTES // 16, graph.get_operations(), graph.inputs) or any(
+        map(is_worth_inlining, nested)
     )
 
 
-def split(start: int, results: Any, options: Options, is_differentiated: bool) -> tuple[Any, list[Done]]:
+def split(start: int, results: Any, options: Options, scope: Scope) -> tuple[Any, list[Done]]:
     """Split the ops of the current graph from position `start` on. Give the nest `results` as it is then."""
     graph, outputs = tf.compat.v1.get_default_graph(), _tensors_of(results)
-    if not may_hold_much(graph.get_operations()[start:]):
+    if not _may_hold(splits.SPLIT_BYTES, graph.get_operations()[start:]) or not scope.is_wanted(graph):
         return results, []
     with tf_tapes.stop_recording(), tf_settings.without_op_callbacks(), tf_settings.promotion(False):
-        found, done = _Splitter(start, options, is_differentiated).run(outputs)
+        found, done = _Splitter(start, options, scope).run(outputs)
     DONE.put(graph, [*(DONE.of(graph) or []), *done])
     changed = {old.ref(): new for old, new in zip(outputs, found) if old is not new}
     return (_mapped(lambda tensor: changed.get(tensor.ref(), tensor), results) if changed else results), done
@@ -113,14 +157,11 @@ def _tensors_of(results: Any) -> list[tf.Tensor]:
 class _Splitter:
     start: int
     options: Options
-    # Whether the results are likely to be differentiated.
-    is_differentiated: bool
-    # Whether the gradient of a scalar result is taken along with its value.
-    may_fuse: bool = True
+    scope: Scope
 
     def run(self, outputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], list[Done]]:
         plan, outputs = self._plan(outputs)
-        if fusion := self.may_fuse and self.is_differentiated and _Fusion.of(plan, self.options):
+        if fusion := self.scope.may_fuse and self.scope.is_differentiated and _Fusion.of(plan, self.options):
             joint, everything = self._plan([*outputs, *fusion.needed])
             if joint.splittings:
                 everything, done = self._commit(joint, everything)
@@ -131,23 +172,27 @@ class _Splitter:
         return self._commit(plan, outputs)
 
     def _plan(self, outputs: list[tf.Tensor]) -> tuple[_Plan, list[tf.Tensor]]:
-        """Plan for the graph, once its shapes and draws no longer need its large tensors whole."""
+        """Plan for the graph, and leave it rewired as far as that plan needs it to be."""
         traced = TracedOps(self.start, outputs)
-        replaced = _stand_ins(traced)
-        edges = [
-            (op, i, t) for op in traced.operations for i, t in enumerate(op.inputs) if t.name in replaced
-        ]
-        for op, position, tensor in edges:
-            tf_graphs.replace_input(op, position, replaced[tensor.name])
-        new_outputs = [replaced.get(tensor.name, tensor) for tensor in outputs]
-        plan = self._planned(TracedOps(self.start, new_outputs) if replaced else traced)
+        rewired = _Rewiring(traced, outputs, _stand_ins(traced))
+        plan, rewirings = self._planned(rewired.read(self.start)), [rewired]
+        # A softmax needs its classes whole, which may leave no axis to cut.
+        if plan.is_stuck and (steps := softmaxes.in_steps(plan.traced, _large(plan.traced))):
+            first = _Rewiring(plan.traced, rewired.outputs, steps)
+            second = _Rewiring(traced := first.read(self.start), first.outputs, _stand_ins(traced))
+            other = self._planned(second.read(self.start))
+            if other.splittings and 2 * other.most_bytes < plan.most_bytes:
+                plan, rewirings = other, [rewired, first, second]
+            else:
+                second.undo()
+                first.undo()
         if not plan.splittings:
-            for edge in edges:
-                tf_graphs.replace_input(*edge)
+            rewired.undo()
             return plan, outputs
-        for draw in (traced.tensors[name].op for name in replaced if not is_pure(traced.tensors[name].op)):
-            tf_graphs.replace_input(draw, 0, tf.zeros_like(draw.inputs[0]))  # It may run all the same.
-        return plan, new_outputs
+        for draw in (rewired.traced.tensors[name].op for name in rewired.replaced):
+            if not is_pure(draw):  # It may run although nothing needs it.
+                tf_graphs.replace_input(draw, 0, tf.zeros_like(draw.inputs[0]))
+        return plan, rewirings[-1].outputs
 
     def _planned(self, traced: TracedOps) -> _Plan:
         sample, in_xla = traced.sample, tf_xla.in_xla_context()
@@ -155,10 +200,22 @@ class _Splitter:
         program = exact.rewritten(
             lambda n: (n.name not in sample.inexact and windows.window(n, exact, not in_xla)) or [n]
         )
-        facts = self.options.target, sample.symbols, sample.inexact, self.is_differentiated
+        facts = (
+            self.options.target,
+            sample.symbols,
+            sample.inexact,
+            self.scope.is_differentiated,
+            self.scope.is_step,
+        )
         planner = Planner(*facts, self.options.memory_limit, in_xla, bool(self.options.jit_compile))
-        looped, splittings = planner.plan(program) if sample.is_sound else (program, [])
-        return _Plan(traced, program, looped, splittings, _left(traced, planner))
+        looped, splittings = planner.plan(program)
+        left = {
+            name: sizes.size(program.value_specs[name]) for name in among(planner.left, program.value_specs)
+        }
+        most = max([0, *left.values(), *(each.held_bytes for each in splittings)])
+        described = _left(traced, planner)
+        is_stuck = bool(described) or any(each.is_coarse for each in splittings)
+        return _Plan(traced, program, looped, splittings, described, is_stuck, most)
 
     def _commit(self, plan: _Plan, outputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], list[Done]]:
         traced, current = plan.traced, dict(plan.traced.tensors)
@@ -209,16 +266,18 @@ class _Splitter:
             ).outputs
 
 
+def _large(traced: TracedOps) -> set[str]:
+    sampled = traced.sample.program
+    return {
+        name
+        for name in sampled.producers
+        if splits.is_large(sampled.value_specs[name], traced.sample.symbols)
+    }
+
+
 def _stand_ins(traced: TracedOps) -> Values:
     """Make the tensors that replace the shapes of what may be split, and its draws."""
-    sampled, symbols = traced.sample.program, traced.sample.symbols
-
-    def may_be_large(name: str) -> bool:
-        spec = sampled.value_specs[name]
-        is_symbolic = (spec.shape.rank or 0) > 1 and symbols.within(list(spec.shape))
-        return bool(is_symbolic or sizes.size(spec) >= splits.SLICED_BYTES)
-
-    large = set(filter(may_be_large, sampled.producers))
+    large = _large(traced)
     replaced = exact_shapes.measured(traced, traced.program.after(large))
     draws = (
         node for node in traced.program.nodes if node.type == "RandomUniform" and node.outputs[0] in large
@@ -260,7 +319,7 @@ def _pulled(
     found = {name: gradient for name, gradient in zip(wanted, gradients) if gradient is not None}
     with tf_tapes.stop_recording():
         outputs = _tensors_of(found)
-        new, _ = _Splitter(start, options, True, may_fuse=False).run(outputs)
+        new, _ = _Splitter(start, options, Scope(is_differentiated=True)).run(outputs)
     changed = {old.ref(): tensor for old, tensor in zip(outputs, new)}
     return _mapped(lambda tensor: changed[tensor.ref()], found)
 
@@ -316,7 +375,9 @@ class _Fusion:
 
         def backward(inputs: Values, _: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
             def anew(inputs: Values, cotangents: Values) -> list[tf.Tensor]:
-                found = _pulled(self.definition, inputs, cotangents, self.fused, self.options)
+                # It is seldom needed, and trying XLA on it would add a third to the first call.
+                options = replace(self.options, jit_compile=self.options.jit_compile is True)
+                found = _pulled(self.definition, inputs, cotangents, self.fused, options)
                 return [found[name] for name in self.fused]
 
             cotangent = tf.reshape(cotangents[self.value], [])

@@ -115,6 +115,8 @@ def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
 
 def _simple(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
     """An op that holds no others. A draw is a function of a seed, and a variable is its value."""
+    if node.type == ops.WINDOW:
+        return streams.drawn_window(node, *inputs)
     if node.type == ops.DRAW_AT:
         return streams.drawn_at(node, *inputs)
     if node.is_counted:

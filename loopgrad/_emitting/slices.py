@@ -1,7 +1,8 @@
 """Writes a `SPLIT` node as a loop over slices."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import tensorflow as tf
@@ -18,19 +19,14 @@ def emit(node: Node, split: Split, inputs: Sequence[tf.Tensor], frame: Frame, em
         units, given_size, *vectors = inputs[len(split.cuts) :]
         shapes = [[v[i] if n is None else n for i, n in enumerate(s)] for s, v in zip(shapes, vectors)]
         size = size or given_size
+    if not (split.units or frame.xla):
+        return _uneven(node, split, inputs, (units, size, shapes), functools.partial(emit_body, frame=frame))
     # Where it cannot be told whether anything is left over, the last slice is always apart.
     rest: Any = 0 if split.size == 1 else units % size if split.units else (units - 1) % size + 1
     count, has_rest = (units - rest) // size, tf.is_tensor(rest) or rest > 0
-    reduced = [i for i, how in enumerate(split.joins) if isinstance(how, str)]
 
     def run(body: Program, start: Count, size: Count, totals: list[tf.Tensor], frame: Frame) -> list[Any]:
-        def part(tensor: tf.Tensor, cut: Cut) -> tf.Tensor:
-            width = (cut.length or dimension(tensor, cut.axis)) // units
-            return run_along(tensor, cut.axis, start * width, size * width)
-
-        given = [part(tensor, cut) if cut else tensor for tensor, cut in zip(inputs, split.cuts)]
-        place = map(tf.convert_to_tensor, (start, size))
-        results = emit_body(body, [*given, *(totals[i] for i in reduced), *place], frame)
+        results = emit_body(body, _arguments(split, inputs, totals, units, start, size), frame)
         return [_added(totals[0], results[0], split, start, size)] if split.adds else results
 
     def turn(number: tf.Tensor, totals: list[tf.Tensor], passed: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
@@ -60,6 +56,70 @@ def emit(node: Node, split: Split, inputs: Sequence[tf.Tensor], frame: Frame, em
         if isinstance(how, str) or split.adds
         else _joined(totals[i], [count, *parts[i]], how.axis, last[i : i + has_rest], node.specs[i].dtype)
         for i, how in enumerate(split.joins)
+    ]
+
+
+def _arguments(
+    split: Split,
+    inputs: Sequence[tf.Tensor],
+    totals: list[tf.Tensor],
+    units: Count,
+    start: Count,
+    size: Count,
+) -> list[tf.Tensor]:
+    """Make what a body takes for one slice."""
+
+    def part(tensor: tf.Tensor, cut: Cut) -> tf.Tensor:
+        width = (cut.length or dimension(tensor, cut.axis)) // units
+        return run_along(tensor, cut.axis, start * width, size * width)
+
+    given = [part(tensor, cut) if cut else tensor for tensor, cut in zip(inputs, split.cuts)]
+    reduced = (total for total, how in zip(totals, split.joins) if isinstance(how, str))
+    return [*given, *reduced, *map(tf.convert_to_tensor, (start, size))]
+
+
+def _uneven(
+    node: Node,
+    split: Split,
+    inputs: Sequence[tf.Tensor],
+    lengths: tuple[Any, ...],
+    emit_body: Callable[..., Any],
+) -> list[tf.Tensor]:
+    """Write the body only once, with a short last turn. XLA would need one shape in all the turns."""
+    units, size, shapes = lengths
+    count = (units - 1) // size + 1
+
+    def first_axis(tensor: tf.Tensor, cut: Cut) -> tf.Tensor:
+        order = list(range(tensor.shape.rank))
+        order[0], order[cut.axis] = cut.axis, 0
+        return tf.transpose(tensor, order) if cut.axis else tensor
+
+    def turn(number: tf.Tensor, totals: list[tf.Tensor]) -> tuple[Any, ...]:
+        own = 1 if split.size == 1 else tf.minimum(size, units - number * size)
+        results = emit_body(node.bodies[0], _arguments(split, inputs, totals, units, number * size, own))
+        return number + 1, [
+            tf.ensure_shape(part, total.shape)
+            if isinstance(how, str)
+            else tensor_lists.put(total, number, tf.reshape(first_axis(part, how), [-1]))
+            for total, part, how in zip(totals, results, split.joins)
+        ]
+
+    def joined(items: tf.Tensor, cut: Cut, spec: tf.TensorSpec, shape: list[Any]) -> tf.Tensor:
+        shape = [*shape]
+        shape[0], shape[cut.axis] = shape[cut.axis], shape[0]
+        flat = tf.raw_ops.TensorListConcat(input_handle=items, element_dtype=spec.dtype)[0]
+        return first_axis(tf.reshape(flat, shape), cut)
+
+    totals = [
+        _nothing(how, spec, shape, count)
+        if isinstance(how, str)
+        else tensor_lists.reserve(count, spec.dtype, None)
+        for how, spec, shape in zip(split.joins, node.specs, shapes)
+    ]
+    _, totals = tf.while_loop(lambda number, _: number < count, turn, (0, totals), parallel_iterations=1)
+    return [
+        each[0] if isinstance(each[1], str) else joined(*each)
+        for each in zip(totals, split.joins, node.specs, shapes)
     ]
 
 

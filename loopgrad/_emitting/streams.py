@@ -19,10 +19,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import philox
 from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Count, Values
-from loopgrad._emitting import draws
+from loopgrad._emitting import draws, philox
 from loopgrad._ir.program import Node
 
 # A key has the two seeds, the number of the run at index 0, and what each further index adds to that.
@@ -139,3 +138,32 @@ def drawn(node: Node, start: Position, *inputs: tf.Tensor) -> list[tf.Tensor]:
     options = {} if "minval" in names else {"dtype": node.specs[0].dtype}
     options |= start._asdict() | dict(zip(names, inputs))
     return [getattr(tf.raw_ops, op_type)(alg=philox.ALGORITHM, **options)]
+
+
+def drawn_window(
+    node: Node, origin: tf.Tensor, shape: tf.Tensor, whole: tf.Tensor, key: tf.Tensor, counter: tf.Tensor
+) -> list[tf.Tensor]:
+    """Draw a slice of a uniform tensor, run by run. From the last axis that is cut on, its entries are adjacent.
+
+    Each counter of Philox gives four numbers in turn, or two in double precision.
+    """
+    dtype, axis = node.specs[0].dtype, node.attrs["last cut"].i
+    each, length = 2 if dtype == tf.float64 else 4, tf.reduce_prod(shape[axis:])
+    starts = tf.zeros([], tf.int64)
+    for i in range(axis):
+        starts = (starts[..., None] + origin[i] + tf.range(shape[i])) * whole[i + 1]
+    starts = tf.reshape((starts + origin[axis]) * tf.reduce_prod(whole[axis + 1 :]), [-1])
+    first, upper = tf.unstack(tf.bitcast(counter[:2], tf.int64), 2)
+
+    def run(start: tf.Tensor) -> tf.Tensor:
+        lower, skipped = first + start // each, start % each
+        # Without the sign bit, they compare as unsigned numbers do.
+        carry = tf.cast((lower ^ tf.int64.min) < (first ^ tf.int64.min), tf.int64)
+        options = {"key": key, "counter": tf.bitcast(tf.stack([lower, upper + carry]), tf.uint64)}
+        draw = functools.partial(tf.raw_ops.StatelessRandomUniformV2, alg=philox.ALGORITHM, dtype=dtype)
+        return draw(shape=[skipped + length], **options)[skipped:]
+
+    is_single = node.specs[0].shape[:axis].num_elements() == 1
+    return [
+        tf.reshape(run(starts[0]) if is_single else tf.map_fn(run, starts, fn_output_signature=dtype), shape)
+    ]

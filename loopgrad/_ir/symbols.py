@@ -6,28 +6,32 @@ and factorising one tells how to compute it at run time.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 # The primes start here, so that a tensor with several unknown lengths counts as large.
-_LEAST_PRIME = 1024
+_LEAST_PRIME, _MOST_GUESSED = 2**10, 2**24
 
 
 class Symbols:
     """The primes in use. None of them divides a number that the program has by itself."""
 
     def __init__(self, numbers: Iterable[int]) -> None:
-        self._taken, self.primes = set(numbers) - {0}, list[int]()
-        self._candidates: Iterator[int] = itertools.count(_LEAST_PRIME)
+        self._taken, self.primes, self._next = set(numbers) - {0}, list[int](), _LEAST_PRIME
         # For a prime that stands for the size of a slice: the bytes of a unit, those of a slice, and the
         # least size.
         self.slices: dict[int, tuple[int, int, int]] = {}
 
-    def new(self) -> int:
-        primes = (n for n in self._candidates if all(n % d for d in range(2, math.isqrt(n) + 1)))
-        self.primes.append(next(p for p in primes if all(n % p for n in self._taken)))
+    def new(self, near: int = 0) -> int:
+        """Take a prime for another length, which is guessed to be `near` some number."""
+        first = max(min(near, _MOST_GUESSED), self._next)
+        primes = (n for n in itertools.count(first) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+        self.primes.append(
+            next(p for p in primes if p not in self.primes and all(n % p for n in self._taken))
+        )
+        self._next = self.primes[-1] if first == self._next else self._next
         return self.primes[-1]
 
     def avoid(self, numbers: Iterable[int]) -> None:

@@ -25,12 +25,22 @@ Part = tuple[Node, Hashable]
 _COMPARISONS = ("Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual")
 
 
+_NO_AXES = tf.TensorSpec([0], tf.int32), tf.TensorSpec([0], tf.int64)
+
+
 class Flow:
     """The edges of a program whose shapes are known, and the signatures of its ops."""
 
-    def __init__(self, program: Program, whole: Collection[str], known: dict[Node, Axes | None]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        whole: Collection[str],
+        known: dict[Node, Axes | None],
+        weigh: Callable[[tf.TensorSpec], int] = sizes.entries,
+    ) -> None:
         # `whole` names ops that must not be sliced. `known` has the signatures that have been worked out.
         self.program, self._whole, self._known = program, whole, known
+        self.weights = {name: weigh(spec) for name, spec in program.value_specs.items()}
         self.position = {node: i for i, node in enumerate(program.nodes)}
         self.users: dict[str, list[Node]] = collections.defaultdict(list)
         self.by_name = {node.name: node for node in program.nodes}
@@ -45,14 +55,11 @@ class Flow:
 
     def axes(self, node: Node) -> Axes | None:
         if node not in self._known:
+            data = (name for name in node.inputs if self.program.value_specs[name] not in _NO_AXES)
             is_plain = node.kind is ops.Kind.PURE and not node.bodies and node.name not in self._whole
-            is_plain = is_plain and sizes.is_countable(self.program.specs_of((*node.inputs, *node.outputs)))
+            is_plain = is_plain and sizes.is_countable(self.program.specs_of((*data, *node.outputs)))
             self._known[node] = axes_of(node, self.program) if is_plain else None
         return self._known[node]
-
-    @functools.cached_property
-    def entries(self) -> dict[str, int]:
-        return {name: sizes.entries(spec) for name, spec in self.program.value_specs.items()}
 
     def obstacle(self, name: str) -> Node | None:
         """Find an op that makes or takes a value, and cannot do so in slices."""
@@ -109,7 +116,7 @@ class Flow:
             while not (labels := self.labels(node, large, cut)) and (
                 taken := large.intersection(node.inputs)
             ):
-                dropped[name := min(sorted(taken), key=self.entries.__getitem__)] = node
+                dropped[name := min(sorted(taken), key=self.weights.__getitem__)] = node
                 large.remove(name)
             cut.update(each for label in labels for each in self.cuts(node, label))
             for name in large.intersection(node.outputs):
@@ -151,7 +158,7 @@ class Region:
     def __init__(self, flow: Flow, large: set[str]) -> None:
         self.flow, self.large, self.nodes = flow, large, flow.touching(large)
         self.pending = [node for node in self.nodes if not large.issuperset(node.outputs)]
-        self._least = min(map(flow.entries.__getitem__, large))
+        self._least = min(map(flow.weights.__getitem__, large))
         self._axes: dict[str, int] = {}
         # A maximum is compared with its operand, or subtracted from it. Another rounding would spoil that.
         compares = any(n.type in _COMPARISONS and n.attrs["T"].type in ops.REAL for n in self.nodes)
@@ -184,7 +191,7 @@ class Region:
                 inner.update(node.outputs)
                 late.add(node.name)
             # A large result is not computed for another's sake: it may never be needed.
-            is_small = all(flow.entries[name] < self._least for name in node.outputs if name not in large)
+            is_small = all(flow.weights[name] < self._least for name in node.outputs if name not in large)
             if node in own or (is_late and is_small):
                 found = flow.labels(node, inner, cut)
                 labels[node] = [
@@ -219,7 +226,7 @@ class Region:
         return list(filter(None, map(grown, labels[self.pending[0]])))
 
     def _has_large_result(self, node: Node) -> bool:
-        return any(self.flow.entries[name] >= self._least for name in node.outputs if name not in self.large)
+        return any(self.flow.weights[name] >= self._least for name in node.outputs if name not in self.large)
 
     def _cone(
         self, known: Pass, sink: Part, inner: set[str], waiting: set[str]

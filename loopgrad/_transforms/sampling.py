@@ -6,7 +6,9 @@ from the result is right once a run has checked the shapes of its inputs.
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -46,9 +48,9 @@ _ON_FIRST = {
     "Prod",
     "Reshape",
     "Slice",
-    "Split",
     "Squeeze",
     "StridedSlice",
+    "Transpose",
     "Unpack",
 }
 # An axis that these need whole keeps its length.
@@ -68,12 +70,14 @@ class Sample:
     """The shapes and small integers of a program."""
 
     def __init__(self, source: Program) -> None:
-        # It is not sound if an integer has overflowed.
-        self.source, self.is_sound = source, True
+        self.source = source
+        # A product of symbols may be an int64 here, although the program has an int32.
         self._values: dict[str, np.ndarray] = {}
         self._shapes: dict[str, Shape] = {}
         # The integers whose values rest on no guess, and the scalars that have a symbol.
         self.certain, self.scalars = set[str](), dict[str, int]()
+        # The least of two lengths, by the names of those. A vectorized product asks whether it is 1.
+        self._minima: dict[str, tuple[str, ...]] = {}
         self._inexact, self._fresh = set[Node](), dict[Any, int]()
         constants = [
             source.constant(n.outputs[0]) for n in source.nodes if n.type == "Const" and _is_small(n)
@@ -97,19 +101,33 @@ class Sample:
                 names = [node.name, *node.outputs[1:]]
                 return [replace(each, name=name, controls=waits) for each, name in zip(constants, names)]
             node = replace(node, specs=tuple(map(self._spec, node.outputs)))
-            if node.type == "EnsureShape" and self._shapes[node.inputs[0]] == self._shapes[node.outputs[0]]:
-                return [replace(node, type="Identity", attrs=FrozenDict())]
-            return [node]
+            is_idle = node.type == "Sum" and self._shapes[node.inputs[1]] == (0,)
+            if is_idle or (node.type == "EnsureShape" and node.specs[0] == self._spec(node.inputs[0])):
+                return [replace(node, type="Identity", attrs=FrozenDict(), inputs=node.inputs[:1])]
+            return [replace(node, attrs=FrozenDict()) if node.type == "Reshape" else node]
 
         return replace(self.source.rewritten(rewrite), specs=tuple(map(self._spec, self.source.inputs)))
 
     @functools.cached_property
     def inexact(self) -> set[str]:
         """The names of the ops whose shapes do not follow from those of their inputs."""
-        return {node.name for node in self._inexact}
+        wide = {name for name, x in self._values.items() if x.dtype != self._spec(name).dtype.as_numpy_dtype}
+        takers = (node for node in self.source.nodes if not wide.isdisjoint(node.inputs))
+        others = (node for node in takers if node.type not in ("Reshape", "UnsortedSegmentSum"))
+        return {node.name for node in (*self._inexact, *others)}
+
+    def narrow_numbers(self, names: Iterable[str]) -> set[int]:
+        """Collect the entries of these values that have to fit an int32 at run time."""
+        values = (self._values[x] for x in names if x in self._values and self._spec(x).dtype == tf.int32)
+        return {int(number) for value in values for number in value.flat if self.symbols.within(number)}
+
+    def above_one(self, names: Iterable[str]) -> set[int]:
+        """Collect the lengths that these values have taken to be more than 1."""
+        operands = (self._values[x] for name in names for x in self._minima.get(name, ()))
+        return {int(number) for number in operands if self.symbols.within(number)}
 
     def is_folded(self, name: str) -> bool:
-        return name in self._values
+        return name in self._values or name in self._minima
 
     def _spec(self, name: str) -> tf.TensorSpec:
         return tf.TensorSpec(self._shapes[name], self.source.value_specs[name].dtype)
@@ -131,7 +149,15 @@ class Sample:
         if are_known((*node.specs, *self.source.specs_of(node.inputs))):
             self._shapes |= {name: tuple(spec.shape) for name, spec in zip(node.outputs, node.specs)}
             return
-        found = None if node.kind is Kind.NESTED or not node.inputs else _inferred(self._key(node))
+        if node.type == "Where" and (mask := self._shapes[node.inputs[0]]):  # Most entries may be chosen.
+            self._shapes[node.outputs[0]] = self.symbols.new(near=math.prod(mask)), len(mask)
+            self._inexact.add(node)
+            return
+        found = (
+            None
+            if node.kind is Kind.NESTED or not node.inputs
+            else _inferred(self._key(node), bool(self.symbols.primes))
+        )
         is_exact = found is not None and self._is_exact(node, found)
         for name, spec, shape in zip(node.outputs, node.specs, found or [None] * len(node.outputs)):
             self._shapes[name] = self._completed(spec.shape, shape, is_exact)
@@ -157,7 +183,9 @@ class Sample:
         values = (self._values.get(name) for name in node.inputs)
         given = tuple(None if value is None else value.tobytes() for value in values)
         attrs = tuple((name, attr.SerializeToString()) for name, attr in sorted(node.attrs.items()))
-        return node.type, attrs, tuple(map(self._spec, node.inputs)), given
+        dtypes = (getattr(self._values.get(name), "dtype", self._spec(name).dtype) for name in node.inputs)
+        specs = tuple(tf.TensorSpec(self._shapes[name], dtype) for name, dtype in zip(node.inputs, dtypes))
+        return node.type, attrs, specs, given
 
     def _alone(self, node: Node, results: Any) -> Program:
         """Make a program of one node, whose results have these shapes."""
@@ -245,12 +273,10 @@ class Sample:
         self._shapes = {name: shape and tuple(map(replaced, shape)) for name, shape in self._shapes.items()}
         self.scalars = {name: replaced(old) for name, old in self.scalars.items()}
         self._fresh = {guess: replaced(old) for guess, old in self._fresh.items()}
-        for name in self._values.keys() - self.certain:
+        for name in [x for x in self._values.keys() - self.certain if self._values[x].dtype.kind == "i"]:
             old = self._values[name]
             new = np.array([replaced(int(n)) for n in old.flat], np.int64).reshape(old.shape)
-            self._values[name] = new.astype(old.dtype)
-            if np.any(self._values[name] != new):
-                self.is_sound = False
+            self._values[name] = _narrowed(new, self._spec(name).dtype)
 
     def _folded(self, node: Node) -> list[np.ndarray] | None:
         if node.type == "Const":
@@ -259,7 +285,7 @@ class Sample:
             if any(self._shapes[name] is None for name in node.inputs):
                 return None
             measure: Any = {"Rank": len, "Size": math.prod}.get(node.type, list)
-            return _fitting([measure(self._shapes[name]) for name in node.inputs], node)
+            return self._fitting([measure(self._shapes[name]) for name in node.inputs], node)
         if (
             node.type == "Pack"
             and node.specs[0].dtype in ops.INDEX
@@ -267,19 +293,39 @@ class Sample:
         ):
             for name in (n for n in node.inputs if n not in self._values and n not in self.scalars):
                 self.scalars[name] = self.symbols.new()
-            return _fitting([[self._values.get(name, self.scalars.get(name)) for name in node.inputs]], node)
+            return self._fitting(
+                [[self._values.get(name, self.scalars.get(name)) for name in node.inputs]], node
+            )
+        if node.type == "Equal" and node.inputs[0] in self._minima and self._values.get(node.inputs[1]) == 1:
+            return [np.array(any(self._values[name] == 1 for name in self._minima[node.inputs[0]]))]
         if not node.inputs or any(name not in self._values for name in node.inputs):
             return None
         given = [self._values[name] for name in node.inputs]
         symbolic = [bool(self.symbols.within(value)) for value in given]
+        if node.type == "Minimum" and any(symbolic) and all(x.ndim == 0 and x > 0 for x in given):
+            self._minima[node.outputs[0]] = node.inputs
         if any(symbolic) and not self._is_exact_on_symbols(node, given, symbolic):
             return None
-        found = _evaluated(self._key(node))
+        if node.type == "BroadcastGradientArgs":
+            found = _summed_axes(*given)
+        else:
+            found = _evaluated(self._key(node), any(symbolic))
         if found is None or (not any(symbolic) and any(map(self.symbols.within, found))):
             return None
         integers = (n for value in found if value.dtype.kind == "i" for n in value.flat)
         self.symbols.avoid(self.symbols.factors(n)[0] for n in integers)
-        return found
+        return [_narrowed(value, spec.dtype) for value, spec in zip(found, node.specs)]
+
+    def _fitting(self, values: list[Any], node: Node) -> list[np.ndarray] | None:
+        """Make arrays of lengths. One without symbols that overflows is left to do so at run time."""
+        if any(np.any(np.abs(np.array(value, float)) >= 2.0**62) for value in values):
+            return None
+        found = [_narrowed(np.array(value, np.int64), spec.dtype) for value, spec in zip(values, node.specs)]
+        fits = (
+            x.dtype == spec.dtype.as_numpy_dtype or self.symbols.within(x)
+            for x, spec in zip(found, node.specs)
+        )
+        return found if all(fits) else None
 
     def _is_exact_on_symbols(self, node: Node, given: list[np.ndarray], symbolic: list[bool]) -> bool:
         if node.type in ("Cast", "Mul", "Prod"):
@@ -287,14 +333,18 @@ class Sample:
             greatest = (
                 np.prod(np.maximum(wide[0], 1)) if node.type == "Prod" else math.prod(wide).max(initial=0)
             )
-            if node.specs[0].dtype == tf.bool or greatest >= node.specs[0].dtype.max:
+            if node.specs[0].dtype == tf.bool or greatest >= 2.0**62:
                 return False
+        if node.type == "Max":  # Of the lengths of the tensors that a vectorized map is given.
+            for number in given[0].flat:
+                self._unify(int(number), int(given[0].max()))
+            return len(set(self._values[node.inputs[0]].flat) - {1}) == 1
         if node.type == "FloorDiv":
             return bool(np.all(given[1] > 0) and np.all(given[0] % given[1] == 0))
         if node.type in ("Less", "Maximum"):  # No length is less than 1.
             is_bound = np.all(given[1] <= 1) and np.all(given[0] > -self.symbols.primes[0])
             return bool(is_bound and not symbolic[1])
-        if node.type == "Fill":
+        if node.type in ("Fill", "Split"):
             return not symbolic[0]
         return node.type in _ON_ANY or (node.type in _ON_FIRST and not any(symbolic[1:]))
 
@@ -305,29 +355,48 @@ def _is_small(node: Node, dtypes: frozenset[tf.DType] = ops.INDEX | ops.BOOL) ->
     return bool(node.specs) and is_small and all(spec.dtype in dtypes for spec in node.specs)
 
 
-def _fitting(values: list[Any], node: Node) -> list[np.ndarray] | None:
-    if any(
-        np.any(np.abs(np.array(value, float)) >= spec.dtype.max) for value, spec in zip(values, node.specs)
-    ):
+def _summed_axes(*shapes: np.ndarray) -> list[np.ndarray] | None:
+    """Compute `BroadcastGradientArgs`, which TensorFlow does not do while tracing."""
+    first, second = (
+        np.pad(shape, (max(map(len, shapes)) - len(shape), 0), constant_values=1) for shape in shapes
+    )
+    if np.any((first != second) & (first != 1) & (second != 1)):
         return None
-    return [np.array(value, spec.dtype.as_numpy_dtype) for value, spec in zip(values, node.specs)]
+    return [np.flatnonzero((x == 1) & (not np.array_equal(*shapes))).astype(x.dtype) for x in (first, second)]
+
+
+def _narrowed(value: np.ndarray, dtype: tf.DType) -> np.ndarray:
+    """Give an array its dtype, if it fits."""
+    return (
+        value.astype(dtype.as_numpy_dtype)
+        if dtype != tf.int32 or np.all(np.abs(value) <= dtype.max)
+        else value
+    )
 
 
 # An op's type and attributes, and the specs and known entries of its inputs.
 _Call = tuple[str, tuple[tuple[str, bytes], ...], tuple[tf.TensorSpec, ...], tuple[Any, ...]]
 
 
-def _made(call: _Call) -> list[tf.Tensor] | None:
-    """Make the op in a graph of its own, unless TensorFlow rejects those inputs."""
+def _made(call: _Call, is_wide: bool) -> list[tf.Tensor] | None:
+    """Make the op in a graph of its own, unless TensorFlow rejects those inputs. If it `is_wide`, it takes int64."""
     op_type, attrs, specs, values = call
     with tf.Graph().as_default() as graph, tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
-        inputs = [
-            tf.compat.v1.placeholder(s.dtype, s.shape)
-            if x is None
-            else tf.constant(np.frombuffer(x, s.dtype.as_numpy_dtype).reshape(s.shape))
-            for s, x in zip(specs, values)
-        ]
-        parsed = {name: tf.compat.v1.AttrValue.FromString(attr) for name, attr in attrs}
+        parsed, inputs = {name: tf.compat.v1.AttrValue.FromString(attr) for name, attr in attrs}, []
+        arguments = graph.op_def_for_type(op_type).input_arg
+        counts = (parsed[each.number_attr].i if each.number_attr else 1 for each in arguments)
+        type_attrs = [each.type_attr for each, count in zip(arguments, counts) for _ in range(count)]
+        for spec, value, type_attr in itertools.zip_longest(specs, values, type_attrs[: len(specs)]):
+            dtype = tf.int64 if is_wide and type_attr and spec.dtype in ops.INDEX else spec.dtype
+            if type_attr:
+                parsed[type_attr] = tf.compat.v1.AttrValue(type=dtype.as_datatype_enum)
+            if value is None:
+                inputs.append(tf.compat.v1.placeholder(dtype, spec.shape))
+            else:
+                array = np.frombuffer(value, spec.dtype.as_numpy_dtype).reshape(spec.shape)
+                inputs.append(tf.constant(array.astype(dtype.as_numpy_dtype)))
+        if op_type == "Cast" and is_wide and parsed["DstT"].type in ops.INDEX:
+            parsed["DstT"].type = tf.int64.as_datatype_enum
         try:
             return graph.create_op(op_type, inputs, attrs=parsed).outputs
         except (ValueError, TypeError, tf.errors.OpError):
@@ -335,13 +404,13 @@ def _made(call: _Call) -> list[tf.Tensor] | None:
 
 
 @functools.lru_cache(4096)
-def _inferred(call: _Call) -> list[tf.TensorShape] | None:
-    return (results := _made(call)) and [result.shape for result in results]
+def _inferred(call: _Call, is_wide: bool) -> list[tf.TensorShape] | None:
+    return (results := _made(call, is_wide)) and [result.shape for result in results]
 
 
 @functools.lru_cache(4096)
-def _evaluated(call: _Call) -> list[np.ndarray] | None:
-    results = _made(call)
+def _evaluated(call: _Call, is_wide: bool) -> list[np.ndarray] | None:
+    results = _made(call, is_wide)
     if results is None or any((result.shape.num_elements() or 0) > FOLDED_ENTRIES for result in results):
         return None
     values = [tf_values.static_value(result) for result in results]

@@ -102,7 +102,11 @@ class Slicing:
             inputs[position] = name
         if node.type == ops.WINDOW and (along := self._window(node)):
             nodes += self._moved(node, *along)
-            inputs[0] = nodes[-1].name
+            last = tf.compat.v1.AttrValue(i=max(node.attrs["last cut"].i, along[0].axis))
+            inputs[0], node = (
+                nodes[-1].name,
+                replace(node, attrs=FrozenDict({**node.attrs, "last cut": last})),
+            )
         node = replace(node, type="Sum" if cut == "Mean" else node.type, inputs=tuple(inputs))
         if specs[0].dtype != node.specs[0].dtype:
             return nodes + self._in_single_precision(node, specs, size)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from loopgrad._ir import ops
-from loopgrad._ir.program import Cut, Node, Program, Split, plain_node
+from loopgrad._ir.program import Cut, Node, Program, Split, constant_node, plain_node
 from loopgrad._ir.symbols import Symbols
 from loopgrad._transforms.rewriting import Scratch
 
@@ -23,6 +23,19 @@ def primes_of(program: Program, symbols: Symbols) -> list[int]:
         if node.type == "Const" and node.specs[0].dtype in ops.INDEX:
             numbers += list(np.ravel(owner.constant(node.outputs[0])))
     return sorted(symbols.within(np.array(numbers, np.int64)) - symbols.slices.keys())
+
+
+def with_single_lengths(program: Program, symbols: Symbols) -> Program:
+    """Have the program take each product of lengths as several axes. XLA is tried with all lengths equal."""
+    nodes, inputs, specs = list[Node](), list(program.inputs), list(program.specs)
+    for i, (name, spec) in enumerate(zip(program.inputs, program.specs)):
+        factors = map(symbols.factors, spec.shape)
+        shape = [n for number, primes in factors for n in [number] * (number != 1 or not primes) + primes]
+        if shape != spec.shape:
+            inputs[i], specs[i] = f"{name} unmerged", tf.TensorSpec(shape, spec.dtype)
+            merged = constant_node(f"{name} merged", np.array(list(spec.shape), np.int64))
+            nodes += [merged, plain_node(name, "Reshape", [inputs[i], merged.name], spec)]
+    return Program.of([*nodes, *program.nodes], inputs, specs, program.outputs)
 
 
 def general(program: Program, symbols: Symbols) -> Program:

@@ -4,7 +4,6 @@ Each becomes a `WINDOW`. That takes the origin of its slice, the shape of its re
 tensor, and then the op's own operands. Once the slices are laid out, it is written with TensorFlow's ops.
 """
 
-import functools
 import string
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._base import philox
 from loopgrad._base.cache import FrozenDict
 from loopgrad._base.tensors import shape_of
 from loopgrad._ir import ops, reads, sizes
@@ -23,19 +21,14 @@ from loopgrad._transforms.rewriting import rewritten
 
 # A pick or a scatter becomes a window if it touches at most one entry in so many.
 _SPARSER = 2
-_PHILOX, _AUTO_SELECT = 1, 3
-# The integer type of a float's bits, those of its mantissa, and those of 1.
-_FLOATS = {
-    tf.float16: (tf.int16, 2**10 - 1, 0x3C00),
-    tf.bfloat16: (tf.int16, 2**7 - 1, 0x3F80),
-    tf.float32: (tf.int32, 2**23 - 1, 0x3F800000),
-    tf.float64: (tf.int64, 2**52 - 1, 0x3FF << 52),
-}
+_DRAW, _PHILOX, _AUTO_SELECT = "StatelessRandomUniformV2", 1, 3
 
 
 def window(node: Node, program: Program, may_draw: bool) -> list[Node] | None:
     """Give the nodes that stand for this one, if it has a form as a window."""
-    if node.type not in _WRITERS or not sizes.is_countable(program.specs_of((*node.inputs, *node.outputs))):
+    if node.type not in (*_WRITERS, _DRAW) or not sizes.is_countable(
+        program.specs_of((*node.inputs, *node.outputs))
+    ):
         return None
     if (found := _form(node, program, may_draw)) is None:
         return None
@@ -45,7 +38,11 @@ def window(node: Node, program: Program, may_draw: bool) -> list[Node] | None:
     constants = [constant_node(f"{node.name} {name}", value) for name, value in values.items()]
     attr = tf.compat.v1.AttrValue
     attrs = {"op": attr(s=node.type.encode()), "equation": attr(s=f"*,#,*{equation}".encode())}
-    attrs |= {"reads": attr(b=reads_window), "T": attr(type=node.specs[0].dtype.as_datatype_enum)}
+    attrs |= {
+        "last cut": attr(i=0),
+        "reads": attr(b=reads_window),
+        "T": attr(type=node.specs[0].dtype.as_datatype_enum),
+    }
     inputs = *(constant.name for constant in constants), *operands
     return [
         *constants,
@@ -69,6 +66,9 @@ def _form(node: Node, program: Program, may_draw: bool) -> tuple[str, tuple[str,
         if "Set" in node.type:
             return ",...mn,...m->...mn", inputs[:2]
         return (",...mn->...m", inputs[:1]) if node.specs[0].dtype in ops.INEXACT else None
+    if node.type == "OneHot":
+        is_last = node.attrs["axis"].i in (-1, given[0].rank)
+        return (",...,*,*->...n", (inputs[0], *inputs[2:])) if is_last else None
     if node.type == "Cumsum":
         ones = program.maker(inputs[0])
         is_ones = ones and (
@@ -83,9 +83,9 @@ def _form(node: Node, program: Program, may_draw: bool) -> tuple[str, tuple[str,
             if is_ones and is_plain and program.constant(inputs[1]) is not None
             else None
         )
-    if node.type == "StatelessRandomUniformV2":
+    if node.type == _DRAW:
         is_philox = program.constant(inputs[3]) in (_PHILOX, _AUTO_SELECT)
-        return (",*,*->..._", inputs[1:3]) if may_draw and is_philox and result.rank else None
+        return (",*,*->...", inputs[1:3]) if may_draw and is_philox and result.rank else None
     is_gather, is_nd = node.type.startswith("Gather"), node.type.endswith("Nd")
     data, index = (1, 0) if node.type == "ScatterNd" else (0, 1)
     whole, few = (given[0], result) if is_gather else (result, given[data])
@@ -101,7 +101,7 @@ def _form(node: Node, program: Program, may_draw: bool) -> tuple[str, tuple[str,
 
 
 def written_out(program: Program) -> Program:
-    """Write each window with TensorFlow's ops."""
+    """Write each window with TensorFlow's ops. A draw needs a loop, and is left to the emitter."""
 
     def within(node: Node) -> list[Node]:
         return [replace(node, bodies=tuple(map(written_out, node.bodies))) if node.bodies else node]
@@ -110,7 +110,12 @@ def written_out(program: Program) -> Program:
         lengths = [tf.cast(shape[i], tf.int32) if n is None else n for i, n in enumerate(node.specs[0].shape)]
         return [_WRITERS[node.attrs["op"].s.decode()](node.specs[0].dtype, origin, lengths, *rest)]
 
-    return rewritten(program.rewritten(within), lambda node: rule if node.type == ops.WINDOW else None)
+    program = program.rewritten(within)
+    return rewritten(program, lambda node: rule if node.type == ops.WINDOW and not is_draw(node) else None)
+
+
+def is_draw(node: Node) -> bool:
+    return node.type == ops.WINDOW and node.attrs["op"].s.decode() == _DRAW
 
 
 def _positions(origin: tf.Tensor, shape: list[Any], axis: int, dtype: tf.DType = tf.int32) -> tf.Tensor:
@@ -145,6 +150,12 @@ def _counted(dtype: tf.DType, origin: Any, shape: Any, _: Any, axis: tf.Tensor) 
     )
 
 
+def _one_hot(_: tf.DType, origin: Any, shape: Any, __: Any, indices: Any, on: Any, off: Any) -> tf.Tensor:
+    return tf.where(
+        tf.equal(tf.cast(indices, tf.int64)[..., None], _positions(origin, shape, -1, tf.int64)), on, off
+    )
+
+
 def _located(indices: tf.Tensor, origin: Any, shape: Any, whole: Any) -> tuple[tf.Tensor, tf.Tensor]:
     """Give coordinates within the slice, and whether each is in it. Those beyond the whole stay invalid."""
     depth, indices = indices.shape[-1], tf.cast(indices, tf.int64)
@@ -167,40 +178,13 @@ def _picked(_: tf.DType, origin: Any, __: Any, whole: Any, x: tf.Tensor, indices
 
 def _scattered(_: tf.DType, origin: Any, shape: Any, whole: Any, updates: Any, indices: Any) -> tf.Tensor:
     local, inside = _located(indices, origin, shape, whole)
-    return tf.scatter_nd(local, _only(inside, updates), tf.cast(tf.stack(shape), tf.int64))
+    lengths = [n if isinstance(n, int) else tf.cast(n, tf.int64) for n in shape]
+    return tf.scatter_nd(local, _only(inside, updates), tf.convert_to_tensor(lengths, tf.int64))
 
 
 def _segment_sums(dtype: tf.DType, origin: Any, shape: Any, whole: Any, data: Any, ids: Any) -> tf.Tensor:
     """A negative id drops its row."""
     return _scattered(dtype, origin, shape, whole, _only(ids >= 0, data), tf.maximum(ids, 0)[..., None])
-
-
-def _uniform(dtype: tf.DType, origin: Any, shape: Any, whole: Any, key: Any, counter: Any) -> tf.Tensor:
-    """Draw whole rows. Each counter of Philox gives four numbers in turn, or two in double precision."""
-    each, width = 2 if dtype == tf.float64 else 4, shape[-1]
-    starts = tf.zeros([1], tf.int64)
-    for axis in range(len(shape) - 1):
-        starts = (starts + _positions(origin, shape, axis, tf.int64)) * whole[axis + 1]
-    is_aligned = isinstance(width, int) and width % each == 0
-    count = width // each + 2 * (not is_aligned)
-    blocks = starts // each + tf.cast(tf.range(count), tf.int64)
-    first, upper = tf.unstack(tf.bitcast(counter[:2], tf.int64), 2)
-    lower = first + blocks
-    # Without the sign bit, they compare as unsigned numbers do.
-    carry = tf.cast((lower ^ tf.int64.min) < (first ^ tf.int64.min), tf.int64)
-    words = philox.words(tf.bitcast(key[0], tf.int64), lower, upper + carry)
-    words = [tf.bitwise.left_shift(a, 32) | b for a, b in (words[:2], words[2:])] if each == 2 else words
-    integer, mantissa, one = _FLOATS[dtype]
-    bits = tf.reshape(
-        tf.stack([tf.cast(word & mantissa | one, integer) for word in words], -1), [*shape[:-1], -1]
-    )
-    numbers = tf.bitcast(bits, dtype)
-    if not is_aligned:
-        rows = [tf.slice(numbers, [0] * (len(shape) - 1) + [skip], shape) for skip in range(each)]
-        numbers = functools.reduce(
-            lambda x, i: tf.where(tf.equal(starts % each, i), rows[i], x), range(1, each), rows[0]
-        )
-    return tf.reshape(numbers, shape) - tf.ones([], dtype)
 
 
 def _of_rows(write: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -215,7 +199,7 @@ _WRITERS: dict[str, Callable[..., tf.Tensor]] = {
     "MatrixDiagPartV3": _diagonal_part,
     "MatrixDiagV3": _diagonal,
     "MatrixSetDiagV3": lambda *inputs: _diagonal(*inputs[:4], inputs[5], inputs[4]),
+    "OneHot": _one_hot,
     "ScatterNd": _scattered,
-    "StatelessRandomUniformV2": _uniform,
     "UnsortedSegmentSum": _segment_sums,
 }

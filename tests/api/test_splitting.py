@@ -39,7 +39,7 @@ def results(wrap, name, mode):
 @pytest.mark.parametrize("name", dense.PROGRAMS)
 def test_a_split_program_gives_the_plain_results(name, mode):
     expected, *_ = results(tf.function, name, mode)
-    with forced("splitting"):
+    with forced("splitting", sliced_bytes=200):
         found, function, specs = results(loopgrad.convert, name, mode)
         report = loopgrad.explain(function, *specs)
     assert_close(found, expected)

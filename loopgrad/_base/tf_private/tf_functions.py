@@ -19,6 +19,11 @@ atomic_function = private(
     "eager.polymorphic_function.atomic_function",
     "make_call_op_in_graph AtomicFunction.graph AtomicFunction.cached_definition",
 )
+concrete_function = private(
+    "eager.polymorphic_function.concrete_function",
+    "ConcreteFunction._select_forward_and_backward_functions ConcreteFunction.inference_fn",
+)
+func_graph = private("framework.func_graph", "func_graph_from_py_func.create_placeholders")
 control_flow_ops = private("ops.control_flow_ops", "XLAControlFlowContext._outer_context")
 script_ops = private("ops.script_ops", "EagerFunc _py_funcs FuncRegistry._funcs")
 eager = private("eager.context", "eager_mode")
@@ -35,7 +40,10 @@ CancellationManager = private(
 LOOP_TRACER, LOOP_BUILDER = (while_v2, "while_loop"), (while_v2, "_build_while_op")
 
 TRACE_KEY = (function_context, "make_function_context")
-# Makes the op that calls a function in a graph, for a tape and for its gradient too.
+# Traces a function, a branch or a gradient. Only a `tf.function` passes it `create_placeholders`.
+FUNCTION_TRACER = (func_graph, "func_graph_from_py_func")
+# In a graph, the first of these picks how a call will be differentiated, and the second then makes its op.
+CALL_PLANNER = (concrete_function.ConcreteFunction, "_select_forward_and_backward_functions")
 CALL_BUILDER = (atomic_function, "make_call_op_in_graph")
 
 

@@ -13,7 +13,7 @@ from loopgrad._base.tf_private.names import private
 
 ops = private(
     "framework.ops",
-    "_gradient_registry get_gradient_function Operation._gradient_function Graph._override_gradient_function",
+    "_gradient_registry get_gradient_function Operation._gradient_function Graph._gradient_function_map",
 )
 gradients_util = private("ops.gradients_util", "_GradientsHelper")
 private("framework.registry", "Registry.lookup Registry.register Registry._registry")
@@ -61,8 +61,12 @@ def exported_gradient(op_type: str, rule: Callable[..., Any], prefix: str) -> It
     ops._gradient_registry.register(lambda op, *grads: weak(op, *grads), name)
     weakref.finalize(rule, ops._gradient_registry._registry.pop, name, None)
     graph = tf.compat.v1.get_default_graph()
-    with graph.gradient_override_map({op_type: name}), graph._override_gradient_function({op_type: rule}):
-        yield
+    outer, graph._gradient_function_map = graph._gradient_function_map, {op_type: rule}
+    try:
+        with graph.gradient_override_map({op_type: name}):
+            yield
+    finally:
+        graph._gradient_function_map = outer
 
 
 def gradient_of_body(body: tf.Graph, carries: Sequence[int]) -> tuple[tf.Graph, list[tf.Tensor]]:

@@ -178,13 +178,12 @@ def set_controls(op: tf.Operation, controls: Sequence[tf.Operation]) -> None:
 def capturing_instead(copies: Mapping[Any, tf.Tensor]) -> Iterator[None]:
     """Give the ops that are made meanwhile a tensor's copy, by its `ref`, in place of that tensor."""
     graph = tf.compat.v1.get_default_graph()
-    outer, capture = vars(graph).get("capture"), graph.capture
+    capture = graph.capture
     graph.capture = lambda tensor, *args, **kwargs: capture(copies.get(tensor.ref(), tensor), *args, **kwargs)
     try:
         yield
     finally:
-        del graph.capture
-        vars(graph).update({"capture": outer} if outer else {})
+        graph.capture = capture
 
 
 def refuse_export(reasons: Sequence[str]) -> None:

@@ -1,0 +1,118 @@
+"""Chooses the axis along which a loop takes its slices, and their size."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from loopgrad._base.target import Target
+from loopgrad._ir import sizes
+from loopgrad._ir.program import Cut, Node
+from loopgrad._ir.symbols import Symbols
+from loopgrad._transforms import split
+from loopgrad._transforms.regions import Flow, Pass, Region
+
+# The most bytes in a slice. The cache of a CPU makes it less.
+_SLICE_BYTES = 2**28
+# The largest tensor of a slice has at least one byte for so many that all the slices read or add to.
+_SHARED_RATIO = 3
+# A sum over more slices than the first is kept in double precision if that costs little, and over more than
+# the second in any case.
+_SUMMED_SLICES, _MOST_SUMMED_SLICES = 64, 4096
+
+
+@dataclass(eq=False)
+class Option:
+    """One way to run the next loop of a region."""
+
+    region: Region
+    ops: Pass
+    target: Target
+    memory_limit: int | None
+
+    @functools.cached_property
+    def proof(self) -> split.Slicing:
+        return self.region.proof(self.ops)
+
+    @functools.cached_property
+    def given(self) -> list[str]:
+        """The values that the loop could give."""
+        return [name for node in self.ops.giving for name in node.outputs if name not in self.region.large]
+
+    @functools.cached_property
+    def _cuts(self) -> dict[str, Cut]:
+        return {name: how for name, how in self.proof.joins.items() if isinstance(how, Cut)}
+
+    @functools.cached_property
+    def _largest(self) -> str:
+        return max(
+            self._cuts or self.proof.joins, key=lambda x: sizes.size(self.proof.program.value_specs[x])
+        )
+
+    @property
+    def axis(self) -> int:
+        """The axis along which it cuts its largest tensor."""
+        return self._cuts[self._largest].axis if self._cuts else 0
+
+    @functools.cached_property
+    def largest_bytes(self) -> int:
+        """What the largest tensor has for each unit."""
+        return sizes.size(self.proof.program.value_specs[self._largest]) // self.proof.units or 1
+
+    @functools.cached_property
+    def unit_bytes(self) -> int:
+        """What a slice holds at once for each unit."""
+        held = Flow(self.proof.program, (), {}).held_bytes(self.proof.nodes, self._cuts)
+        return max(held // self.proof.units, self.largest_bytes)
+
+    @functools.cached_property
+    def shared_bytes(self) -> int:
+        """What each slice reads whole, or adds to."""
+        whole = [name for name, cut in self.proof.arguments.values() if cut is None]
+        return sizes.total(self.proof.program.specs_of([*whole, *(self.proof.joins.keys() - self._cuts)]))
+
+    @functools.cached_property
+    def least(self) -> int:
+        """The fewest units that repay the shared bytes, as far as the limit allows."""
+        allowed = min(_SLICE_BYTES, (self.memory_limit or math.inf) / 2) // self.unit_bytes
+        return int(max(min(self.shared_bytes // (_SHARED_RATIO * self.largest_bytes), allowed), 1))
+
+    @functools.cached_property
+    def room(self) -> int:
+        """What a slice may hold. A matrix product of only a few rows would be slow."""
+        has_products = any(sizes.flops(node, self.proof.program) for node in self.proof.nodes)
+        room = (
+            self.target.working_bytes // 4 if has_products or self.target.on_gpu else self.target.cached_bytes
+        )
+        return int(min(room, _SLICE_BYTES, (self.memory_limit or math.inf) / 4))
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The units in a slice. There are at least two slices."""
+        size = min(max(self.room // self.unit_bytes, self.least), -(-self.proof.units // 2))
+        return sizes.dividing(self.proof.units, size) or size
+
+    def is_too_large(self, held_bytes: int, times: int) -> bool:
+        """Tell whether a slice holds so many times what it should."""
+        return held_bytes > times * max(self.room, self.shared_bytes)
+
+    def seconds(self, cost: Callable[[Node], float]) -> float:
+        """Estimate the time of this loop and of those that have to follow."""
+        own = {node for node, _ in self.ops.parts}
+        runs = 1 if self.ops.giving.keys() >= set(self.region.pending) else 2
+        later = sum(cost(node) for node in self.region.nodes if node not in own)
+        traffic = self.shared_bytes * self.proof.units / self.size * self.target.seconds_per_byte
+        return runs * sum(cost(node) for node, _ in self.ops.parts) + later + traffic
+
+    def size_symbol(self, symbols: Symbols, units: int) -> int:
+        """Make a symbol for the size of a slice of so many units in all, which a run works out."""
+        symbol, factor = symbols.new(), self.proof.units // units
+        room = self.room * self.largest_bytes // self.unit_bytes
+        symbols.slices[symbol] = self.largest_bytes * factor, room, max(self.least // factor, 1)
+        return symbol
+
+    def widens(self, count: int | None) -> bool:
+        """Tell whether to keep the sums over so many slices in double precision."""
+        totals = sizes.total(self.proof.program.specs_of(x for x in self.given if x not in self._cuts))
+        is_cheap = 8 * totals <= max(self.room, 2**10) or (count or 0) > _MOST_SUMMED_SLICES
+        return is_cheap and (count or math.inf) > _SUMMED_SLICES
