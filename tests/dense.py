@@ -108,7 +108,7 @@ def contrastive(x, y):
 
 @points
 def neighbours(x, y):
-    return tf.math.top_k(-distances(x, y), 2).values, tf.argmin(distances(x, y), 1)
+    return tf.math.top_k(-distances(x, y), 1).values, tf.argmin(distances(x, y), 1)
 
 
 @points

@@ -221,7 +221,9 @@ def _may_inline() -> bool:
     return not is_enclosed
 
 
-def _trace_function(original: Callable[..., Any], name: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+def _trace_function(
+    original: Callable[..., Any], name: str, python_func: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Split a `tf.function` that a converted one calls, unless it can be inlined and split there."""
     conversion, may_inline = _splitting(), _may_inline()
     if (
@@ -230,7 +232,7 @@ def _trace_function(original: Callable[..., Any], name: str, function: Any, *arg
         or Mark.KERNEL.value in name
         or context.now().in_body
     ):
-        return original(name, function, *args, **kwargs)
+        return original(name, python_func, *args, **kwargs)
 
     def is_apart(graph: tf.Graph) -> bool:
         return tf_xla.in_xla_context() or not (may_inline and copying.has_plain_ops(graph))
@@ -238,9 +240,9 @@ def _trace_function(original: Callable[..., Any], name: str, function: Any, *arg
     scope = Scope(True, is_step=bool(context.now().plain_loop), is_wanted=is_apart)
 
     def traced(*given: Any, **named: Any) -> Any:
-        return conversion.split(functools.partial(function, *given, **named), scope)
+        return conversion.split(functools.partial(python_func, *given, **named), scope)
 
-    return original(name, functools.wraps(function)(traced), *args, **kwargs)
+    return original(name, functools.wraps(python_func)(traced), *args, **kwargs)
 
 
 def _plan_call(

@@ -27,7 +27,7 @@ from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Gradient, Program
 from loopgrad._planner import splits
 from loopgrad._planner.splits import Planner, Splitting
-from loopgrad._runtime.bind import bind
+from loopgrad._runtime.bind import Backward, bind
 from loopgrad._runtime.plan import Results
 from loopgrad._tracing import reader
 from loopgrad._transforms import windows
@@ -257,7 +257,9 @@ class _Splitter:
             results = dict(zip(loop.results, call(definition, inputs, worth)))
             for name, result in results.items():
                 result.set_shape(current[name].shape)
-            backward = functools.partial(_backward, definition, traced.varying, self.options)
+            backward = _where_it_is_now(
+                functools.partial(_backward, definition, traced.varying, self.options)
+            )
             is_custom = any(reader.gradient_of(op).is_custom for op, _ in definition.operations)
             origin = Gradient.COMPOSED if is_custom else Gradient.TRUSTED
             differentiable = [name for name in results if name in traced.varying]
@@ -293,6 +295,11 @@ def _stand_ins(traced: TracedOps) -> Values:
         new.set_shape(old.shape)
         source.COPY_OF.put(new.op, source.COPY_OF.of(old.op) or old.op)
     return replaced
+
+
+def _where_it_is_now(backward: Backward) -> Backward:
+    """TensorFlow compiles the gradient of a compiled function, but does not say so while tracing it."""
+    return tf_xla.xla_context()(backward) if tf_xla.in_xla_context() else backward
 
 
 def _backward(
@@ -393,7 +400,11 @@ class _Fusion:
             return others | dict(zip(self.fused, scaled))
 
         results = bind(
-            inputs, Results({self.value: tensors[0]}), [self.value], backward, gradient=Gradient.TRUSTED
+            inputs,
+            Results({self.value: tensors[0]}),
+            [self.value],
+            _where_it_is_now(backward),
+            gradient=Gradient.TRUSTED,
         )
         return results.outputs[self.value]
 

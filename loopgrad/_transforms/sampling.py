@@ -28,6 +28,8 @@ Shape = tuple[int, ...] | None
 
 # Integers of up to this many entries are computed.
 FOLDED_ENTRIES = 64
+# More axes come from a shape whose own length is a symbol.
+_MOST_AXES = 32
 # These are exact on symbols in any operand, and these in the first.
 _ON_ANY = {
     *(
@@ -133,7 +135,7 @@ class Sample:
         return tf.TensorSpec(self._shapes[name], self.source.value_specs[name].dtype)
 
     def _visit(self, node: Node) -> None:
-        if not are_known(self.source.specs_of(node.inputs)):
+        if self.symbols.primes:
             self._unify_inputs(node)
         # Floats are computed only from constants. XLA picks its code by them, as for the power 2.
         is_constant = _is_small(node, ops.FULL) and self.certain.issuperset(node.inputs)
@@ -226,6 +228,8 @@ class Sample:
         shapes = [self._shapes[name] for name in node.inputs]
         if any(shape is None for shape in shapes):
             return
+        if node.type == "Reshape" and np.all((wanted := self._values.get(node.inputs[1], np.array(0))) > 0):
+            self._unify(math.prod(shapes[0] or ()), math.prod(wanted.tolist()))
         if node.type in ("BroadcastArgs", "BroadcastGradientArgs", "BroadcastTo"):
             first = 1 if node.type == "BroadcastTo" else 0
 
@@ -339,6 +343,10 @@ class Sample:
             for number in given[0].flat:
                 self._unify(int(number), int(given[0].max()))
             return len(set(self._values[node.inputs[0]].flat) - {1}) == 1
+        if node.type in ("Maximum", "Minimum") and np.array_equal(*given):
+            return True
+        if node.type == "Min" and len(set(given[0].flat)) == 1:
+            return True
         if node.type == "FloorDiv":
             return bool(np.all(given[1] > 0) and np.all(given[0] % given[1] == 0))
         if node.type in ("Less", "Maximum"):  # No length is less than 1.
@@ -405,7 +413,9 @@ def _made(call: _Call, is_wide: bool) -> list[tf.Tensor] | None:
 
 @functools.lru_cache(4096)
 def _inferred(call: _Call, is_wide: bool) -> list[tf.TensorShape] | None:
-    return (results := _made(call, is_wide)) and [result.shape for result in results]
+    return (results := _made(call, is_wide)) and [
+        tf.TensorShape(None) if (result.shape.rank or 0) > _MOST_AXES else result.shape for result in results
+    ]
 
 
 @functools.lru_cache(4096)
