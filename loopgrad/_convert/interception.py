@@ -55,8 +55,11 @@ class Conversion:
     def split(self, call: Callable[[], Any], scope: Scope) -> Any:
         """Trace `call()` as all of the current graph, split its huge tensors, and report what stays whole."""
         start = len(tf.compat.v1.get_default_graph().get_operations())
-        results, options = call(), Options("slices", self.jit_compile, self.memory_limit, Target.current())
-        results, done = splitting.split(start, results, options, scope)
+
+        def options() -> Options:
+            return Options("slices", self.jit_compile, self.memory_limit, Target.current())
+
+        results, done = splitting.split(start, call(), options, scope)
         for each in done if self.strict or self.memory_limit else ():
             if each.reason and (each.whole_bytes or 0) >= (self.memory_limit or splits.SPLIT_BYTES):
                 size = format_bytes(each.whole_bytes)

@@ -29,7 +29,7 @@ def run_function(call: Callable[[], Any], conversion: Conversion) -> Any:
     if tf.executing_eagerly() or tf_settings.is_vectorizing() or tf_tapes.has_tape_within_function():
         return run_converted(call, conversion)
     conversion = replace(conversion, splits=True)
-    scope = Scope(call_sites.expects_gradient(), may_fuse=True)
+    scope = Scope(call_sites.expects_gradient(), may_fuse=tf_tapes.tape_is_active())
     return conversion.split(functools.partial(run_converted, call, conversion), scope)
 
 

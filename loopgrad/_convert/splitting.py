@@ -57,8 +57,8 @@ DONE = Note[list[Done]]()
 class Scope(NamedTuple):
     """What the graph is that is to be split."""
 
-    # Whether its results are likely to be differentiated, and if so whether the gradient of a scalar one is
-    # taken along with its value.
+    # Whether its results are likely to be differentiated, and whether that is so certain that the gradient of
+    # a scalar one is taken along with its value.
     is_differentiated: bool
     may_fuse: bool = False
     # Whether it is the step of a loop. A choice at run time would keep that loop from being compiled.
@@ -121,13 +121,13 @@ def is_worth_inlining(graph: tf.Graph) -> bool:
     )
 
 
-def split(start: int, results: Any, options: Options, scope: Scope) -> tuple[Any, list[Done]]:
+def split(start: int, results: Any, options: Callable[[], Options], scope: Scope) -> tuple[Any, list[Done]]:
     """Split the ops of the current graph from position `start` on. Give the nest `results` as it is then."""
     graph, outputs = tf.compat.v1.get_default_graph(), _tensors_of(results)
     if not _may_hold(splits.SPLIT_BYTES, graph.get_operations()[start:]) or not scope.is_wanted(graph):
         return results, []
     with tf_tapes.stop_recording(), tf_settings.without_op_callbacks(), tf_settings.promotion(False):
-        found, done = _Splitter(start, options, scope).run(outputs)
+        found, done = _Splitter(start, options(), scope).run(outputs)
     DONE.put(graph, [*(DONE.of(graph) or []), *done])
     changed = {old.ref(): new for old, new in zip(outputs, found) if old is not new}
     return (_mapped(lambda tensor: changed.get(tensor.ref(), tensor), results) if changed else results), done
@@ -161,7 +161,7 @@ class _Splitter:
 
     def run(self, outputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], list[Done]]:
         plan, outputs = self._plan(outputs)
-        if fusion := self.scope.may_fuse and self.scope.is_differentiated and _Fusion.of(plan, self.options):
+        if fusion := self.scope.may_fuse and _Fusion.of(plan, self.options):
             joint, everything = self._plan([*outputs, *fusion.needed])
             if joint.splittings:
                 everything, done = self._commit(joint, everything)
@@ -426,7 +426,11 @@ def _left(traced: TracedOps, planner: Planner) -> list[Done]:
     for name, (node, why) in among(planner.left, traced.tensors).items():
         tensor, size = traced.tensors[name], sizes.size(specs[name])
         is_known = are_known([tensor])
-        if size < splits.SPLIT_GAIN * border or (is_known and size < splits.SPLIT_BYTES // 4):
+        if (
+            traced.sample.is_folded(name)
+            or size < splits.SPLIT_GAIN * border
+            or (is_known and size < splits.SPLIT_BYTES // 4)
+        ):
             continue
         op = node and operations.get(node.name)
         # loopgrad's own loops are explained apart.

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.cache import FrozenDict
-from loopgrad._base.tensors import spec_of
+from loopgrad._base.tensors import is_inexact, spec_of
 from loopgrad._convert import copying
 from loopgrad._convert.copying import Definition
 from loopgrad._ir import ops
@@ -21,8 +21,11 @@ class TracedOps:
     """Reads the ops from position `start` on, as far as effects or the `outputs` need them."""
 
     def __init__(self, start: int, outputs: Sequence[tf.Tensor]) -> None:
-        operations = tf.compat.v1.get_default_graph().get_operations()
-        own = [op for op in operations[start:] if not _is_given(op)]
+        graph = tf.compat.v1.get_default_graph()
+        # A small tensor that a function closes over is a constant in its graph, and yet gets a gradient.
+        captured = {tensor.op for tensor in graph.internal_captures if is_inexact(tensor.dtype)}
+        operations = graph.get_operations()
+        own = [op for op in operations[start:] if not (_is_given(op) or op in captured)]
         given = set(operations).difference(own)
         needed = set(reader.ancestors([*filter(_has_effects, own), *(t.op for t in outputs)], given))
         self.operations = reader.ancestors([op for op in own if op in needed], given)
@@ -44,7 +47,11 @@ class TracedOps:
         )
         self.sample = Sample(self.program)
         # The tensors to which a gradient may have to go on.
-        variable = {name: tensor for name, tensor in inputs.items() if tensor.op.type != "Const"}
+        variable = {
+            name: tensor
+            for name, tensor in inputs.items()
+            if tensor.op.type != "Const" or tensor.op in captured
+        }
         self.varying = set(connections.sources(variable, [t for op in self.operations for t in op.outputs]))
 
     def _node(self, op: tf.Operation) -> Node:

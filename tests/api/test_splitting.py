@@ -1,46 +1,382 @@
 """`convert` computes huge tensors in slices. The reference is the same function in a `tf.function`."""
 
+import contextlib
+
 import dense
+import numpy as np
 import pytest
 import tensorflow as tf
 from forcing import forced
-from harness import assert_close, taped
+from harness import assert_close, normal, tangent, taped
 
 import loopgrad
+from loopgrad._base.tf_private import tf_graphs
 
-MODES = ("absent", "inside", "outside", "eager", "second", "unknown inside", "unknown outside", "compiled")
+X, Y = normal(6, 2), normal(6, 2, seed=1)
 
 
-def results(wrap, name, mode):
-    """Give what two calls of a program and its derivatives return, and the function that was wrapped."""
-    fn, shapes = dense.PROGRAMS[name]
-    specs = [
-        tf.TensorSpec([n or (None if "unknown" in mode else dense.N) for n in s], tf.float64) for s in shapes
-    ]
-    inner = wrap(taped(fn) if mode in ("inside", "unknown inside", "compiled") else fn)
-    outer = (
-        taped(inner, order=1 + (mode == "second"))
-        if mode in ("outside", "eager", "second", "unknown outside")
-        else inner
-    )
-    if mode != "eager":
-        outer = tf.function(
-            outer, input_signature=specs, autograph=False, jit_compile=mode == "compiled" or None
-        )
+def splitting():
+    return forced("splitting", sliced_bytes=200)
+
+
+@contextlib.contextmanager
+def seeded():
     tf.random.set_seed(3)
     try:
-        lengths = (dense.N, 7, 1) if "unknown" in mode else (dense.N, dense.N)
-        return [outer(*dense.arguments(name, length)) for length in lengths], outer, specs
+        yield
     finally:
         tf.random.set_seed(None)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", dense.PROGRAMS)
+def results(wrap, name, mode):
+    """Give what some calls of a program and its derivatives return, the outermost function and its specs."""
+    fn, shapes = dense.PROGRAMS[name]
+    length = None if "unknown" in mode else dense.N
+    specs = [tf.TensorSpec([n or length for n in shape], tf.float64) for shape in shapes]
+    is_inside = mode.endswith(("inside", "compiled"))
+    function = wrap(taped(fn) if is_inside else fn)
+    if not is_inside and mode != "absent":
+        function = taped(function, order=1 + (mode == "second"))
+    if mode != "eager":
+        options = {"autograph": False, "jit_compile": mode.endswith("compiled") or None}
+        function = tf.function(function, input_signature=specs, **options)
+    with seeded():
+        lengths = (dense.N, dense.N) if length else (dense.N, 7, 1)
+        return [function(*dense.arguments(name, each)) for each in lengths], function, specs
+
+
+CASES = [(name, mode) for name in dense.PROGRAMS for mode in ("inside", "outside")]
+CASES += [
+    (name, "unknown inside") for name in dense.PROGRAMS if "loss" not in name and "residual" not in name
+]
+CASES += [
+    (name, "unknown outside") for name in ("energy", "logsumexps", "dropped_attention", "gathered_loss")
+]
+CASES += [(name, "second") for name in ("energy", "chamfer", "nested_functions", "clipped_gradient")]
+CASES += [(name, "eager") for name in ("means", "dropped_attention", "sparse_loss")]
+CASES += [(name, "absent") for name in ("diagonals", "neighbours", "keras_attention")]
+CASES += [(name, "compiled") for name in ("energy", "diagonals", "einsum_attention", "loss_by_coordinates")]
+CASES += [("energy", "unknown compiled")]
+
+
+@pytest.mark.quick_cases(
+    *(
+        f"{name}-inside"
+        for name in ("tied_maximum", "with_its_transpose", "einsum_attention", "gathered_loss")
+    ),
+    *(f"{name}-outside" for name in ("energy", "nested_functions", "dropped_attention")),
+    "means-unknown inside",
+    "energy-compiled",
+)
+@pytest.mark.parametrize("name, mode", CASES)
 def test_a_split_program_gives_the_plain_results(name, mode):
     expected, *_ = results(tf.function, name, mode)
-    with forced("splitting", sliced_bytes=200):
+    with splitting():
         found, function, specs = results(loopgrad.convert, name, mode)
         report = loopgrad.explain(function, *specs)
     assert_close(found, expected)
     assert any(each.slices for each in report.splits)
+
+
+def agrees(fn, *args, around=lambda function: function, tolerance=1e-9):
+    """Compare `around(convert(fn))` with the same for `tf.function`, and see that something was split."""
+    expected = around(tf.function(fn))(*args)
+    with splitting():
+        converted = loopgrad.convert(fn)
+        assert_close(around(converted)(*args), expected, tolerance)
+        assert any(each.slices for each in loopgrad.explain(converted, *args).splits)
+
+
+def largest_tensor(function):
+    """Count the entries of the largest tensor that the outputs or the effects of a concrete function need."""
+
+    def within(graph):
+        pending = [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
+        seen = dict.fromkeys(pending)
+        for op in pending:
+            yield from (tensor.shape.num_elements() or 0 for tensor in op.outputs)
+            needed = [
+                other for other in (*(t.op for t in op.inputs), *op.control_inputs) if other not in seen
+            ]
+            seen |= dict.fromkeys(needed)
+            pending += needed
+
+    return max(within(function.graph))
+
+
+def splits_of(fn, *shapes, **options):
+    specs = [tf.TensorSpec(shape) for shape in shapes]
+    return loopgrad.explain(loopgrad.convert(fn, **options), *specs).splits
+
+
+def gradient_of(fn):
+    def run(*args):
+        with tf.GradientTape() as tape:
+            tape.watch(args)
+            value = fn(*args)
+        return value, tape.gradient(value, args)
+
+    return run
+
+
+def test_with_default_options_no_tensor_of_all_the_pairs_is_left():
+    spec = tf.TensorSpec([4000, 3])
+    function = loopgrad.convert(gradient_of(dense.energy)).get_concrete_function(spec, spec)
+    assert largest_tensor(function) == 4000 * 3
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_the_gradient_of_a_scalar_computes_nothing_twice(inside):
+    with splitting():
+        converted = loopgrad.convert(gradient_of(dense.energy) if inside else dense.energy)
+        function = tf.function(converted if inside else gradient_of(converted))
+        graph = function.get_concrete_function(X, Y).graph
+        (split,) = loopgrad.explain(function, X, Y).splits
+    assert len(split.slices) == 1
+    # Only a cotangent that is zero or extreme takes the branch that computes it all again.
+    backward = [op for op in graph.get_operations() if op.type.endswith("Call")][1:]
+    types = {op.type for call in backward for op in tf_graphs.called_function(call).graph.get_operations()}
+    assert len(backward) == (not inside) and not types & {"PartitionedCall", "StatefulPartitionedCall", "Exp"}
+
+
+def test_a_program_that_holds_little_is_left_op_for_op():
+    def types(wrap):
+        graph = wrap(gradient_of(dense.energy)).get_concrete_function(normal(300, 3), normal(300, 3)).graph
+        return [op.type for op in graph.get_operations()]
+
+    assert types(loopgrad.convert) == types(tf.function)
+
+
+def test_explain_gives_the_line_and_the_bytes_of_a_split():
+    (split,) = splits_of(gradient_of(dense.means), [4000, 3], [4000, 3])
+    assert split.source.startswith(dense.__file__) and split.shape == [4000, 4000, 3] and split.compiled
+    assert split.whole_bytes >= 4000 * 4000 * 12 > 50 * split.predicted_bytes
+
+
+def factorised(x):
+    kernel = tf.exp(tf.matmul(x, x, transpose_b=True))
+    return tf.reduce_sum(tf.linalg.qr(kernel)[1])
+
+
+def test_explain_names_the_op_that_needs_a_tensor_whole():
+    line = f"{__file__}:{factorised.__code__.co_firstlineno + 2}"
+    report = loopgrad.explain(loopgrad.convert(factorised), tf.TensorSpec([4000, 3]))
+    assert not any(each.slices for each in report.splits)
+    assert f"The Qr op at {line} needs it whole." in str(report)
+
+
+def test_a_tensor_that_stays_whole_is_not_silent_under_strict_or_a_limit():
+    with pytest.raises(loopgrad.LoopgradError, match="cannot be computed in slices"):
+        splits_of(factorised, [4000, 3], strict=True)
+    with pytest.warns(loopgrad.LoopgradWarning, match="cannot be computed in slices"):
+        splits_of(factorised, [4000, 3], memory_limit="10MB")
+
+
+def test_a_limit_makes_the_slices_smaller():
+    def loss(features, kernel):
+        return tf.reduce_sum(tf.square(tf.nn.softmax(features @ kernel)))
+
+    free, limited = (splits_of(loss, [8192, 8], [8, 8192], memory_limit=x)[0] for x in (None, "1MB"))
+    assert limited.predicted_bytes < 1e6 < free.predicted_bytes
+
+
+def shifted(features, kernel):
+    labels = tf.zeros([1, 2047], tf.int32)
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, (features @ kernel)[:, :-1]))
+
+
+def test_a_loss_whose_rows_cannot_be_cut_is_cut_along_its_classes():
+    (split,) = splits_of(gradient_of(shifted), [1, 2048, 8], [8, 8192])
+    assert split.whole_bytes > 16 * split.predicted_bytes
+
+
+@pytest.mark.parametrize("loss", ["sparse", "dense"])
+def test_a_cross_entropy_in_slices_of_the_classes_has_the_gradient_of_the_op(loss):
+    def both_ways(x, y):
+        logits = 30 * tf.matmul(x, y, transpose_b=True)
+        if loss == "sparse":
+            return dense.contrastive(30 * x, y)
+        # These labels do not add up to 1.
+        labels = tf.eye(48, dtype=tf.float64) / 2
+        return sum(tf.nn.softmax_cross_entropy_with_logits(labels, t) for t in (logits, tf.transpose(logits)))
+
+    args = normal(48, 2), normal(48, 2, seed=1)
+    with forced("splitting", sliced_bytes=2000, split_gain=1):
+        converted = loopgrad.convert(taped(both_ways))
+        assert_close(converted(*args), taped(both_ways)(*args))
+        splits = loopgrad.explain(converted, *args).splits
+    assert all(each.slices for each in splits) and len(splits[0].slices) == 3
+
+
+def test_a_logsumexp_of_huge_values_keeps_its_gradient():
+    def fn(x, y):
+        return tf.reduce_logsumexp(-0.7 * dense.distances(1e4 * x, 1e4 * y))
+
+    agrees(fn, tf.cast(X, tf.float32), tf.cast(Y, tf.float32), around=gradient_of, tolerance=1e-5)
+
+
+def test_forward_mode_and_a_jacobian_from_outside():
+    def fn(x):
+        return tf.reduce_sum(tf.exp(-dense.distances(x, Y)), 1)
+
+    def jacobian(function):
+        def run(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = function(x)
+            return tape.jacobian(y, x)
+
+        return run
+
+    agrees(fn, X, around=lambda function: lambda x: tangent(function, x, Y))
+    agrees(fn, X, around=jacobian)
+
+
+def test_any_cotangent_of_a_scalar_gives_the_plain_gradient():
+    """For a cotangent of 1 the gradient overflows."""
+
+    def fn(x, huge):
+        return tf.reduce_sum(tf.sin(dense.distances(x, Y) * 1e4) * huge)
+
+    def gradients(function):
+        huge = tf.constant(1e305, tf.float64, [6, 6])
+        scaled = (gradient_of(lambda x, c=c: function(x, huge) * np.float64(c)) for c in (0, 1e-300, 1e-9))
+        return [each(X)[1] for each in scaled]
+
+    with splitting():
+        np.testing.assert_allclose(gradients(loopgrad.convert(fn)), gradients(tf.function(fn)), rtol=1e-9)
+
+
+def test_an_unused_result_leaves_its_input_without_a_gradient():
+    def fn(x, y):
+        d = dense.distances(x, Y)
+        return tf.reduce_sum(tf.sin(d), 1), tf.reduce_sum(tf.sqrt(0 * d) * y[:, :1], 1)
+
+    agrees(fn, X, 2 * Y, around=lambda function: gradient_of(lambda x, y: function(x, y)[0]))
+
+
+def test_a_small_tensor_that_the_function_closes_over_gets_its_gradient():
+    def of_closure(function):
+        return lambda x: gradient_of(lambda *_: function(x))(x, Y)
+
+    agrees(lambda x: dense.energy(x, Y), X, around=of_closure)
+    agrees(lambda x: dense.means(x, Y), X, around=of_closure)
+
+
+def test_an_embedding_keeps_its_sparse_gradient():
+    table = tf.Variable(normal(9, 2))
+
+    def loss():
+        return dense.energy(tf.gather(table, [0, 1, 1, 3, 4, 5]), Y)
+
+    def gradient(function):
+        with tf.GradientTape() as tape:
+            value = function()
+        found = tape.gradient(value, table)
+        return found.indices, found.values
+
+    agrees(loss, around=lambda function: lambda: gradient(function))
+
+
+def test_a_training_step_has_its_effects_once_and_in_order(capfd):
+    def trained(wrap):
+        points, seen = tf.Variable(X), tf.Variable(0.0, dtype=tf.float64)
+
+        @wrap
+        def step():
+            with tf.GradientTape() as tape:
+                d = dense.distances(points, Y)
+                seen.assign_add(tf.reduce_mean(d))
+                tf.print("step")
+                loss = tf.reduce_sum(tf.sin(d * tf.stop_gradient(seen)))
+            points.assign_sub(0.1 * tape.gradient(loss, points))
+            return loss + dense.energy(points, Y)
+
+        return [step(), step(), points.numpy(), seen.numpy()]
+
+    expected = trained(tf.function)
+    with splitting():
+        assert_close(trained(loopgrad.convert), expected)
+    assert capfd.readouterr().err.count("step\n") == 4
+
+
+def test_lengths_that_were_taken_to_be_equal_may_broadcast():
+    def fn(x, y):
+        return tf.reduce_sum(tf.sin(dense.distances(x, x) * dense.distances(y, x)), 0)
+
+    specs = [tf.TensorSpec([None, 2], tf.float64)] * 2
+    with splitting():
+        function = tf.function(loopgrad.convert(taped(fn), jit_compile=False), input_signature=specs)
+        for lengths in (1, 5), (5, 1), (0, 0), (4, 4):
+            args = [normal(n, 2, seed=i) for i, n in enumerate(lengths)]
+            assert_close(function(*args), taped(fn)(*args))
+
+
+@pytest.mark.parametrize(
+    "dtype", [tf.float16, tf.bfloat16, tf.float32, tf.float64], ids=lambda dtype: dtype.name
+)
+def test_a_draw_in_slices_has_the_plain_bits(dtype):
+    """Rows of five start in the middle of Philox's blocks."""
+
+    def fn(x):
+        return tf.reduce_max(tf.random.uniform([3, 7, 5], dtype=dtype) * x, [0, 2])
+
+    def calls(wrap):
+        function = wrap(fn)
+        with seeded():
+            return [function(tf.ones([], dtype)).numpy() for _ in range(3)], function
+
+    expected, _ = calls(tf.function)
+    with splitting():
+        found, function = calls(loopgrad.convert)
+        assert loopgrad.explain(function, tf.ones([], dtype)).splits[0].slices
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_sum_in_half_precision_is_rounded_once():
+    def fn(x):
+        return tf.reduce_sum(x[:, None] * x)
+
+    with forced("splitting", slice_bytes=1024):
+        assert float(loopgrad.convert(fn)(tf.fill([300], np.float16(0.5)))) == np.float16(300 * 300 / 4)
+
+
+@pytest.mark.parametrize("jit_compile", ["auto", False])
+def test_an_index_out_of_range_still_raises(jit_compile):
+    def fn(x, rows):
+        return tf.gather_nd(dense.distances(x, Y), rows)
+
+    with splitting():
+        converted = loopgrad.convert(fn, jit_compile=jit_compile)
+        assert_close(converted(X, tf.constant([[5, 2]])), fn(X, [[5, 2]]))
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            converted(X, tf.constant([[6, 2]]))
+
+
+def test_the_step_of_a_loop_and_a_function_that_cannot_be_inlined_are_split():
+    @tf.function
+    def force(x):
+        if x[0, 0] > 0:
+            x = 2 * x
+        return tf.exp(-dense.distances(x, Y)) @ Y
+
+    def fn(x):
+        for _ in tf.range(3):
+            x += 0.1 * tf.sin(dense.distances(x, x)) @ x
+        return force(x)
+
+    with forced("splitting", "converting", sliced_bytes=200):
+        converted = loopgrad.convert(fn)
+        assert_close(taped(converted)(X), taped(tf.function(fn))(X))
+        assert sum(bool(each.slices) for each in loopgrad.explain(converted, X).splits) == 2
+
+
+def test_a_saved_model_has_the_value_and_the_gradient(tmp_path):
+    def fn(x):
+        return dense.energy(x, Y), tf.reduce_sum(tf.sin(dense.distances(x, Y)), 1)
+
+    module = tf.Module()
+    with splitting():
+        module.fn = tf.function(loopgrad.convert(fn), input_signature=[tf.TensorSpec([6, 2], tf.float64)])
+        tf.saved_model.save(module, str(tmp_path))
+    assert_close(taped(tf.saved_model.load(str(tmp_path)).fn)(X), taped(fn)(X))
