@@ -66,6 +66,7 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.everyday
 	$(BIN)/python -m benchmarks.unchanged
+	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.seismic
 	$(BIN)/python -m benchmarks.no_checkpoints
 	$(BIN)/python -m benchmarks.attention

@@ -48,15 +48,15 @@ def measure(cases: Mapping[str, Case], small: bool = False, repeats: int = 5) ->
     for name in cases:
         keys = (name, tf), (name, loopgrad)
         plain, ours = (statistics.median(times[key] for times in rounds) for key in keys)
-        expected, found = (tf.nest.flatten(profiles[key].result) for key in keys)
+        expected, found = (profiles[key].result for key in keys)
         peaks = [max(profiles[key].peak_host_bytes, 1) / 1e6 for key in keys]
         speed_ups.append(plain / ours)
         savings.append(peaks[0] / peaks[1])
-        error = max(float(tf.norm(ours - plain) / tf.norm(plain)) for ours, plain in zip(found, expected))
+        error = float(tf.norm(found - expected) / tf.norm(expected))
         figures = f"{plain:.3f}", f"{ours:.3f}", f"{speed_ups[-1]:.2f}x", *(f"{peak:.1f}" for peak in peaks)
         rows.append((name, *figures, f"{first[keys[1]]:.1f}", f"{error:.0e}"))
     columns = (
-        "Workload",
+        "Loop",
         "Plain, s",
         "loopgrad, s",
         "Speed-up",

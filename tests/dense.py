@@ -12,7 +12,7 @@ PROGRAMS = {}
 
 
 def program(*shapes):
-    """Register a function of float64 tensors that have these shapes. None stands for a length that may vary."""
+    """Register a function of float64 tensors of these shapes. None stands for a length that may vary."""
 
     def register(fn):
         PROGRAMS[fn.__name__] = fn, shapes

@@ -38,6 +38,8 @@ def copy(op: tf.Operation, inputs: Sequence[tf.Tensor], copies: Copies) -> tf.Op
     stale = "_class", "_gradient_op_type"
     attrs = {name: attr for name, attr in op.node_def.attr.items() if name not in stale}
 
+    function: Any = origin is not Gradient.BUILT_IN and tf_gradients.gradient_function(op)
+
     def rule(new: tf.Operation | None, *cotangents: Any) -> Any:
         with tf_graphs.capturing_instead(copies):
             found = function(new, *cotangents) if function else [None] * len(op.inputs)
@@ -47,7 +49,6 @@ def copy(op: tf.Operation, inputs: Sequence[tf.Tensor], copies: Copies) -> tf.Op
 
     with contextlib.ExitStack() as scope:
         if origin is not Gradient.BUILT_IN and op.type in reader.RAW_OPS:
-            function = tf_gradients.gradient_function(op)
             scope.enter_context(tf_gradients.exported_gradient(op.type, _CopiedRule(rule, origin), "Copied"))
         scope.enter_context(tf.device(op.device) if op.device else contextlib.nullcontext())
         tf_graphs.copy_functions(op, graph)

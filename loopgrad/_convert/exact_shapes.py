@@ -1,7 +1,8 @@
-"""Computes the shapes of tensors from those of the tensors that they are made of, so that they need not exist."""
+"""Computes the shape of a tensor from those of its operands, so that the tensor need not exist."""
 
 import functools
 from collections.abc import Callable, Collection
+from typing import Any
 
 import tensorflow as tf
 
@@ -17,7 +18,7 @@ Rule = Callable[[list[tf.Tensor], list[tf.Tensor], int], tf.Tensor]
 
 
 def measured(traced: TracedOps, avoided: Collection[str]) -> Values:
-    """Give a replacement for each result of an op that measures one of these values. It holds for any lengths."""
+    """Replace each result of an op that measures one of these values. That holds for any lengths."""
     program, tensors = traced.program, traced.tensors
     measures = [n for n in program.nodes if n.type in ("Rank", "Shape", "ShapeN", "Size")]
     measures = [node for node in measures if any(name in avoided for name in node.inputs)]
@@ -52,19 +53,22 @@ def measured(traced: TracedOps, avoided: Collection[str]) -> Values:
         elif (
             node.type == "Cast"
             and node.specs[0].dtype.is_floating
-            and traced.sample.is_folded(node.inputs[0])
+            and node.inputs[0] not in traced.sample.certain
         ):
-            # The gradient of a mean counts the entries in an int32. In slices there may be more than it holds.
             count = replaced.get(node.inputs[0], tensors[node.inputs[0]])
             if (
                 count.op.type == "Prod"
                 and count.dtype == tf.int32
-                and node.inputs[0] not in traced.sample.certain
+                and traced.sample.is_folded(node.inputs[0])
             ):
-                factors, axes = (replaced.get(tensor.name, tensor) for tensor in count.op.inputs)
-                wide = tf.reduce_prod(tf.cast(factors, tf.int64), axes, count.op.get_attr("keep_dims"))
-                replaced[node.outputs[0]] = tf.cast(wide, node.specs[0].dtype)
+                replaced[node.outputs[0]] = tf.cast(_wide_product(count.op, replaced), node.specs[0].dtype)
     return replaced
+
+
+def _wide_product(op: tf.Operation, replaced: Values) -> tf.Tensor:
+    """The gradient of a mean counts the entries in an int32. In slices there may be more than that holds."""
+    factors, axes = (replaced.get(tensor.name, tensor) for tensor in op.inputs)
+    return tf.reduce_prod(tf.cast(factors, tf.int64), axes, op.get_attr("keep_dims"))
 
 
 def _broadcast(shapes: list[tf.Tensor]) -> tf.Tensor:
@@ -115,26 +119,22 @@ def _rule(node: Node, traced: TracedOps) -> Rule | None:
     constants = (name for name in node.inputs if traced.sample.is_folded(name))
     if axes is None or (ops.has(node, ops.REDUCES) and not traced.sample.certain.issuperset(constants)):
         return None
+    # An axis with no label has a known length, or has been added or reduced.
     is_new = ops.has(node, ops.REDUCES | ops.RESHAPES) or node.type == "StridedSlice"
+    results: list[list[Any]] = []
+    for labels, spec, guess in zip(axes.outputs, node.specs, own.specs):
+        known = spec.shape.with_rank(len(labels)).as_list()
+        known = [1 if x is None and n == 1 and is_new else k for x, k, n in zip(labels, known, guess.shape)]
+        if any(label is None and length is None for label, length in zip(labels, known)):
+            return None
+        results.append(list(zip(labels, known)))
 
-    def length(shapes: list[tf.Tensor], label: object, known: int | None, guess: int) -> tf.Tensor | None:
-        if known is not None or (label is None and guess == 1 and is_new):
-            return tf.constant([guess])
-        found = [s[x.index(label) :][:1] for s, x in zip(shapes, axes.inputs) if label in x]
-        return _broadcast(found)
+    def length(shapes: list[tf.Tensor], label: object) -> tf.Tensor:
+        return _broadcast([s[x.index(label) :][:1] for s, x in zip(shapes, axes.inputs) if label in x])[0]
 
-    results = [
-        list(zip(labels, spec.shape if spec.shape.rank else [None] * len(labels), guess.shape))
-        for labels, spec, guess in zip(axes.outputs, node.specs, own.specs)
-    ]
-    if any(
-        label is None and known is None and not (guess == 1 and is_new)
-        for each in results
-        for label, known, guess in each
-    ):
-        return None
-    return lambda _, shapes, i: tf.concat(
-        [tf.zeros([0], tf.int32), *(length(shapes, *each) for each in results[i])], 0
+    # The graph optimizer of TensorFlow 2.22 breaks a concatenation of constants and others in a conditional.
+    return lambda _, shapes, i: tf.convert_to_tensor(
+        [length(shapes, label) if known is None else known for label, known in results[i]], tf.int32
     )
 
 

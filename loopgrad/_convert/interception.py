@@ -19,9 +19,9 @@ from loopgrad._base.notes import Mark, Note
 from loopgrad._base.target import Target
 from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes, tf_xla
 from loopgrad._base.units import format_bytes
-from loopgrad._convert import adoption, copying, plain_loops, splitting
+from loopgrad._convert import adoption, copying, plain_loops, split_reports, splitting
 from loopgrad._convert.plain_loops import PlainLoop
-from loopgrad._convert.splitting import Scope
+from loopgrad._convert.split_plans import Scope
 from loopgrad._engines.loop import Options
 from loopgrad._ir import sizes
 from loopgrad._planner import limits, splits
@@ -60,6 +60,7 @@ class Conversion:
             return Options("slices", self.jit_compile, self.memory_limit, Target.current())
 
         results, done = splitting.split(start, call(), options, scope)
+        split_reports.note(done)
         for each in done if self.strict or self.memory_limit else ():
             if each.reason and (each.whole_bytes or 0) >= (self.memory_limit or splits.SPLIT_BYTES):
                 size = format_bytes(each.whole_bytes)

@@ -12,7 +12,7 @@ from loopgrad._base.errors import LoopgradError, LoopgradWarning, UnsupportedErr
 from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes
 from loopgrad._convert.interception import Conversion, converting
 from loopgrad._convert.plain_loops import FIRST_VARIABLE, PlainLoop, why_left
-from loopgrad._convert.splitting import Scope
+from loopgrad._convert.split_plans import Scope
 from loopgrad._planner import call_sites, limits
 from loopgrad._planner.call_sites import LEFT, Left
 

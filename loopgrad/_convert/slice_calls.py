@@ -1,4 +1,4 @@
-"""Calls a planned loop over slices. Where lengths are unknown, a run first checks what the plan took for granted."""
+"""Calls a loop over slices. Where lengths are unknown, a run first checks the plan's guesses."""
 
 import functools
 from collections.abc import Sequence
@@ -75,7 +75,7 @@ class SliceCall:
             return tf_graphs.call_without_effects(function, list(inputs.values()))
 
     def _lengths(self, values: Values) -> tuple[dict[int, Any], tf.Tensor]:
-        """Find what each symbol stands for, and whether the inputs then have the shapes that were planned for."""
+        """Find what each symbol stands for, and whether the inputs then have the planned shapes."""
         numbers, actual, holds = list[int](), [], []
         for name, tensor in values.items():
             shape = self.program.value_specs[name].shape

@@ -29,12 +29,13 @@ class TracedOps:
         given = set(operations).difference(own)
         needed = set(reader.ancestors([*filter(_has_effects, own), *(t.op for t in outputs)], given))
         self.operations = reader.ancestors([op for op in own if op in needed], given)
+        self.outputs = list(outputs)
         self.edges = {op: tuple(tensor.name for tensor in op.inputs) for op in self.operations}
         taken = [*(tensor for op in self.operations for tensor in op.inputs), *outputs]
         inputs = {tensor.name: tensor for tensor in taken if tensor.op in given}
         self.tensors = inputs | {tensor.name: tensor for op in self.operations for tensor in op.outputs}
         self._used, self._reader = {tensor.name for tensor in taken}, reader.Reader(refuses=False)
-        nodes, last_effect = [], ()
+        nodes, last_effect = [], tuple[str, ...]()
         for op in self.operations:
             controls = tuple(
                 other.name for other in op.control_inputs if not is_pure(other) or not other.outputs

@@ -1,6 +1,5 @@
 """Writes a `SPLIT` node as a loop over slices."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -20,7 +19,9 @@ def emit(node: Node, split: Split, inputs: Sequence[tf.Tensor], frame: Frame, em
         shapes = [[v[i] if n is None else n for i, n in enumerate(s)] for s, v in zip(shapes, vectors)]
         size = size or given_size
     if not (split.units or frame.xla):
-        return _uneven(node, split, inputs, (units, size, shapes), functools.partial(emit_body, frame=frame))
+        return _uneven(
+            node, split, inputs, (units, size, shapes), lambda body, given: emit_body(body, given, frame)
+        )
     # Where it cannot be told whether anything is left over, the last slice is always apart.
     rest: Any = 0 if split.size == 1 else units % size if split.units else (units - 1) % size + 1
     count, has_rest = (units - rest) // size, tf.is_tensor(rest) or rest > 0
@@ -104,7 +105,7 @@ def _uneven(
             for total, part, how in zip(totals, results, split.joins)
         ]
 
-    def joined(items: tf.Tensor, cut: Cut, spec: tf.TensorSpec, shape: list[Any]) -> tf.Tensor:
+    def joined(items: tf.Tensor, cut: Any, spec: tf.TensorSpec, shape: list[Any]) -> tf.Tensor:
         shape = [*shape]
         shape[0], shape[cut.axis] = shape[cut.axis], shape[0]
         flat = tf.raw_ops.TensorListConcat(input_handle=items, element_dtype=spec.dtype)[0]

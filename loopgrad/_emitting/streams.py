@@ -143,7 +143,7 @@ def drawn(node: Node, start: Position, *inputs: tf.Tensor) -> list[tf.Tensor]:
 def drawn_window(
     node: Node, origin: tf.Tensor, shape: tf.Tensor, whole: tf.Tensor, key: tf.Tensor, counter: tf.Tensor
 ) -> list[tf.Tensor]:
-    """Draw a slice of a uniform tensor, run by run. From the last axis that is cut on, its entries are adjacent.
+    """Draw a slice of a uniform tensor in runs. From the last cut axis on, its entries are adjacent.
 
     Each counter of Philox gives four numbers in turn, or two in double precision.
     """

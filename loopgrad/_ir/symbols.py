@@ -40,7 +40,7 @@ class Symbols:
 
     def factors(self, number: int) -> tuple[int, list[int]]:
         """Part a number into a coefficient and the primes of its lengths."""
-        number, found = int(number), []
+        number, found = int(number), list[int]()
         for prime in self.primes if abs(number) >= _LEAST_PRIME else ():
             while number % prime == 0:
                 number, found = number // prime, [*found, prime]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base.target import Target
+from loopgrad._engines.loop import Options
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.axes import Axes
 from loopgrad._ir.program import Node, Program
@@ -30,6 +30,7 @@ _WORK, _WORK_FOR_MUCH, _WORK_FOR_HUGE = 1.5, 3.2, 32
 _MUCH, _HUGE_BYTES = 16, 2**30
 # How many bounds are tried for the size from which a tensor counts as large, and how deep loops nest.
 _MOST_BOUNDS, _MOST_DEPTH = 5, 3
+# What an entry counts for if its tensor squares an unknown length, as a mask does.
 _SQUARE_WEIGHT = 2**12
 # XLA would take long over a slice of more ops.
 _MOST_COMPILED_OPS = 2000
@@ -49,7 +50,7 @@ class Loop(NamedTuple):
     results: list[str]
     # The values of the program that it computes.
     values: frozenset[str]
-    count: int | None
+    slices: int | None
     slice_bytes: int
     # The sinks that pick entries of a value which this loop must round as the others do.
     selections: list[Node]
@@ -81,7 +82,7 @@ class _RefusedError(Exception):
 
 @dataclass(frozen=True)
 class Planner:
-    target: Target
+    options: Options
     symbols: Symbols
     # The names of the ops that have to run whole.
     whole: Collection[str]
@@ -89,10 +90,8 @@ class Planner:
     is_differentiated: bool
     # Whether it is the step of a loop, where a tensor of unknown size is split only if it squares a length.
     is_step: bool
-    memory_limit: int | None
-    # Whether XLA runs the caller, and whether it may be given the slices.
+    # Whether XLA runs the caller.
     in_xla: bool
-    may_compile: bool
     # For the program of one slice: how deep it lies, its room, and whether any loop around it has symbols.
     depth: int = 0
     room: int = 0
@@ -133,7 +132,7 @@ class Planner:
         return len(set(primes)) < len(primes)
 
     def _weight(self, spec: tf.TensorSpec) -> int:
-        """Rank a tensor by its entries. One that squares an unknown length, as a mask does, outgrows the rest."""
+        """Rank a tensor by its entries. One that squares an unknown length outgrows the rest."""
         return sizes.entries(spec) * (_SQUARE_WEIGHT if self._is_square(spec) else 1)
 
     def _best(self, seed: str, flow: Flow, tried: set[str], refused: set[frozenset[str]]) -> Splitting | None:
@@ -184,7 +183,7 @@ class Planner:
         has_sink &= not (is_symbolic and self.is_step) or self._is_square(specs[seed])
         if not has_sink or whole < max(least, SPLIT_GAIN * max(border, default=whole + 1), 1):
             raise _RefusedError(None, _TOO_LITTLE)
-        cost = functools.cache(lambda node: costs.node_seconds(node, flow.program, self.target))
+        cost = functools.cache(lambda node: costs.node_seconds(node, flow.program, self.options.target))
         is_huge = sizes.size(specs[seed]) >= _HUGE_BYTES and not is_symbolic
         chosen, work = self._schedule(flow, large, cost, _WORK_FOR_HUGE if is_huge else _WORK_FOR_MUCH)
         region, times = chosen[0].region, collections.Counter(n for each in chosen for n, _ in each.ops.parts)
@@ -227,7 +226,8 @@ class Planner:
             replaced = set(region.nodes)
             while region.pending and work <= most * sum(map(cost, replaced)):
                 options = (
-                    Option(region, each, self.target, self.memory_limit) for each in region.passes(cost)
+                    Option(region, each, self.options.target, self.options.memory_limit)
+                    for each in region.passes(cost)
                 )
                 ranked = sorted(options, key=key)
                 fitting = (each for each in ranked if not each.is_too_large(self._slice_bytes(each), 4))
@@ -316,7 +316,7 @@ class Planner:
     def _nodes(
         self, option: Option, proof: split.Slicing, results: list[str], how: split.Looping, is_pinned: bool
     ) -> tuple[list[Node], list[Node] | None]:
-        """Write a loop. Where only a run can tell whether its slices must be split in turn, write both ways."""
+        """Write a loop. If only a run can tell whether to split its slices in turn, write both ways."""
         if is_pinned or (inner := self._nested(option)) is None:
             return split.looped(proof, results, how), None
         nested = split.looped(proof, results, how._replace(size=1, inner=lambda part: inner.plan(part)[0]))
@@ -329,7 +329,9 @@ class Planner:
     def _isolated(self, names: set[str], within: set[str], part: Program) -> Program:
         nodes = (node for node in part.nodes if within.intersection(node.outputs))
         is_compiled = (
-            self.may_compile and not self.symbols.primes and all(pieces.compiles(n, part) for n in nodes)
+            bool(self.options.jit_compile)
+            and not self.symbols.primes
+            and all(pieces.compiles(n, part) for n in nodes)
         )
         return regions.isolated(part, names, within, is_compiled)
 
@@ -337,14 +339,14 @@ class Planner:
         if sum(1 for _ in loop.bodies[0].walk()) > _MOST_COMPILED_OPS:
             return "a slice has too many ops to repay compiling"
         has_products = any(sizes.flops(*each) for each in loop.bodies[0].walk_with_owners())
-        if is_symbolic and has_products and not self.target.on_gpu:
+        if is_symbolic and has_products and not self.options.target.on_gpu:
             return "its products are as fast in a graph, which need not be compiled again for each length"
-        slow = costs.slow_op(loop.bodies[0], self.target, 2)
+        slow = costs.slow_op(loop.bodies[0], self.options.target, 2)
         return slow and f"XLA is slower at this {slow} on a CPU"
 
 
 def is_large(spec: tf.TensorSpec, symbols: Symbols) -> bool:
-    """Tell whether a tensor may be worth computing in slices. An unknown length may be far above its symbol."""
+    """Tell whether a tensor may be worth slicing. An unknown length may be far above its symbol."""
     if not (spec.shape.rank and sizes.is_countable([spec])):
         return False
     is_open = spec.shape.rank > 1 and symbols.within(list(spec.shape))

@@ -12,7 +12,7 @@ from loopgrad._base.arguments import require_function
 from loopgrad._base.tensors import are_known
 from loopgrad._base.tf_private import tf_graphs, tf_xla
 from loopgrad._base.units import format_bytes
-from loopgrad._convert import plain_loops, splitting
+from loopgrad._convert import plain_loops, split_reports
 from loopgrad._engines.loop import Summary
 from loopgrad._ir import sizes
 from loopgrad._planner import call_sites
@@ -136,7 +136,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
 
 
 def _splits(graph: tf.Graph) -> Iterator[Split]:
-    for each in splitting.DONE.of(graph) or ():
+    for each in split_reports.DONE.of(graph) or ():
         held = each.whole_bytes if each.reason else each.held_bytes
         yield Split(
             each.line, each.spec.shape, each.whole_bytes, held, each.counts, each.is_compiled, each.reason

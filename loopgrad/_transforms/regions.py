@@ -1,7 +1,7 @@
 """Finds loops over slices in which a set of large tensors never exists whole.
 
-An op that takes such a tensor and gives a smaller one is a sink. A slice of a sink needs slices of its inputs,
-along the axes that its signature says, and those need slices of theirs, back to tensors that exist whole.
+An op that takes such a tensor and gives a smaller one is a sink. A slice of a sink needs slices of its
+inputs, along the axes that its signature says. Those need slices of theirs, back to tensors that exist whole.
 Sinks that need the same slices share a loop. One that needs all of another's result waits for a later loop,
 which computes its slices again.
 """

@@ -81,7 +81,7 @@ class Sample:
         # The least of two lengths, by the names of those. A vectorized product asks whether it is 1.
         self._minima: dict[str, tuple[str, ...]] = {}
         self._inexact, self._fresh = set[Node](), dict[Any, int]()
-        constants = [
+        constants: list[Any] = [
             source.constant(n.outputs[0]) for n in source.nodes if n.type == "Const" and _is_small(n)
         ]
         lengths = (n for spec in source.value_specs.values() if spec.shape.rank for n in spec.shape if n)
@@ -335,7 +335,7 @@ class Sample:
         if node.type in ("Cast", "Mul", "Prod"):
             wide = [np.abs(value.astype(float)) for value in given]
             greatest = (
-                np.prod(np.maximum(wide[0], 1)) if node.type == "Prod" else math.prod(wide).max(initial=0)
+                np.prod(np.maximum(wide[0], 1)) if node.type == "Prod" else np.max(math.prod(wide), initial=0)
             )
             if node.specs[0].dtype == tf.bool or greatest >= 2.0**62:
                 return False
@@ -343,7 +343,7 @@ class Sample:
             for number in given[0].flat:
                 self._unify(int(number), int(given[0].max()))
             return len(set(self._values[node.inputs[0]].flat) - {1}) == 1
-        if node.type in ("Maximum", "Minimum") and np.array_equal(*given):
+        if node.type in ("Maximum", "Minimum") and np.array_equal(given[0], given[1]):
             return True
         if node.type == "Min" and len(set(given[0].flat)) == 1:
             return True
@@ -370,7 +370,10 @@ def _summed_axes(*shapes: np.ndarray) -> list[np.ndarray] | None:
     )
     if np.any((first != second) & (first != 1) & (second != 1)):
         return None
-    return [np.flatnonzero((x == 1) & (not np.array_equal(*shapes))).astype(x.dtype) for x in (first, second)]
+    return [
+        np.flatnonzero((x == 1) & (not np.array_equal(shapes[0], shapes[1]))).astype(x.dtype)
+        for x in (first, second)
+    ]
 
 
 def _narrowed(value: np.ndarray, dtype: tf.DType) -> np.ndarray:
@@ -387,7 +390,7 @@ _Call = tuple[str, tuple[tuple[str, bytes], ...], tuple[tf.TensorSpec, ...], tup
 
 
 def _made(call: _Call, is_wide: bool) -> list[tf.Tensor] | None:
-    """Make the op in a graph of its own, unless TensorFlow rejects those inputs. If it `is_wide`, it takes int64."""
+    """Make the op in a graph of its own, unless TensorFlow rejects it. If it `is_wide`, it takes int64."""
     op_type, attrs, specs, values = call
     with tf.Graph().as_default() as graph, tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
         parsed, inputs = {name: tf.compat.v1.AttrValue.FromString(attr) for name, attr in attrs}, []

@@ -216,7 +216,7 @@ class Looping(NamedTuple):
 
 
 def slice_program(proof: Slicing, results: Sequence[str], size: int) -> Program:
-    """Write a loop's program for one slice. It has its own copy of small constants, for later passes to see."""
+    """Write a loop's program for one slice. It has its own copy of small constants, for later passes."""
     specs = proof.program.value_specs
     whole = (name for name, cut in proof.arguments.values() if cut is None)
     whole = (name for name in whole if specs[name].dtype.is_integer or specs[name].shape == [])

@@ -21,7 +21,7 @@ def primes_of(program: Program, symbols: Symbols) -> list[int]:
     for node, owner in program.walk_with_owners():
         numbers += [n for spec in node.specs for n in spec.shape]
         if node.type == "Const" and node.specs[0].dtype in ops.INDEX:
-            numbers += list(np.ravel(owner.constant(node.outputs[0])))
+            numbers += list(np.asarray(owner.constant(node.outputs[0])).flat)
     return sorted(symbols.within(np.array(numbers, np.int64)) - symbols.slices.keys())
 
 

@@ -59,7 +59,7 @@ def _form(node: Node, program: Program, may_draw: bool) -> tuple[str, tuple[str,
         return (",...,*,*->...", inputs) if fits else None
     if node.type.startswith("Matrix"):
         sides = (given[0] if "Part" in node.type else result)[-2:]
-        if sides[0] != sides[1] or not np.array_equal(program.constant(inputs[1 + ("Set" in node.type)]), 0):
+        if sides[0] != sides[1] or np.any(program.constant(inputs[1 + ("Set" in node.type)]) != 0):
             return None
         if node.type == "MatrixDiagV3":
             return (",...m,*->...mn", (inputs[0], inputs[4])) if given[0][-1] == sides[0] else None
@@ -198,7 +198,7 @@ _WRITERS: dict[str, Callable[..., tf.Tensor]] = {
     "MatrixBandPart": _band,
     "MatrixDiagPartV3": _diagonal_part,
     "MatrixDiagV3": _diagonal,
-    "MatrixSetDiagV3": lambda *inputs: _diagonal(*inputs[:4], inputs[5], inputs[4]),
+    "MatrixSetDiagV3": lambda dtype, origin, shape, _, x, new: _diagonal(dtype, origin, shape, _, new, x),
     "OneHot": _one_hot,
     "ScatterNd": _scattered,
     "UnsortedSegmentSum": _segment_sums,

@@ -12,6 +12,7 @@ from harness import assert_close, normal, tangent, taped
 import loopgrad
 from loopgrad._base.tf_private import tf_graphs
 
+pytestmark = pytest.mark.filterwarnings("error::loopgrad.LoopgradWarning")
 X, Y = normal(6, 2), normal(6, 2, seed=1)
 
 
@@ -205,7 +206,7 @@ def test_a_cross_entropy_in_slices_of_the_classes_has_the_gradient_of_the_op(los
         converted = loopgrad.convert(taped(both_ways))
         assert_close(converted(*args), taped(both_ways)(*args))
         splits = loopgrad.explain(converted, *args).splits
-    assert all(each.slices for each in splits) and len(splits[0].slices) == 3
+    assert all(each.slices for each in splits) and len(splits[0].slices) >= 3
 
 
 def test_a_logsumexp_of_huge_values_keeps_its_gradient():

@@ -13,6 +13,7 @@ from harness import assert_close, normal, taped
 
 import loopgrad
 
+pytestmark = pytest.mark.filterwarnings("error::loopgrad.LoopgradWarning")
 SIDE = 6
 REDUCTIONS = tf.reduce_sum, tf.reduce_mean, tf.reduce_max, tf.reduce_min, tf.reduce_logsumexp
 

@@ -15,6 +15,7 @@ import loopgrad
 from benchmarks import (
     attention,
     contests,
+    dense,
     everyday,
     no_checkpoints,
     offload,
@@ -161,7 +162,9 @@ def test_offloading_gives_the_same_gradient_in_less_memory(tmp_path):
     assert offloaded[-2] == default[-2] and offloaded[4] != default[4] and float(offloaded[-1]) < 1e-4
 
 
-CONTESTS = attention.CONTESTS | no_checkpoints.CONTESTS | seismic.CONTESTS | training.CONTESTS
+CONTESTS = (
+    attention.CONTESTS | dense.CONTESTS | no_checkpoints.CONTESTS | seismic.CONTESTS | training.CONTESTS
+)
 
 
 @pytest.mark.parametrize("name", CONTESTS)
