@@ -27,7 +27,7 @@ def convert(
     jit_compile: bool | str = "auto",
     strict: bool = False,
 ) -> Any:
-    """`fn` as a `tf.function` in which every loop, in anyone's code, stores little for its gradient.
+    """Make `fn` a `tf.function` whose loops store little, and whose huge tensors are computed in slices.
 
     Examples:
       >>> @loopgrad.convert
@@ -43,10 +43,11 @@ def convert(
     Args:
       fn: Any function, method or layer.
       checkpoints: For each loop, the most carries to store, "all" for one a step, or "auto".
-      memory_limit: A bound on the working memory of all the loops together.
+      memory_limit: A bound on the working memory of all the loops together. It bounds each slice too.
       offload: "host" or a directory, to which the checkpoints go. Only those of one segment stay.
       jit_compile: Whether to compile with XLA. "auto" does so where that keeps the meaning and pays.
-      strict: Whether a loop that cannot be converted raises. Otherwise it stays, with a `LoopgradWarning`.
+      strict: Whether a loop that cannot be converted, or a huge tensor that stays whole, raises. Otherwise
+        such a loop stays, with a `LoopgradWarning`.
     """
     conversion = checked_conversion(checkpoints, memory_limit, offload, jit_compile, strict)
 

@@ -1,1 +1,1 @@
-"""Steps in while TensorFlow traces its loops, and runs them as loopgrad's."""
+"""Steps in while TensorFlow traces a function, to take over its loops and to split its huge tensors."""

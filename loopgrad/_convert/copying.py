@@ -21,6 +21,10 @@ Copies = dict[Any, tf.Tensor]
 _IDLE_ATTRS = {"_construction_context", "_input_shapes", "backward_function_name", "forward_function_name"}
 
 
+# How the name of the gradient of a function starts.
+_BACKWARD = "__backward_"
+
+
 class _CopiedRule(reader.GradientRule):
     """A custom gradient that closes over the copies of the tensors that it was made for."""
 
@@ -103,21 +107,34 @@ def has_plain_ops(graph: tf.Graph) -> bool:
     return not graph.saving_errors and all(map(is_plain, graph.get_operations()))
 
 
-def inlined(function: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Write the ops of a function in place of a call."""
+def inlined(function: Any, arguments: Sequence[tf.Tensor], count: int) -> list[tf.Tensor]:
+    """Write the ops of a function in place of a call. The first `count` results are those that the user sees.
+
+    The gradient of a call gives zeros to any of them that is unused, and so does that of an `IdentityN`.
+    """
     graph = function.graph
     outputs = graph.outputs[: len(function.cached_definition.signature.output_arg)]
     copies = {old.ref(): new for old, new in zip(graph.inputs, arguments)}
     stops, awaited = {t.op for t in graph.inputs}, dict[tf.Operation, list[tf.Operation]]()
-    needed = set(reader.ancestors([*graph.control_outputs, *(t.op for t in outputs)], stops))
-    for op in reader.ancestors([op for op in graph.get_operations() if op in needed], stops):
+    # A custom gradient may close over a tensor that the results do not need.
+    for op in reader.ancestors(graph.get_operations(), stops):
         inputs = [copies[tensor.ref()] for tensor in op.inputs]
         controls = [new for old in op.control_inputs for new in awaited.get(old, ())]
         if ops.has(op, ops.CALL):
             # The caller puts effects in order by itself.
-            results = inlined(tf_graphs.called_function(op), inputs)
+            results = inlined(called := tf_graphs.called_function(op), inputs, own_results(called.graph))
             copies |= {old.ref(): new for old, new in zip(op.outputs, results)}
         else:
             with tf.control_dependencies(controls):
                 awaited[op] = [copy(op, inputs, copies)]
-    return [tf.identity(copies[t.ref()]) if t.op in stops else copies[t.ref()] for t in outputs]
+    results = [tf.identity(copies[t.ref()]) if t.op in stops else copies[t.ref()] for t in outputs]
+    joined = [i for i, tensor in enumerate(results[:count]) if is_differentiable(tensor.dtype)]
+    for i, tensor in zip(joined, tf.identity_n([results[i] for i in joined])) if len(joined) > 1 else ():
+        results[i] = tensor
+    return results
+
+
+def own_results(graph: tf.Graph) -> int:
+    """Count the results of a user's function, without those that TensorFlow has added for its gradient."""
+    results = tf.nest.flatten(graph.structured_outputs, expand_composites=True)
+    return 0 if graph.name.startswith(_BACKWARD) else sum(result is not None for result in results)

@@ -81,8 +81,15 @@ def _reshaped(inputs: list[tf.Tensor], shapes: list[tf.Tensor], _: int) -> tf.Te
     if maker.type in ("BroadcastArgs", "Shape"):
         return tf.cast(inputs[1], tf.int32)
     old, new = tf.cast(shapes[0], tf.int64), tf.cast(inputs[1], tf.int64)
-    missing = tf.reduce_prod(old) // tf.maximum(tf.reduce_prod(tf.abs(new)), 1)
+    # If the new shape has a 0, TensorFlow leaves the zeros out of both products.
+    least = tf.cast(tf.reduce_prod(tf.abs(new)) < 1, tf.int64)
+    missing = tf.reduce_prod(tf.maximum(old, least)) // tf.reduce_prod(tf.maximum(tf.abs(new), 1))
     return tf.cast(tf.where(new < 0, missing, new), tf.int32)
+
+
+def _sliced(inputs: list[tf.Tensor], shapes: list[tf.Tensor], _: int) -> tf.Tensor:
+    begin, size = (tf.cast(tensor, tf.int32) for tensor in inputs[1:])
+    return tf.where(size < 0, shapes[0] - begin, size)
 
 
 def _kept(inputs: list[tf.Tensor], shapes: list[tf.Tensor], _: int) -> tf.Tensor:
@@ -102,6 +109,8 @@ def _rule(node: Node, traced: TracedOps) -> Rule | None:
         return lambda _, shapes, i: shapes[int(node.type == "Select" or (is_loss and not i))]
     if ops.has(node, ops.REDUCES) and node.flag("keep_dims"):
         return _kept
+    if node.type == "Slice":
+        return _sliced
     if node.type in ("Reshape", "Tile"):
         return (
             _reshaped if node.type == "Reshape" else lambda x, shapes, _: shapes[0] * tf.cast(x[1], tf.int32)
@@ -110,6 +119,7 @@ def _rule(node: Node, traced: TracedOps) -> Rule | None:
     sampled = traced.sample.program
     own = sampled.producers[node.outputs[0]]
     is_exact = node.name not in traced.sample.inexact and own.type == node.type
+    is_exact &= traced.sample.of_guessed_rank.isdisjoint(node.inputs)
     axes = axes_of(own, sampled) if is_exact else None
     if (operand := axes.shape if axes and axes.shape is not None else operand) is not None:
         return lambda inputs, _, __: tf.cast(inputs[operand], tf.int32)

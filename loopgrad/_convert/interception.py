@@ -1,4 +1,4 @@
-"""Steps in while TensorFlow traces a loop, for the graphs that ask for it and no others.
+"""Steps in while TensorFlow traces a loop or a function, for the graphs that ask for it and no others.
 
 TensorFlow's functions are replaced only while some thread converts. For other graphs they act as before.
 """
@@ -275,7 +275,7 @@ def _build_call(original: Callable[..., Any], function: Any, arguments: list[tf.
     if not _IS_INLINING.of(graph):
         return original(function, arguments, *rest)
     _IS_INLINING.put(graph, False)
-    return copying.inlined(function, arguments)
+    return copying.inlined(function, arguments, copying.own_results(function.graph))
 
 
 _REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {

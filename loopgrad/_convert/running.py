@@ -1,4 +1,4 @@
-"""Traces a whole function with its loops converted, and shares a memory limit among them."""
+"""Traces a whole function under a conversion, and shares a memory limit among its loops."""
 
 import functools
 from collections.abc import Callable

@@ -90,7 +90,8 @@ class Fusion:
         inside = later & program.before([value])
         nodes = [node for node in program.nodes if not inside.isdisjoint(node.outputs)]
         # A narrower dtype needs the real cotangent, which carries the loss scale.
-        dtypes = {spec.dtype for node in nodes for spec in node.specs if is_inexact(spec.dtype)}
+        touched = program.specs_of(name for node in nodes for name in (*node.inputs, *node.outputs))
+        dtypes = {spec.dtype for spec in touched if is_inexact(spec.dtype)}
         narrows = min(map(exponent_range, dtypes)) < exponent_range(tf.float32)
         narrows |= min(map(exponent_range, dtypes)) < exponent_range(specs[value].dtype)
         if narrows or any(node.kind is not ops.Kind.PURE or node.gradient.is_custom for node in nodes):
@@ -127,7 +128,9 @@ class Fusion:
             anew = tf.function(lambda *given: unfused(given[0], given[1], self.fused), **opaque)
             scaled = tf.cond(
                 is_moderate(cotangent),
-                lambda: {name: cotangent * gradient for name, gradient in saved.items()},
+                lambda: {
+                    name: tf.cast(cotangent, gradient.dtype) * gradient for name, gradient in saved.items()
+                },
                 lambda: anew(inputs, cotangents),
             )
             return self.pullback(inputs, cotangents, wanted.difference(self.fused)) | scaled

@@ -18,6 +18,7 @@ from loopgrad._ir import sizes
 from loopgrad._ir.program import Node, Program
 from loopgrad._planner import splits
 from loopgrad._planner.splits import Planner, Splitting
+from loopgrad._tracing import reader
 from loopgrad._transforms import windows
 
 
@@ -119,14 +120,32 @@ def _large(traced: TracedOps) -> set[str]:
     }
 
 
+def _replaceable_draws(traced: TracedOps, large: set[str]) -> list[Node]:
+    """List the large uniform draws that no gradient can refer to other than as the input of an op.
+
+    A custom gradient may close over any earlier tensor, and that of a conditional remembers its inputs.
+    """
+    draws = [n for n in traced.program.nodes if n.type == "RandomUniform" and n.outputs[0] in large]
+    operations = tf.compat.v1.get_default_graph().get_operations() if draws else []
+    last = max((i for i, op in enumerate(operations) if _has_custom_gradient(op)), default=0)
+    earlier = set(operations[:last])
+    tensors = ((node, traced.tensors[node.outputs[0]]) for node in draws)
+    return [node for node, t in tensors if t.op not in earlier and all(map(is_pure, t.consumers()))]
+
+
+def _has_custom_gradient(op: tf.Operation) -> bool:
+    graphs = tf_graphs.subgraphs(op) if reader.is_transparent(op) else ()
+    nested = (inner for graph in graphs for inner in graph.get_operations())
+    return reader.gradient_of(op).is_custom or any(map(_has_custom_gradient, nested))
+
+
 def _stand_ins(traced: TracedOps) -> Values:
     """Make the tensors that replace the shapes of what may be split, and its draws."""
     large = _large(traced)
     replaced = exact_shapes.measured(traced, traced.program.after(large))
-    draws = (
-        node for node in traced.program.nodes if node.type == "RandomUniform" and node.outputs[0] in large
-    )
-    for node in () if tf_xla.in_xla_context() else draws:  # XLA has a generator of its own.
+    for node in (
+        () if tf_xla.in_xla_context() else _replaceable_draws(traced, large)
+    ):  # XLA has its own generator.
         old = traced.tensors[node.outputs[0]]
         shape = replaced.get(node.inputs[0], old.op.inputs[0])
         with tf.device(node.device) if node.device else contextlib.nullcontext():

@@ -118,6 +118,17 @@ class Sample:
         others = (node for node in takers if node.type not in ("Reshape", "UnsortedSegmentSum"))
         return {node.name for node in (*self._inexact, *others)}
 
+    @functools.cached_property
+    def of_guessed_rank(self) -> set[str]:
+        """The values whose number of axes may be another at run time."""
+        found = set[str]()
+        for node in self.source.nodes:
+            has_open_axes = ops.has(node, ops.REDUCES) and node.inputs[1] not in self.certain
+            is_guess = node in self._inexact or (has_open_axes and not node.flag("keep_dims"))
+            if is_guess or not found.isdisjoint(node.inputs):
+                found.update(name for name, spec in zip(node.outputs, node.specs) if spec.shape.rank is None)
+        return found
+
     def narrow_numbers(self, names: Iterable[str]) -> set[int]:
         """Collect the entries of these values that have to fit an int32 at run time."""
         values = (self._values[x] for x in names if x in self._values and self._spec(x).dtype == tf.int32)
@@ -199,6 +210,10 @@ class Sample:
 
     def _is_exact(self, node: Node, found: list[tf.TensorShape]) -> bool:
         if not all(shape.is_fully_defined() for shape in found):
+            return False
+        # Without its axes, it also drops an unknown length that turns out to be 1.
+        is_open = node.type == "Squeeze" and not node.attrs["squeeze_dims"].list.i
+        if is_open and not are_known(self.source.specs_of(node.inputs)):
             return False
         operands = [*(self._shapes[name] or () for name in node.inputs), *map(self._values.get, node.inputs)]
         if not any(self.symbols.within(each) for each in operands if each is not None):
@@ -347,6 +362,11 @@ class Sample:
             return True
         if node.type == "Min" and len(set(given[0].flat)) == 1:
             return True
+        if node.type == "Sub":
+            pairs = zip(*(value.flat for value in np.broadcast_arrays(given[0], given[1])))
+            return not symbolic[1] and not any(
+                second and self.symbols.within(first) for first, second in pairs
+            )
         if node.type == "FloorDiv":
             return bool(np.all(given[1] > 0) and np.all(given[0] % given[1] == 0))
         if node.type in ("Less", "Maximum"):  # No length is less than 1.

@@ -381,3 +381,80 @@ def test_a_saved_model_has_the_value_and_the_gradient(tmp_path):
         module.fn = tf.function(loopgrad.convert(fn), input_signature=[tf.TensorSpec([6, 2], tf.float64)])
         tf.saved_model.save(module, str(tmp_path))
     assert_close(taped(tf.saved_model.load(str(tmp_path)).fn)(X), taped(fn)(X))
+
+
+def test_a_custom_gradient_that_closes_over_a_draw_gets_its_numbers():
+    @tf.custom_gradient
+    def masked(x):
+        mask = tf.random.uniform([6, 6], dtype=x.dtype)
+        return (dense.distances(x, Y) * mask) @ Y, lambda cotangent: mask @ cotangent
+
+    def gradient(function):
+        with seeded():
+            return taped(function)(X)
+
+    expected = gradient(tf.function(masked))
+    with splitting():
+        assert_close(gradient(loopgrad.convert(masked)), expected)
+
+
+def test_a_draw_that_a_conditional_takes_is_the_same_in_its_gradient():
+    def fn(x):
+        mask = tf.random.uniform([6, 6], dtype=x.dtype)
+        return dense.energy(x, Y), tf.cond(x[0, 0] < 9, lambda: mask @ x, lambda: x)
+
+    def gradient(function):
+        with seeded():
+            return taped(function)(X)
+
+    expected = gradient(tf.function(fn))
+    with splitting():
+        assert_close(gradient(loopgrad.convert(fn)), expected)
+
+
+@pytest.mark.quick_cases("bfloat16")
+@pytest.mark.parametrize("dtype", [tf.bfloat16, tf.float64, tf.complex64], ids=lambda dtype: dtype.name)
+def test_a_scalar_may_have_another_dtype_than_its_inputs(dtype):
+    def fn(x):
+        return tf.reduce_sum(tf.tanh(tf.cast(tf.abs(tf.matmul(x, x + 1, transpose_b=True)), tf.float32)))
+
+    def widened(function):
+        return lambda x: tf.nest.map_structure(lambda t: tf.cast(t, tf.complex128), gradient_of(function)(x))
+
+    agrees(
+        fn, tf.cast(normal(12, 2), dtype), around=widened, tolerance=0.05 if dtype == tf.bfloat16 else 1e-4
+    )
+
+
+def test_an_inlined_function_keeps_its_closures_and_its_zeros():
+    @tf.custom_gradient
+    def doubled(x):
+        slope = tf.exp(x)
+        return 2 * x, lambda cotangent: cotangent * slope
+
+    @tf.function
+    def inner(x, y):
+        return tf.reduce_sum(tf.tanh(dense.distances(doubled(x), x)), 1), 2 * y
+
+    agrees(lambda x, y: inner(x, y)[0], X, 2 * Y, around=taped)
+
+
+MEASURED = {
+    "slice": (lambda d, _: tf.slice(d, [0, 1, 0], [-1, -1, 1]), (5, 4)),
+    "squeeze": (lambda d, _: tf.reduce_sum(tf.sin(tf.squeeze(d[..., :1])), 0), (1, 4)),
+    "empty reshape": (lambda d, y: tf.reshape(d, [-1, tf.shape(y)[0], 2]), (3, 0)),
+}
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_the_shape_of_a_tensor_that_never_exists_is_right_for_any_lengths(name):
+    change, lengths = MEASURED[name]
+
+    def fn(x, y):
+        changed = change(tf.tanh(x[:, None] * y), y)
+        return tf.shape(changed), tf.reduce_sum(tf.square(changed)), dense.energy(x, y)
+
+    args, specs = [normal(n, 2, seed=n) for n in lengths], [tf.TensorSpec([None, 2], tf.float64)] * 2
+    with splitting():
+        function = tf.function(loopgrad.convert(fn, jit_compile=False), input_signature=specs)
+        assert_close(function(*args), fn(*args))

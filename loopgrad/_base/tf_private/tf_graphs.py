@@ -13,7 +13,7 @@ from loopgrad._base.tf_private.names import private
 FuncGraph = private(
     "framework.func_graph",
     "FuncGraph.capture FuncGraph.captures FuncGraph.deferred_external_captures FuncGraph.function_captures "
-    "FuncGraph.variables FuncGraph.control_outputs "
+    "FuncGraph.variables FuncGraph.structured_outputs "
     "FuncGraph.mark_as_unsaveable FuncGraph.outer_graph FuncGraph.saving_errors FuncGraph.internal_captures",
 ).FuncGraph
 ops = private(
