@@ -20,7 +20,7 @@ PATHS = {
     "lanes": {"lane_entries": 0},
     "panels": {"cached_bytes": 16, "paneled_caches": 2, "narrowest_panel": 1},
     "parts": {"cached_bytes": 16, "parted_caches": 1, "fewest_product_rows": 1},
-    "library products": {"small_product": 0, "transposed_side": 3},
+    "library products": {"small_product": 0, "transposed_side": 3, "matrix_flops": 0},
     "short sums": {"library_reduction": 0},
     "chains": {"repeated_ops": 0, "longest_chain": 6},
     "long sums": {"sum_run": 2, "large_sum_run": 2},

@@ -14,8 +14,9 @@ from loopgrad._transforms.regions import Flow, Pass, Region
 
 # The most bytes in a slice. The cache of a CPU makes it less.
 _SLICE_BYTES = 2**28
-# The largest tensor of a slice has at least one byte for so many that all the slices read or add to.
-_SHARED_RATIO = 3
+# The largest tensor of a slice has so many times the bytes that all the slices read or add to. An entry of a
+# matrix product takes longer to make than others, and so repays that sooner.
+_SHARED_TIMES_WITH_PRODUCTS, _SHARED_TIMES = 1, 4
 # A sum over more slices than the first is kept in double precision if that costs little, and over more than
 # the second in any case.
 _SUMMED_SLICES, _MOST_SUMMED_SLICES = 64, 4096
@@ -72,17 +73,23 @@ class Option:
         return sizes.total(self.proof.program.specs_of([*whole, *(self.proof.joins.keys() - self._cuts)]))
 
     @functools.cached_property
+    def _has_products(self) -> bool:
+        return any(sizes.flops(node, self.proof.program) for node in self.proof.nodes)
+
+    @functools.cached_property
     def least(self) -> int:
         """The fewest units that repay the shared bytes, as far as the limit allows."""
         allowed = min(_SLICE_BYTES, (self.memory_limit or math.inf) / 2) // self.unit_bytes
-        return int(max(min(self.shared_bytes // (_SHARED_RATIO * self.largest_bytes), allowed), 1))
+        times = _SHARED_TIMES_WITH_PRODUCTS if self._has_products else _SHARED_TIMES
+        return int(max(min(times * self.shared_bytes // self.largest_bytes, allowed), 1))
 
     @functools.cached_property
     def room(self) -> int:
         """What a slice may hold. A matrix product of only a few rows would be slow."""
-        has_products = any(sizes.flops(node, self.proof.program) for node in self.proof.nodes)
         room = (
-            self.target.working_bytes // 4 if has_products or self.target.on_gpu else self.target.cached_bytes
+            self.target.working_bytes // 4
+            if self._has_products or self.target.on_gpu
+            else 2 * self.target.cached_bytes
         )
         return int(min(room, _SLICE_BYTES, (self.memory_limit or math.inf) / 4))
 

@@ -56,6 +56,7 @@ PASSES = (
     Pass(draws.isolated, Mode.XLA),
 )
 CPU_PASSES = (
+    products.as_matrices,
     products.transposed,
     stencils.unrolled,
     convolutions.as_convolutions,

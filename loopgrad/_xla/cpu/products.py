@@ -5,15 +5,53 @@ import operator
 
 import tensorflow as tf
 
-from loopgrad._ir import ops
+from loopgrad._base.tensors import are_known
+from loopgrad._ir import ops, sizes
+from loopgrad._ir.axes import Axes, axes_of
 from loopgrad._ir.program import Node, Program
-from loopgrad._transforms.rewriting import Rewritten, behind_barrier, rewritten
+from loopgrad._transforms.rewriting import Rewritten, Rule, behind_barrier, rewritten
 
 # A'B is transposed if B has up to this many columns, and A at least this many rows and columns.
 _NARROW_FACTOR, _TRANSPOSED_SIDE = 64, 256
 # XLA hands a reduction of this many entries to its library. One over up to so many rows is written as sums.
 LIBRARY_REDUCTION, _MOST_ADDED_ROWS = 2**12, 4
+# A product of this much arithmetic is written as one of matrices.
+_MATRIX_FLOPS = 2**22
 _FLAGS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
+
+
+def as_matrices(program: Program) -> Program:
+    """Write a large product as one of two matrices, if its other axes all have the length 1.
+
+    A slice of one head or one example is such a product. The other passes then see a plain `MatMul`.
+    """
+
+    def rule_for(node: Node) -> Rule | None:
+        is_product = node.type in ("BatchMatMulV2", "Einsum") and len(node.inputs) == 2
+        if not (is_product and node.specs[0].dtype in ops.FULL and are_known(program.specs_of(node.inputs))):
+            return None
+        axes = axes_of(node, program) if sizes.flops(node, program) >= _MATRIX_FLOPS else None
+        return axes and functools.partial(_of_matrices, axes)
+
+    return rewritten(program, rule_for)
+
+
+def _of_matrices(axes: Axes, node: Node, *factors: tf.Tensor) -> Rewritten:
+    shapes = *(factor.shape for factor in factors), node.specs[0].shape
+    sides = zip((*axes.inputs, *axes.outputs), shapes)
+    left, right, result = ([(label, n) for label, n in zip(*side) if n != 1] for side in sides)
+    inner = set(left) & set(right)
+    if (
+        {len(left), len(right), len(result)} != {2}
+        or len(inner) != 1
+        or set(result) != set(left) ^ set(right)
+    ):
+        return None
+    if any(label is None for label, _ in (*left, *right)):
+        return None
+    pairs = [(tf.reshape(x, [n for _, n in each]), each) for x, each in zip(factors, (left, right))]
+    (first, rows), (second, columns) = pairs if result[0] in left else pairs[::-1]
+    return [tf.reshape(tf.matmul(first, second, rows[0] in inner, columns[1] in inner), shapes[2])]
 
 
 def transposed(program: Program) -> Program:
