@@ -17,6 +17,8 @@ _SLICE_BYTES = 2**28
 # The largest tensor of a slice has so many times the bytes that all the slices read or add to. An entry of a
 # matrix product takes longer to make than others, and so repays that sooner.
 _SHARED_TIMES_WITH_PRODUCTS, _SHARED_TIMES = 1, 4
+# Starting on a run of adjacent entries costs as much as so many of them.
+_ENTRIES_PER_RUN = 32
 # A sum over more slices than the first is kept in double precision if that costs little, and over more than
 # the second in any case.
 _SUMMED_SLICES, _MOST_SUMMED_SLICES = 64, 4096
@@ -106,10 +108,12 @@ class Option:
     def seconds(self, cost: Callable[[Node], float]) -> float:
         """Estimate the time of this loop and of those that have to follow."""
         own = {node for node, _ in self.ops.parts}
-        runs = 1 if self.ops.giving.keys() >= set(self.region.pending) else 2
+        times = 1.0 if self.ops.giving.keys() >= set(self.region.pending) else 2
         later = sum(cost(node) for node in self.region.nodes if node not in own)
         traffic = self.shared_bytes * self.proof.units / self.size * self.target.seconds_per_byte
-        return runs * sum(cost(node) for node, _ in self.ops.parts) + later + traffic
+        adjacent = self.proof.spec(self._largest, self._cuts.get(self._largest), self.size).shape[self.axis :]
+        times *= 1 + _ENTRIES_PER_RUN / adjacent.num_elements()
+        return times * sum(cost(node) for node, _ in self.ops.parts) + later + traffic
 
     def size_symbol(self, symbols: Symbols, units: int) -> int:
         """Make a symbol for the size of a slice of so many units in all, which a run works out."""
