@@ -24,7 +24,7 @@ from loopgrad._convert.plain_loops import PlainLoop
 from loopgrad._convert.split_plans import Scope
 from loopgrad._engines.loop import Options
 from loopgrad._ir import sizes
-from loopgrad._planner import limits, splits
+from loopgrad._planner import limits
 from loopgrad._planner.call_sites import LEFT, Left
 from loopgrad._planner.carried import is_compiled
 from loopgrad._planner.schedules import DEFAULT_CHECKPOINTS
@@ -62,7 +62,7 @@ class Conversion:
         results, done = splitting.split(start, call(), options, scope)
         split_reports.note(done)
         for each in done if self.strict or self.memory_limit else ():
-            if each.reason and (each.whole_bytes or 0) >= (self.memory_limit or splits.SPLIT_BYTES):
+            if each.reason and (each.whole_bytes or 0) >= (self.memory_limit or _STRICT_BYTES):
                 size = format_bytes(each.whole_bytes)
                 message = f"The tensor of {size} at {each.line} cannot be computed in slices. {each.reason}"
                 self.warn(message, message)
@@ -97,6 +97,8 @@ class _AbandonedError(Exception):
     """Converting failed after it had changed the loop's graphs."""
 
 
+# Under `strict=True`, a tensor of this size that stays whole raises.
+_STRICT_BYTES = 2**25
 # A loop within another offloads only if it would otherwise store this much.
 _OFFLOADED_INNER_BYTES = 2**24
 _CONVERSIONS = Note[list[Conversion]]()

@@ -48,9 +48,11 @@ def emit(node: Node, split: Split, inputs: Sequence[tf.Tensor], frame: Frame, em
 
     parts = list(map(part_shape, shapes, split.joins))
     totals = [_nothing(*each, count) for each in zip(split.joins, node.specs, parts)]
-    first = 0, [inputs[-1]] if split.adds else totals, frame.effects.checks_passed
+    # XLA's front end loses a loop that hands on a constant untouched.
+    checks = any(inner.is_own_check for inner in node.bodies[0].walk())
+    first = 0, [inputs[-1]] if split.adds else totals, frame.effects.checks_passed * checks
     _, totals, passed = tf.while_loop(lambda number, *_: number < count, turn, first, parallel_iterations=1)
-    frame.update(checks_passed=passed)
+    frame.update(checks_passed=tuple(passed) or frame.effects.checks_passed)
     last = run(node.bodies[-1], count * size, rest, totals, frame) if has_rest else totals
     return [
         last[i]
