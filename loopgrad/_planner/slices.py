@@ -66,7 +66,9 @@ class Option:
     def unit_bytes(self) -> int:
         """What a slice holds at once for each unit."""
         held = Flow(self.proof.program, (), {}).held_bytes(self.proof.nodes, self._cuts)
-        return max(held // self.proof.units, self.largest_bytes)
+        repeated = (x for node in self.proof.nodes for x in node.outputs if x not in self.proof.joins)
+        most = max(map(sizes.size, self.proof.program.specs_of(repeated)), default=0)
+        return max(held // self.proof.units, self.largest_bytes) + most
 
     @functools.cached_property
     def shared_bytes(self) -> int:
@@ -101,9 +103,15 @@ class Option:
         size = min(max(self.room // self.unit_bytes, self.least), -(-self.proof.units // 2))
         return sizes.dividing(self.proof.units, size) or size
 
-    def is_too_large(self, held_bytes: int, times: int) -> bool:
-        """Tell whether a slice holds so many times what it should."""
-        return held_bytes > times * max(self.room, self.shared_bytes)
+    @property
+    def is_unit_too_large(self) -> bool:
+        return self.size == 1 and self.unit_bytes > 2 * max(self.room, self.shared_bytes)
+
+    def fits(self, held_bytes: int) -> bool:
+        """Tell whether a slice that holds so much is near its room, or no larger than the loop's operands."""
+        operands = {*(name for name, _ in self.proof.arguments.values()), *self.given}
+        total = sizes.total(self.proof.program.specs_of(operands))
+        return held_bytes <= max(4 * self.room, 4 * self.shared_bytes, total)
 
     def seconds(self, cost: Callable[[Node], float]) -> float:
         """Estimate the time of this loop and of those that have to follow."""

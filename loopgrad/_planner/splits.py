@@ -74,6 +74,8 @@ class Splitting(NamedTuple):
     is_coarse: bool
     # How many of the tensors that it takes or gives whole are made here, and square an unknown length.
     squares: int
+    # The largest of those that are made here.
+    border_bytes: int
 
 
 class _RefusedError(Exception):
@@ -211,10 +213,11 @@ class Planner:
         held = max((x.slice_bytes + sizes.total(flow.program.specs_of(x.results)) for x in loops), default=0)
         if not loops or whole < (_MUCH if work > _WORK else SPLIT_GAIN) * held:
             raise _RefusedError(None, _TOO_LITTLE)
-        is_coarse = any(each.is_too_large(self._slice_bytes(each), 4) for each in chosen)
+        is_coarse = not all(each.fits(self._slice_bytes(each)) for each in chosen)
         taken = {name for node in nodes for name in (*node.inputs, *node.outputs)} - large
         squares = sum(self._is_square(specs[name]) for name in taken if name in flow.program.producers)
-        return Splitting(large, seed, whole, held, work, loops, set(times), is_coarse, squares)
+        most = max((sizes.size(specs[name]) for name in taken if name in flow.program.producers), default=0)
+        return Splitting(large, seed, whole, held, work, loops, set(times), is_coarse, squares, most)
 
     def _schedule(
         self, flow: Flow, large: set[str], cost: Callable[[Node], float], most: float
@@ -230,7 +233,7 @@ class Planner:
                     for each in region.passes(cost)
                 )
                 ranked = sorted(options, key=key)
-                fitting = (each for each in ranked if not each.is_too_large(self._slice_bytes(each), 4))
+                fitting = (each for each in ranked if each.fits(self._slice_bytes(each)))
                 if not (option := next(fitting, None) or min(ranked, key=self._slice_bytes, default=None)):
                     break
                 region.take(option.ops)
@@ -249,7 +252,7 @@ class Planner:
 
     def _nested(self, option: Option) -> "Planner | None":
         """Make the planner for a slice of one unit, if that is too large."""
-        if option.size > 1 or not option.is_too_large(option.unit_bytes, 2) or self.depth + 1 >= _MOST_DEPTH:
+        if not option.is_unit_too_large or self.depth + 1 >= _MOST_DEPTH:
             return None
         inner = replace(
             self, depth=self.depth + 1, room=option.room, is_differentiated=False, is_step=False, left={}
@@ -355,6 +358,8 @@ def is_large(spec: tf.TensorSpec, symbols: Symbols) -> bool:
 
 def _is_better(new: Splitting, old: Splitting) -> bool:
     saved = (new.whole_bytes - new.held_bytes) - (old.whole_bytes - old.held_bytes)
-    is_worth_work = new.work <= max(_WORK, 1.1 * old.work) or SPLIT_GAIN * new.held_bytes < old.held_bytes
-    is_smaller = new.squares < old.squares or (new.squares == old.squares and saved > old.held_bytes / 4)
+    saved = max(saved, old.border_bytes + old.held_bytes - new.border_bytes - new.held_bytes)
+    is_much_smaller = SPLIT_GAIN * new.held_bytes < old.held_bytes
+    is_worth_work = new.work <= max(1.1 * old.work, _WORK * (saved > old.held_bytes)) or is_much_smaller
+    is_smaller = new.squares < old.squares or (new.squares == old.squares and saved > old.held_bytes / 8)
     return is_smaller and is_worth_work

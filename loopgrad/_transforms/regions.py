@@ -15,13 +15,16 @@ import tensorflow as tf
 
 from loopgrad._base.cache import FrozenDict
 from loopgrad._ir import ops, sizes
-from loopgrad._ir.axes import Axes, axes_of
+from loopgrad._ir.axes import Axes, Labels, axes_of
 from loopgrad._ir.program import Cut, Node, Program
 from loopgrad._ir.pruning import without_unused
-from loopgrad._transforms import split
+from loopgrad._transforms import split, windows
 
 # An op, cut along the axes that have this label in its signature.
 Part = tuple[Node, Hashable]
+# The label of an op that each slice computes whole, and the axis of its result.
+WHOLE, _NO_AXIS = "nothing", -1
+_MOVING = ("BroadcastTo", "Fill", "StridedSlice", "Tile", "Transpose")
 _COMPARISONS = ("Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual")
 
 
@@ -98,9 +101,28 @@ class Flow:
         taken = [(name, each) for name, each in zip(node.inputs, axes.inputs) if name in inner]
         reduces = split.can_reduce(node, axes.reduction)
         possible = (label for label in labels if reduces or all(label in each for each in axes.outputs))
-        return [
-            x for x in possible if all(x in each and (name, each.index(x)) in cut for name, each in taken)
-        ]
+
+        def is_at_hand(name: str, labels: Labels, label: Hashable) -> bool:
+            if label in labels:
+                return (name, labels.index(label)) in cut
+            return ops.has(node, ops.ELEMENTWISE) and (name, _NO_AXIS) in cut
+
+        return [label for label in possible if all(is_at_hand(*each, label) for each in taken)]
+
+    def repeatable(
+        self, node: Node, inner: Collection[str], cut: Collection[tuple[str, int]]
+    ) -> set[tuple[str, int]]:
+        """Find an op's result if each slice may compute it whole, as it may a mask that the heads share.
+
+        Slices that are cut further then need only their part of it.
+        """
+        is_window = node.type == ops.WINDOW and not (node.flag("reads") or windows.is_draw(node))
+        is_cheap = is_window or node.type in _MOVING or ops.has(node, ops.ELEMENTWISE | ops.RESHAPES)
+        at_hand = (
+            (x, _NO_AXIS) in cut if x in inner else self.weights[x] < self.weights[node.outputs[0]]
+            for x in node.inputs
+        )
+        return {(node.outputs[0], _NO_AXIS)} if is_cheap and self.axes(node) and all(at_hand) else set()
 
     def cuts(self, node: Node, label: Hashable) -> Iterator[tuple[str, int]]:
         """Yield the results that the op gives in slices, each with its axis."""
@@ -118,7 +140,7 @@ class Flow:
             ):
                 dropped[name := min(sorted(taken), key=self.weights.__getitem__)] = node
                 large.remove(name)
-            cut.update(each for label in labels for each in self.cuts(node, label))
+            cut.update(self.repeatable(node, large, cut), *(self.cuts(node, label) for label in labels))
             for name in large.intersection(node.outputs):
                 if not any((name, axis) in cut for axis in range(self.program.value_specs[name].shape.rank)):
                     dropped[name] = node
@@ -202,6 +224,9 @@ class Region:
                     (name, axis) for name, axis in made if is_small or name in large or name not in waiting
                 )
 
+            if large.issuperset(node.outputs or [""]) and self.compared.isdisjoint(node.outputs):
+                cut |= flow.repeatable(node, inner, cut)
+
         def grown(label: Hashable) -> Pass | None:
             found, device = Pass(axes=dict(self._axes)), self.pending[0].device
             if not (cone := self._cone(found, (self.pending[0], label), inner, waiting)):
@@ -241,15 +266,17 @@ class Region:
                 return None
             for name, labels in zip(node.inputs, _axes(flow, node).inputs):
                 if name in inner:
-                    part = self._maker(name, labels.index(label))
-                    shares |= part in known.parts and name in self.large
+                    part = self._maker(name, labels.index(label) if label in labels else _NO_AXIS)
+                    shares |= part in known.parts and name in self.large and part[1] != WHOLE
                     parts += [part] * (part not in known.parts and part not in seen)
                     seen.add(part)
         return parts, shares
 
     def _maker(self, name: str, axis: int) -> Part:
         node = self.flow.program.producers[name]
-        return node, _axes(self.flow, node).outputs[node.outputs.index(name)][axis]
+        return node, WHOLE if axis == _NO_AXIS else _axes(self.flow, node).outputs[node.outputs.index(name)][
+            axis
+        ]
 
     def _add(self, known: Pass, parts: list[Part], waiting: set[str]) -> None:
         known.parts |= dict.fromkeys(parts)
@@ -266,7 +293,11 @@ class Region:
         given = {name for node in chosen.giving for name in node.outputs} - self.large
 
         def taken(name: str, cut: Cut | None) -> str:
-            return part_name(name, self._maker(name, cut.axis)[1]) if cut and name in self.large else name
+            return (
+                part_name(name, self._maker(name, cut.axis if cut else _NO_AXIS)[1])
+                if name in self.large
+                else name
+            )
 
         nodes, operands, joins = [], {}, dict[str, Cut | str]()
         for node, label in sorted(chosen.parts, key=lambda part: flow.position[part[0]]):
@@ -277,11 +308,14 @@ class Region:
             nodes.append(
                 replace(node, name=part_name(node.name, label), inputs=inputs, outputs=outputs, controls=())
             )
+            if label == WHOLE:
+                continue
             operands[nodes[-1]] = cuts, axes.shape
             for name, labels, spec in zip(outputs, axes.outputs, node.specs):
                 axis = labels.index(label) if label in labels else None
                 joins[name] = axes.reduction if axis is None else Cut(axis, spec.shape[axis])
-        outside = list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in joins))
+        made = {name for node in nodes for name in node.outputs}
+        outside = list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
         constants = [n for name in outside if (n := program.producers.get(name)) and n.type == "Const"]
         return split.Slicing(
             Program.of([*constants, *nodes], outside, program.specs_of(outside), ()), nodes, operands, joins

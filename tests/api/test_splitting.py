@@ -181,6 +181,16 @@ def test_a_limit_makes_the_slices_smaller():
     assert limited.predicted_bytes < 1e6 < free.predicted_bytes
 
 
+def test_the_memory_of_attention_grows_as_its_inputs_do():
+    """Its mask is shared by the heads, and must not exist whole either."""
+    for length in 3072, 9216:
+        spec = tf.TensorSpec([1, length, 4, 64])
+        function = loopgrad.convert(gradient_of(dense.keras_attention)).get_concrete_function(
+            spec, spec, spec
+        )
+        assert largest_tensor(function) == length * 4 * 64
+
+
 def shifted(features, kernel):
     labels = tf.zeros([1, 2047], tf.int32)
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, (features @ kernel)[:, :-1]))
