@@ -66,9 +66,13 @@ class Option:
     def unit_bytes(self) -> int:
         """What a slice holds at once for each unit."""
         held = Flow(self.proof.program, (), {}).held_bytes(self.proof.nodes, self._cuts)
+        return max(held // self.proof.units, self.largest_bytes) + self.repeated_bytes
+
+    @functools.cached_property
+    def repeated_bytes(self) -> int:
+        """The largest tensor that each slice computes whole."""
         repeated = (x for node in self.proof.nodes for x in node.outputs if x not in self.proof.joins)
-        most = max(map(sizes.size, self.proof.program.specs_of(repeated)), default=0)
-        return max(held // self.proof.units, self.largest_bytes) + most
+        return max(map(sizes.size, self.proof.program.specs_of(repeated)), default=0)
 
     @functools.cached_property
     def shared_bytes(self) -> int:

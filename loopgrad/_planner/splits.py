@@ -216,8 +216,8 @@ class Planner:
         is_coarse = not all(each.fits(self._slice_bytes(each)) for each in chosen)
         taken = {name for node in nodes for name in (*node.inputs, *node.outputs)} - large
         squares = sum(self._is_square(specs[name]) for name in taken if name in flow.program.producers)
-        most = max((sizes.size(specs[name]) for name in taken if name in flow.program.producers), default=0)
-        return Splitting(large, seed, whole, held, work, loops, set(times), is_coarse, squares, most)
+        widest = max((sizes.size(specs[name]) for name in taken if name in flow.program.producers), default=0)
+        return Splitting(large, seed, whole, held, work, loops, set(times), is_coarse, squares, widest)
 
     def _schedule(
         self, flow: Flow, large: set[str], cost: Callable[[Node], float], most: float
@@ -266,6 +266,7 @@ class Planner:
             if inner := self._nested(option):
                 found = inner.plan(split.slice_program(option.proof, option.given, 1))[1]
             saved = sum(each.whole_bytes - each.held_bytes for each in found)
+            saved += option.repeated_bytes if found else 0
             self._slices[option] = max(held - saved, *(each.held_bytes for each in found), 0)
         return self._slices[option]
 
