@@ -281,7 +281,6 @@ _TABLE = {
     "WriteHistogramSummary WriteImageSummary WriteRawProtoSummary": Facts(NONE, kind=Kind.ONCE),
     "WriteScalarSummary WriteSummary": Facts(NONE, kind=Kind.ONCE),
     f"{KEEP} {KEPT}": Facts(PLAIN),
-    SPLIT: Facts(ANY),
     f"{BARRIER} {FENCE}": Facts(NONE, ELEMENTWISE),
 }
 # As in einsum, a letter or `...` in a result is mapped, and any other is summed. A term stands for all the

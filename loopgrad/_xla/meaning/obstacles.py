@@ -24,6 +24,8 @@ def dtype_of(node: Node) -> tf.DType:
 
 def obstacle(node: Node, program: Program) -> str | None:
     """Why "auto" must not compile this op of `program`, if it must not."""
+    if node.split:  # Its bodies are judged op by op.
+        return None
     facts = ops.facts_of(node.type)
     use = "" if facts.dtypes == ops.NONE else _unknown_use(facts, node, program)
     return None if use is None else f"the {node.type} op{use} is not known to keep its meaning under XLA"
