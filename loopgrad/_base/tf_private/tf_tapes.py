@@ -40,6 +40,10 @@ idle_accumulators = forwardprop_util.push_forwardprop_state
 tape_is_active = record.could_possibly_record
 
 
+# The code that traces a function. While it converts, loopgrad replaces the name.
+_TRACER = func_graph.func_graph_from_py_func.__code__
+
+
 def is_watched(tensor: tf.Tensor) -> bool:
     """Whether an active tape follows `tensor`."""
     return bool(record.should_record_backprop([tensor]))
@@ -63,7 +67,7 @@ def collect_after_jacobian() -> None:
 def has_tape_within_function() -> bool:
     """Whether the function that is being traced holds a tape itself. One outside it watches variables too."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code is func_graph.func_graph_from_py_func.__code__:
+        if frame.f_code is _TRACER:
             break
         if any(issubclass(type(value), tf.GradientTape) for value in frame.f_locals.values()):
             return True
