@@ -24,6 +24,12 @@ from loopgrad._tracing import reader
 SplitAgain = Callable[[int, Any, Options], Any]
 
 
+def _dense_if_it_will_be(gradient: Any, source: tf.Tensor) -> Any:
+    """The gradient of a product would make a sparse one dense. Before the split, its values can be sliced."""
+    is_product = ops.has(source.op, ops.MULTILINEAR) and reader.gradient_of(source.op) is Gradient.BUILT_IN
+    return tf.convert_to_tensor(gradient) if is_product and gradient is not None else gradient
+
+
 @dataclass(frozen=True)
 class Pullback:
     """Takes the gradient of some ops, and splits them together with it."""
@@ -45,6 +51,7 @@ class Pullback:
         start = len(tf.compat.v1.get_default_graph().get_operations())
         values = self.definition.copied(given)
         gradients = tf.gradients([values[name] for name in cotangents], list(sources.values()), seeds)
+        gradients = map(_dense_if_it_will_be, gradients, map(self.definition.inputs.get, sources))
         return self.split(
             start, {name: g for name, g in zip(sources, gradients) if g is not None}, self.options
         )
@@ -106,6 +113,7 @@ class Fusion:
             gradients = tf.gradients(traced.tensors[value], list(sources.values()), stop_gradients=stops)
         except LookupError:  # Whoever asks for this gradient will get the error then.
             return None
+        gradients = map(_dense_if_it_will_be, gradients, sources.values())
         dense = {name: each for name, each in zip(sources, gradients) if isinstance(each, tf.Tensor)}
         needed = [traced.tensors[value], *stops, *dense.values()]
         return (

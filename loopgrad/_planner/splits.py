@@ -22,6 +22,8 @@ from loopgrad._xla.meaning import pieces
 
 # Tensors are split if together they hold this much, and so many times what is held once they are split.
 SPLIT_BYTES, SPLIT_GAIN = 2**25, 3
+# In the step of a loop it takes so many times that. The loop's own tiles serve smaller ones faster.
+_IN_STEPS = 4
 # A tensor under this size is never counted among the large ones.
 SLICED_BYTES = 2**18
 # The loops may take this many times the work of the ops that they replace. If they save all but a sixteenth
@@ -180,7 +182,13 @@ class Planner:
         border = (
             sizes.size(specs[x]) for node in nodes for x in (*node.inputs, *node.outputs) if x not in large
         )
-        least = 0 if is_symbolic else 2 * self.room if self.depth else SPLIT_BYTES
+        least = (
+            0
+            if is_symbolic
+            else 2 * self.room
+            if self.depth
+            else SPLIT_BYTES * (_IN_STEPS if self.is_step else 1)
+        )
         has_sink = any(not large.issuperset(node.outputs) for node in nodes)
         has_sink &= not (is_symbolic and self.is_step) or self._is_square(specs[seed])
         if not has_sink or whole < max(least, SPLIT_GAIN * max(border, default=whole + 1), 1):

@@ -191,6 +191,19 @@ def test_the_memory_of_attention_grows_as_its_inputs_do():
         assert largest_tensor(function) == length * 4 * 64
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_bias_that_is_gathered_from_a_scaled_table_is_split(inside):
+    def loss(x, table):
+        positions = tf.range(x.shape[0])
+        bias = tf.gather(1.0 * table, tf.abs(positions[:, None] - positions) % 8)
+        return tf.reduce_sum(tf.sin(tf.matmul(x, x, transpose_b=True) + bias))
+
+    function = loopgrad.convert(gradient_of(loss)) if inside else gradient_of(loopgrad.convert(loss))
+    splits = loopgrad.explain(function, tf.TensorSpec([4000, 3]), tf.TensorSpec([8])).splits
+    assert splits and all(each.predicted_bytes < 16e6 for each in splits)
+    agrees(loss, X, normal(8), around=taped)
+
+
 def shifted(features, kernel):
     labels = tf.zeros([1, 2047], tf.int32)
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, (features @ kernel)[:, :-1]))
