@@ -119,7 +119,8 @@ CASES = {
         [],
     ),
     "old bias": (lambda x, y: raw.BiasAddV1(value=x, bias=y), [CUBE, (5,)], []),
-    "an op with no signature": (tf.linalg.inv, [CUBE], []),
+    "a batch of inverses": (tf.linalg.inv, [CUBE], [0]),
+    "an op with no signature": (tf.linalg.det, [CUBE], []),
 }
 
 
