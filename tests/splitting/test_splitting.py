@@ -263,7 +263,7 @@ def test_any_cotangent_of_a_scalar_gives_the_plain_gradient():
         return tf.reduce_sum(tf.sin(dense.distances(x, Y) * 1e4) * huge)
 
     def gradients(function):
-        huge = tf.constant(1e305, tf.float64, [6, 6])
+        huge = tf.constant(1e305, tf.float64)
         scaled = (gradient_of(lambda x, c=c: function(x, huge) * np.float64(c)) for c in (0, 1e-300, 1e-9))
         return [each(X)[1] for each in scaled]
 
