@@ -107,10 +107,10 @@ def has_plain_ops(graph: tf.Graph) -> bool:
     return not graph.saving_errors and all(map(is_plain, graph.get_operations()))
 
 
-def inlined(function: Any, arguments: Sequence[tf.Tensor], count: int) -> list[tf.Tensor]:
-    """Write the ops of a function in place of a call. The first `count` results are those that the user sees.
+def inlined(function: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Write the ops of a function in place of a call.
 
-    The gradient of a call gives zeros to any of them that is unused, and so does that of an `IdentityN`.
+    The gradient of a call gives zeros to any result that is unused, and so does that of an `IdentityN`.
     """
     graph = function.graph
     outputs = graph.outputs[: len(function.cached_definition.signature.output_arg)]
@@ -122,13 +122,14 @@ def inlined(function: Any, arguments: Sequence[tf.Tensor], count: int) -> list[t
         controls = [new for old in op.control_inputs for new in awaited.get(old, ())]
         if ops.has(op, ops.CALL):
             # The caller puts effects in order by itself.
-            results = inlined(called := tf_graphs.called_function(op), inputs, own_results(called.graph))
+            results = inlined(tf_graphs.called_function(op), inputs)
             copies |= {old.ref(): new for old, new in zip(op.outputs, results)}
         else:
             with tf.control_dependencies(controls):
                 awaited[op] = [copy(op, inputs, copies)]
     results = [tf.identity(copies[t.ref()]) if t.op in stops else copies[t.ref()] for t in outputs]
-    joined = [i for i, tensor in enumerate(results[:count]) if is_differentiable(tensor.dtype)]
+    own = results[: own_results(graph)]
+    joined = [i for i, tensor in enumerate(own) if is_differentiable(tensor.dtype)]
     for i, tensor in zip(joined, tf.identity_n([results[i] for i in joined])) if len(joined) > 1 else ():
         results[i] = tensor
     return results

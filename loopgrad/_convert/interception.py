@@ -277,7 +277,7 @@ def _build_call(original: Callable[..., Any], function: Any, arguments: list[tf.
     if not _IS_INLINING.of(graph):
         return original(function, arguments, *rest)
     _IS_INLINING.put(graph, False)
-    return copying.inlined(function, arguments, copying.own_results(function.graph))
+    return copying.inlined(function, arguments)
 
 
 _REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {
