@@ -406,26 +406,7 @@ def test_a_saved_model_has_the_value_and_the_gradient(tmp_path):
     assert_close(taped(tf.saved_model.load(str(tmp_path)).fn)(X), taped(fn)(X))
 
 
-def test_a_custom_gradient_that_closes_over_a_draw_gets_its_numbers():
-    @tf.custom_gradient
-    def masked(x):
-        mask = tf.random.uniform([6, 6], dtype=x.dtype)
-        return (dense.distances(x, Y) * mask) @ Y, lambda cotangent: mask @ cotangent
-
-    def gradient(function):
-        with seeded():
-            return taped(function)(X)
-
-    expected = gradient(tf.function(masked))
-    with splitting():
-        assert_close(gradient(loopgrad.convert(masked)), expected)
-
-
-def test_a_draw_that_a_conditional_takes_is_the_same_in_its_gradient():
-    def fn(x):
-        mask = tf.random.uniform([6, 6], dtype=x.dtype)
-        return dense.energy(x, Y), tf.cond(x[0, 0] < 9, lambda: mask @ x, lambda: x)
-
+def assert_same_seeded_gradient(fn):
     def gradient(function):
         with seeded():
             return taped(function)(X)
@@ -433,6 +414,23 @@ def test_a_draw_that_a_conditional_takes_is_the_same_in_its_gradient():
     expected = gradient(tf.function(fn))
     with splitting():
         assert_close(gradient(loopgrad.convert(fn)), expected)
+
+
+def test_a_custom_gradient_that_closes_over_a_draw_gets_its_numbers():
+    @tf.custom_gradient
+    def masked(x):
+        mask = tf.random.uniform([6, 6], dtype=x.dtype)
+        return (dense.distances(x, Y) * mask) @ Y, lambda cotangent: mask @ cotangent
+
+    assert_same_seeded_gradient(masked)
+
+
+def test_a_draw_that_a_conditional_takes_is_the_same_in_its_gradient():
+    def fn(x):
+        mask = tf.random.uniform([6, 6], dtype=x.dtype)
+        return dense.energy(x, Y), tf.cond(x[0, 0] < 9, lambda: mask @ x, lambda: x)
+
+    assert_same_seeded_gradient(fn)
 
 
 @pytest.mark.quick_cases("bfloat16")
