@@ -1,4 +1,4 @@
-"""Chooses which tensors of a program to compute in slices, along which axes, and how large a slice is."""
+"""Chooses which tensors of a program to compute in slices, and the loops that compute them."""
 
 import collections
 import functools
