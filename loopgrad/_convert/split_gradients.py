@@ -134,8 +134,10 @@ class Fusion:
             # A conditional that is differentiated keeps all that its own ops make, even the unused ones.
             opaque = {"autograph": False, "experimental_attributes": {"_noinline": True}}
             anew = tf.function(lambda *given: unfused(given[0], given[1], self.fused), **opaque)
+            # Scaling up cannot undo an underflow, nor scaling down an overflow.
+            finite = [tf.reduce_all(tf.math.is_finite(tf.abs(gradient))) for gradient in saved.values()]
             scaled = tf.cond(
-                is_moderate(cotangent),
+                tf.reduce_all([is_moderate(cotangent), tf.abs(cotangent) <= 1, *finite]),
                 lambda: {
                     name: tf.cast(cotangent, gradient.dtype) * gradient for name, gradient in saved.items()
                 },

@@ -479,3 +479,20 @@ def test_the_shape_of_a_tensor_that_never_exists_is_right_for_any_lengths(name):
     with splitting():
         function = tf.function(loopgrad.convert(fn, jit_compile=False), input_signature=specs)
         assert_close(function(*args), fn(*args))
+
+
+@pytest.mark.parametrize("factor, cotangent", [(1e156, 1e-7), (1e-156, 1e7)])
+def test_a_cotangent_keeps_a_scalars_gradient_in_range(factor, cotangent):
+    def fn(x):
+        return tf.reduce_sum(tf.sin(tf.sin(tf.matmul(x, x, transpose_b=True) * factor) + 1)) * factor
+
+    def gradient(function):
+        with tf.GradientTape() as tape:
+            tape.watch(x := tf.sign(X) / 16)
+            value = function(x)
+        return tape.gradient(value, x, tf.constant(cotangent, tf.float64))
+
+    expected = gradient(tf.function(fn)).numpy()
+    assert np.isfinite(expected).all() and expected.any()
+    with splitting():
+        np.testing.assert_allclose(gradient(loopgrad.convert(fn)), expected, rtol=1e-6)
