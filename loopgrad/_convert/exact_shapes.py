@@ -40,28 +40,30 @@ def measured(traced: TracedOps, avoided: Collection[str]) -> Values:
         return shapes[name]
 
     replaced: Values = {}
+    # Numbers of entries, as int64.
+    counts: Values = {}
     for node in program.nodes:
         if node in rules:
             given = [replaced.get(name, tensors[name]) for name in node.inputs], list(map(shape, node.inputs))
             shapes |= {name: rules[node](*given, i) for i, name in enumerate(node.outputs)}
         elif node in measures:
             for name, result, spec in zip(node.inputs, node.outputs, node.specs):
-                vector = tf.cast(shape(name), spec.dtype)
-                found = {"Rank": tf.size, "Size": tf.reduce_prod}.get(node.type, tf.identity)(vector)
-                replaced[result] = found
-                found.set_shape(spec.shape)
-        elif (
-            node.type == "Cast"
-            and node.specs[0].dtype.is_floating
-            and node.inputs[0] not in traced.sample.certain
-        ):
-            count = replaced.get(node.inputs[0], tensors[node.inputs[0]])
-            if (
-                count.op.type == "Prod"
-                and count.dtype == tf.int32
-                and traced.sample.is_folded(node.inputs[0])
-            ):
-                replaced[node.outputs[0]] = tf.cast(_wide_product(count.op, replaced), node.specs[0].dtype)
+                if node.type == "Size":
+                    counts[result] = tf.reduce_prod(tf.cast(shape(name), tf.int64))
+                    # This raises if the count does not fit the dtype, as the op does.
+                    length = tf.where(counts[result] <= spec.dtype.max, [1], [0])
+                    found = tf.reshape(tf.cast(counts[result], spec.dtype), length, "size_needs_int64")[0]
+                else:
+                    found = tf.size(shape(name)) if node.type == "Rank" else tf.cast(shape(name), spec.dtype)
+                replaced[result] = tf.identity(found)
+                replaced[result].set_shape(spec.shape)
+        elif node.type == "Cast" and node.specs[0].dtype.is_floating:
+            count, op = node.inputs[0], tensors[node.inputs[0]].op
+            is_guess = traced.sample.is_folded(count) and count not in traced.sample.certain
+            if is_guess and op.type == "Prod" and tensors[count].dtype == tf.int32:
+                counts[count] = _wide_product(op, replaced)
+            if count in counts:
+                replaced[node.outputs[0]] = tf.cast(counts[count], node.specs[0].dtype)
     return replaced
 
 

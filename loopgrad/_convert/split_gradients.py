@@ -12,7 +12,7 @@ from loopgrad._base.tf_private import tf_xla
 from loopgrad._convert.copying import Definition
 from loopgrad._convert.split_plans import Plan
 from loopgrad._engines.loop import Options
-from loopgrad._engines.sweep.fusion import exponent_range, is_moderate
+from loopgrad._engines.sweep.fusion import exponent_range, rescaled
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Gradient
 from loopgrad._planner import splits
@@ -134,15 +134,7 @@ class Fusion:
             # A conditional that is differentiated keeps all that its own ops make, even the unused ones.
             opaque = {"autograph": False, "experimental_attributes": {"_noinline": True}}
             anew = tf.function(lambda *given: unfused(given[0], given[1], self.fused), **opaque)
-            # Scaling up cannot undo an underflow, nor scaling down an overflow.
-            finite = [tf.reduce_all(tf.math.is_finite(tf.abs(gradient))) for gradient in saved.values()]
-            scaled = tf.cond(
-                tf.reduce_all([is_moderate(cotangent), tf.abs(cotangent) <= 1, *finite]),
-                lambda: {
-                    name: tf.cast(cotangent, gradient.dtype) * gradient for name, gradient in saved.items()
-                },
-                lambda: anew(inputs, cotangents),
-            )
+            scaled = rescaled(saved, cotangent, lambda: anew(inputs, cotangents))
             return self.pullback(inputs, cotangents, wanted.difference(self.fused)) | scaled
 
         return self.pullback.bound(dict(zip(names, tensors[1:])), {self.value: tensors[0]}, backward)[

@@ -20,6 +20,9 @@ from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import cursor_slot, kept_slot, key_slot, log_slot, stream_slot
 
 _HANDS_ON = ("Identity", "IdentityN", "NoOp")
+_SCALES = ("Mul", "RealDiv")
+# Tells the graph optimizer that it has looked at a product already.
+_IN_ITS_ORDER = {"_grappler_ArithmeticOptimizer_MinimizeBroadcasts": tf.compat.v1.AttrValue(b=True)}
 
 
 def emit(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]:
@@ -157,7 +160,15 @@ def _copy(node: Node, inputs: Sequence[Any], frame: Frame) -> tf.Operation:
         function.add_to_graph(graph)
     name = Mark.CHECK.value if node.is_own_check else "call" if node.functions else node.type
     dtypes = [spec.dtype for spec in node.specs]
-    return graph.create_op(node.type, tensors, dtypes, attrs=dict(node.attrs), name=name)
+    attrs = dict(node.attrs)
+    if node.type in _SCALES and not frame.xla:
+        # The graph optimizer would multiply constants and scalars first, which may overflow. It does not move
+        # a constant that waits for the other operand.
+        attrs |= _IN_ITS_ORDER
+        if scaled := [tensor for tensor in tensors if tensor.op.type in _SCALES]:
+            with tf.control_dependencies(scaled):
+                tensors = [tf.identity(t) if t.op.type == "Const" else t for t in tensors]
+    return graph.create_op(node.type, tensors, dtypes, attrs=attrs, name=name)
 
 
 def _stored(node: Node, inputs: Sequence[Any], frame: Frame) -> Sequence[tf.Tensor]:

@@ -308,7 +308,6 @@ class Region:
             nodes.append(
                 replace(node, name=part_name(node.name, label), inputs=inputs, outputs=outputs, controls=())
             )
-            nodes[-1] = _in_its_order(nodes[-1])
             if label == WHOLE:
                 continue
             operands[nodes[-1]] = cuts, axes.shape
@@ -321,15 +320,6 @@ class Region:
         return split.Slicing(
             Program.of([*constants, *nodes], outside, program.specs_of(outside), ()), nodes, operands, joins
         )
-
-
-def _in_its_order(node: Node) -> Node:
-    """Keep the graph optimizer from multiplying the scalars of a product first, which may overflow.
-
-    In the plain gradient, control dependencies do that. This attribute says that the op has been looked at.
-    """
-    done = {"_grappler_ArithmeticOptimizer_MinimizeBroadcasts": tf.compat.v1.AttrValue(b=True)}
-    return replace(node, attrs=FrozenDict({**node.attrs, **done})) if node.type == "Mul" else node
 
 
 def part_name(name: str, label: Hashable) -> str:

@@ -477,3 +477,23 @@ def test_a_generous_cap_on_checkpoints_runs_in_segments():
     with forced(reserved_bytes=0, block_steps=4, block_bytes=0):
         assert "compiled blocks" in loopgrad.explain(lambda x: halved(loopgrad, x), x).loops[0].notes[0]
         agrees(halved, x, mode="function")
+
+
+@pytest.mark.parametrize("mode", ["eager", "constant", "argument"])
+@pytest.mark.parametrize("factor, cotangent", [(1e156, 1e-7), (1e-156, 1e7)])
+def test_a_cotangent_keeps_the_gradient_of_a_sum_in_range(factor, cotangent, mode):
+    def body(x):
+        return tf.sin(tf.sin(x * factor) + 1) * factor
+
+    def gradient(total, x, given):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            value = total(x)
+        return tape.gradient(value, x, tf.constant(cotangent, tf.float64) if mode == "constant" else given)
+
+    arguments = tf.constant([0.5, 1, 2], tf.float64), tf.constant(cotangent, tf.float64)
+    expected = gradient(lambda x: tf.reduce_sum(body(x)), *arguments).numpy()
+    assert np.isfinite(expected).all() and expected.all()
+    function = gradient if mode == "eager" else tf.function(gradient)
+    found = function(lambda x: loopgrad.reduce_loop(lambda x: tf.reduce_sum(body(x)), x), *arguments)
+    np.testing.assert_allclose(found, expected, rtol=1e-6)

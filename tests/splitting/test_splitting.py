@@ -496,3 +496,31 @@ def test_a_cotangent_keeps_a_scalars_gradient_in_range(factor, cotangent):
     assert np.isfinite(expected).all() and expected.any()
     with splitting():
         np.testing.assert_allclose(gradient(loopgrad.convert(fn)), expected, rtol=1e-6)
+
+
+def test_counts_of_more_entries_than_an_int32_holds_never_wrap():
+    def counts(x):
+        pairs = x[:, None] * x
+        mean = tf.reduce_mean(tf.sin(pairs))
+        wide = tf.cast(tf.size(pairs), tf.float64), tf.cast(tf.reduce_prod(tf.shape(pairs)), tf.float64)
+        return mean, wide, tf.size(pairs) - 1
+
+    function = loopgrad.convert(counts).get_concrete_function(tf.TensorSpec([None]))
+
+    def pruned(x, i):
+        return tf.function(lambda x: function(x)[i], input_signature=[tf.TensorSpec([None])])(x)
+
+    assert [each.numpy() for each in pruned(tf.ones([50_000]), 1)] == [2.5e9, 2.5e9]
+    assert pruned(tf.ones([50]), 2) == 2499
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        pruned(tf.ones([50_000]), 2)
+
+
+@pytest.mark.parametrize("constants", [{"most_compiled_ops": 0}, {"work_for_much": 0, "huge_bytes": 0}])
+def test_the_paths_of_long_slices_and_of_gigabytes(constants):
+    function, specs = taped(dense.energy), [tf.TensorSpec(X.shape, X.dtype)] * 2
+    with forced("splitting", "compiling", sliced_bytes=200, **constants):
+        converted = loopgrad.convert(function)
+        assert_close(converted(X, Y), function(X, Y))
+        (found,) = (each for each in loopgrad.explain(converted, *specs).splits if each.slices)
+    assert found.compiled == ("most_compiled_ops" not in constants)

@@ -6,7 +6,8 @@ asks, or is differentiated from outside, pays nothing.
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -22,6 +23,8 @@ from loopgrad._ir.step import Step
 from loopgrad._runtime.bind import watched
 from loopgrad._runtime.kernel import checked
 from loopgrad._runtime.plan import Results
+
+_LEAST_FACTOR = 2.0**-24
 
 
 class FusingSweepOp(SweepOp):
@@ -49,13 +52,28 @@ def exponent_range(dtype: tf.DType) -> int:
     return math.frexp(float(dtype.real_dtype.max))[1]
 
 
-def is_moderate(cotangent: Any) -> Any:
-    """Whether scaling afterwards is as good. It does not undo an overflow or an underflow, nor does 0."""
-    return (abs(cotangent) >= 2.0**-24) & (abs(cotangent) <= 2.0**24)
+def rescaled(gradients: Values, factor: tf.Tensor, recomputed: Callable[[], Values]) -> Values:
+    """Give the gradients for `factor` times their cotangent. They are scaled where that is as good.
+
+    Scaling up cannot undo an underflow, nor scaling down an overflow.
+    """
+
+    def scaled() -> Values:
+        return {s: tf.stop_gradient(g) * tf.cast(factor, g.dtype) for s, g in gradients.items()}
+
+    known = tf_values.static_value(factor)
+    if known is not None and abs(known) == 1:
+        return gradients if known == 1 and (tf.executing_eagerly() or factor.op.type == "Const") else scaled()
+    if known is not None and not _LEAST_FACTOR <= abs(float(known)) <= 1:
+        return recomputed()
+    # A sum is finite only if all its terms are, and needs no tensor of their size.
+    finite = (tf.math.is_finite(tf.abs(tf.reduce_sum(gradient))) for gradient in gradients.values())
+    holds = tf.reduce_all([tf.abs(factor) >= _LEAST_FACTOR, tf.abs(factor) <= 1, *finite])
+    return tf.cond(holds, scaled, recomputed)
 
 
 class _Saved(NamedTuple):
-    """The gradients of the `wanted` inputs, for a cotangent of 1 at the output `slot`."""
+    """The gradients of the `wanted` inputs, for the fusion's cotangent of the output `slot`."""
 
     slot: str
     wanted: frozenset[str]
@@ -69,6 +87,8 @@ class _Fusion:
         self.candidates = [slot for slot in sums if specs[slot].shape == [] and specs[slot].dtype.is_floating]
         self.is_custom = any(step.gradient.is_custom for step in op.sweep.steps)
         self.saved: _Saved | None = None
+        # What the fused sweep takes for the cotangent, unless the real one is known by then.
+        self.cotangent = 1.0
         # In a graph, the plain results as they leave an op whose inputs can still be changed.
         self.replaceable: Results | None = None
 
@@ -80,10 +100,10 @@ class _Fusion:
             return None  # Whoever asks for this gradient will get the error then.
         if plain and not all(map(linearity.is_linear, self.sweep.steps, plain.sweep.steps)):
             return None
-        one = tf.ones([], self.sweep.whole.output_specs[slot].dtype)
-        if any(_narrows(step, one.dtype) for step in fused.sweep.steps):
+        given = tf.constant(self.cotangent, self.sweep.whole.output_specs[slot].dtype)
+        if any(_narrows(step, given.dtype) for step in fused.sweep.steps):
             return None
-        return fused, fused.complete(inputs | {self.sweep.whole.cotangent_slot(slot): one})
+        return fused, fused.complete(inputs | {self.sweep.whole.cotangent_slot(slot): given})
 
     def _save(self, slot: str, wanted: frozenset[str], fused: SweepOp, results: Results) -> Results:
         gradients = {a.slot: results.outputs[a.slot] for a in fused.sweep.accumulators if a.source}
@@ -134,6 +154,8 @@ class _Fusion:
     def backward(self, inputs: Values, kept: Results, cotangents: Values, wanted: frozenset[str]) -> Values:
         slot = next(iter(cotangents))
         if len(cotangents) == 1 and slot in self.candidates and self.saved is None:
+            known = tf_values.static_value(cotangents[slot])
+            self.cotangent = float(known) if known is not None and 0 < abs(known) < math.inf else 1.0
             self._replace(slot, wanted, inputs)
         saved = self.saved if len(cotangents) == 1 and not tf_settings.is_vectorizing() else None
         if saved is None or (saved.slot, saved.wanted) != (slot, wanted):
@@ -144,20 +166,12 @@ class _Fusion:
         pulled = self.op.gradient_op(frozenset([saved.slot]), saved.wanted)
         inputs = pulled.complete(inputs)
 
-        def scaled() -> Values:
-            return {s: tf.stop_gradient(g) * tf.cast(cotangent, g.dtype) for s, g in saved.gradients.items()}
-
         def recomputed() -> Values:
             return pulled.uncounted().compute(inputs).outputs
 
         with tf_tapes.stop_recording():
-            known = tf_values.static_value(cotangent)
-            if known == 1 and (tf.executing_eagerly() or cotangent.op.type == "Const"):
-                outputs = saved.gradients
-            elif known is not None:
-                outputs = scaled() if is_moderate(float(known)) else recomputed()
-            else:
-                outputs = tf.cond(is_moderate(cotangent), scaled, recomputed)
+            factor = cotangent if self.cotangent == 1 else cotangent / self.cotangent
+            outputs = rescaled(saved.gradients, factor, recomputed)
         # These are the results that the backward sweep would give, so they have its derivatives.
         bound = pulled.bind(inputs, Results(outputs), pulled.backward)
         return gradients_from(pulled.sweep.accumulators, bound.outputs)
