@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from loopgrad._base import arguments
 from loopgrad._base.notes import Mark
-from loopgrad._base.tf_private import tf_settings, tf_values
+from loopgrad._base.tensors import map_tensors
+from loopgrad._base.tf_private import tf_settings
 from loopgrad._runtime.apply import apply
 from loopgrad._tracing import calls
 
@@ -63,8 +64,4 @@ def keep(tensors: Nest) -> Nest:
             return leaf
         return tf.raw_ops.Identity(input=leaf, name=Mark.KEEP.value)
 
-    def within(leaf: Any) -> Any:
-        is_composite = isinstance(leaf, tf_values.CompositeTensor) and not isinstance(leaf, tf.Variable)
-        return tf.nest.map_structure(marked, leaf, expand_composites=True) if is_composite else marked(leaf)
-
-    return tensors if tf.executing_eagerly() else tf.nest.map_structure(within, tensors)
+    return tensors if tf.executing_eagerly() else map_tensors(marked, tensors)

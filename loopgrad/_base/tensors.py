@@ -1,7 +1,7 @@
 """Small helpers on tensors that the packages share."""
 
 import contextlib
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -165,3 +165,13 @@ def without(values: Mapping[str, Any], slots: Container[str]) -> dict[str, Any]:
 def or_zeros(cotangents: Values, slot: str, outputs: Values) -> tf.Tensor:
     """Give an output's cotangent, for code that has to be given one."""
     return cotangents[slot] if slot in cotangents else tf.zeros_like(outputs[slot])
+
+
+def map_tensors(change: Callable[[Any], Any], nest: Any) -> Any:
+    """Change each leaf of a nest, and each part of a composite tensor in it other than a variable."""
+
+    def within(leaf: Any) -> Any:
+        is_composite = isinstance(leaf, tf_values.CompositeTensor) and not isinstance(leaf, tf.Variable)
+        return tf.nest.map_structure(change, leaf, expand_composites=True) if is_composite else change(leaf)
+
+    return tf.nest.map_structure(within, nest)

@@ -17,10 +17,19 @@ from loopgrad._base import context
 from loopgrad._base.errors import LoopgradError, LoopgradValueError, UnsupportedError, warn
 from loopgrad._base.notes import Mark, Note
 from loopgrad._base.target import Target
-from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes, tf_xla
+from loopgrad._base.tf_private import tf_functions, tf_gradients, tf_graphs, tf_settings, tf_tapes, tf_xla
 from loopgrad._base.units import format_bytes
-from loopgrad._convert import adoption, copying, plain_loops, split_reports, splitting
+from loopgrad._convert import (
+    adoption,
+    copying,
+    plain_loops,
+    recomputing,
+    rewriting_scope,
+    split_reports,
+    splitting,
+)
 from loopgrad._convert.plain_loops import PlainLoop
+from loopgrad._convert.recomputing import Budget
 from loopgrad._convert.split_plans import Scope
 from loopgrad._engines.loop import Options
 from loopgrad._ir import sizes
@@ -52,25 +61,41 @@ class Conversion:
         if left.is_loss:
             self.warn(message, message.replace(", and stays as it is", "", 1))
 
-    def split(self, call: Callable[[], Any], scope: Scope) -> Any:
-        """Trace `call()` as all of the current graph, split its huge tensors, and report what stays whole."""
-        start = len(tf.compat.v1.get_default_graph().get_operations())
-
-        def options() -> Options:
-            return Options("slices", self.jit_compile, self.memory_limit, Target.current())
-
-        results, done = splitting.split(start, call(), options, scope)
+    def rewritten(self, call: Callable[[], Any], scope: Scope) -> Any:
+        """Trace `call()` as all of the current graph, split its huge tensors, and plan its gradient."""
+        graph = tf.compat.v1.get_default_graph()
+        start = len(graph.get_operations())
+        results = call()
+        if not scope.is_wanted(graph):
+            return results
+        outputs, own, target = (
+            rewriting_scope.tensors_of(results),
+            len(graph.get_operations()),
+            Target.current(),
+        )
+        options = Options("slices", self.jit_compile, self.memory_limit, target)
+        split = functools.partial(splitting.split, start, outputs, options, scope)
+        found, done = rewriting_scope.attempt(
+            split, (outputs, []), f"The large tensors of {graph.name} stay whole", self.warn
+        )
         split_reports.note(done)
         for each in done if self.strict or self.memory_limit else ():
             if each.reason and (each.whole_bytes or 0) >= (self.memory_limit or _STRICT_BYTES):
                 size = format_bytes(each.whole_bytes)
-                message = f"The tensor of {size} at {each.line} cannot be computed in slices. {each.reason}"
-                self.warn(message, message)
-        return results
+                self.warn(f"The tensor of {size} at {each.line} cannot be computed in slices. {each.reason}")
+        if not (scope.is_step or tf_graphs.in_control_flow()):
+            budget = Budget(
+                self.memory_limit, self.offload, target, tf_xla.in_xla_context(), scope.is_nested, self.warn
+            )
+            recompute = functools.partial(recomputing.recompute, found, own, budget)
+            found = rewriting_scope.attempt(
+                recompute, found, f"The gradient in {graph.name} keeps all its tensors", self.warn
+            )
+        return rewriting_scope.replaced(results, outputs, found)
 
-    def warn(self, message: str, if_strict: str) -> None:
+    def warn(self, message: str, if_strict: str = "") -> None:
         if self.strict:
-            raise UnsupportedError(if_strict)
+            raise UnsupportedError(if_strict or message)
         if message not in self.warned:
             self.warned.add(message)
             warn(message)
@@ -166,7 +191,7 @@ def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = _Call(conversion, graph, bound.arguments, is_nested=outer is not None, left=_exemption())
     if conversion.splits and not call.left:
         body, scope = bound.arguments["body"], Scope(is_differentiated=True, is_step=True)
-        bound.arguments["body"] = lambda *state: conversion.split(functools.partial(body, *state), scope)
+        bound.arguments["body"] = lambda *state: conversion.rewritten(functools.partial(body, *state), scope)
         args, kwargs = bound.args, bound.kwargs
     with context.changed(plain_loop=call):
         with limits.enclosing(call.options()), contextlib.suppress(_AbandonedError):
@@ -212,7 +237,7 @@ def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
             f"memory_limit cannot bound the loop at {plain.line}, whose shapes are unknown while tracing. "
             "Give all the batches one size, as with drop_remainder=True, or set checkpoints instead."
         )
-        call.conversion.warn(message, message)
+        call.conversion.warn(message)
     return results
 
 
@@ -243,10 +268,10 @@ def _trace_function(
     def is_apart(graph: tf.Graph) -> bool:
         return tf_xla.in_xla_context() or not (may_inline and copying.has_plain_ops(graph))
 
-    scope = Scope(True, is_step=bool(context.now().plain_loop), is_wanted=is_apart)
+    scope = Scope(True, is_step=bool(context.now().plain_loop), is_wanted=is_apart, is_nested=True)
 
     def traced(*given: Any, **named: Any) -> Any:
-        return conversion.split(functools.partial(python_func, *given, **named), scope)
+        return conversion.rewritten(functools.partial(python_func, *given, **named), scope)
 
     return original(name, functools.wraps(python_func)(traced), *args, **kwargs)
 
@@ -287,4 +312,6 @@ _REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {
     tf_functions.CALL_BUILDER: _build_call,
     tf_functions.LOOP_TRACER: _trace_loop,
     tf_functions.LOOP_BUILDER: _build_loop,
+    tf_gradients.TAPE_WALKER: recomputing.noting_gradient,
+    tf_gradients.GRAPH_WALKER: recomputing.noting_gradient,
 }

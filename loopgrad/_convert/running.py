@@ -30,7 +30,7 @@ def run_function(call: Callable[[], Any], conversion: Conversion) -> Any:
         return run_converted(call, conversion)
     conversion = replace(conversion, splits=True)
     scope = Scope(call_sites.expects_gradient(), may_fuse=tf_tapes.tape_is_active())
-    return conversion.split(functools.partial(run_converted, call, conversion), scope)
+    return conversion.rewritten(functools.partial(run_converted, call, conversion), scope)
 
 
 def run_converted(

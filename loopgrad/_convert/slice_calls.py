@@ -11,6 +11,7 @@ from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Values, are_known, spec_of
 from loopgrad._base.tf_private import tf_functions, tf_graphs
 from loopgrad._convert.copying import Definition
+from loopgrad._convert.joint_ops import HELD
 from loopgrad._engines.loop import Options
 from loopgrad._engines.slices import Slices
 from loopgrad._ir.program import Node, Program
@@ -72,7 +73,9 @@ class SliceCall:
         run.__name__ = f"{Mark.KERNEL.value}slices"
         function = tf_functions.traced(run, *map(spec_of, inputs.values()))
         with tf_graphs.unfolded():
-            return tf_graphs.call_without_effects(function, list(inputs.values()))
+            results = tf_graphs.call_without_effects(function, list(inputs.values()))
+        HELD.put(results[0].op, self.loop.slice_bytes)
+        return results
 
     def _lengths(self, values: Values) -> tuple[dict[int, Any], tf.Tensor]:
         """Find what each symbol stands for, and whether the inputs then have the planned shapes."""

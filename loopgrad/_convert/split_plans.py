@@ -33,6 +33,8 @@ class Scope(NamedTuple):
     is_step: bool = False
     # Judges the graph once it has been traced.
     is_wanted: Callable[[tf.Graph], bool] = lambda _: True
+    # Whether it is a function that the converted one calls.
+    is_nested: bool = False
 
 
 class Plan(NamedTuple):

@@ -4,15 +4,16 @@ The ops that made them stay in the graph, where nothing needs them any more. The
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.errors import LoopgradError, warn
+from loopgrad._base.errors import warn
 from loopgrad._base.tensors import Values
-from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes, tf_values
-from loopgrad._convert import split_plans, split_reports
+from loopgrad._base.tf_private import tf_graphs
+from loopgrad._convert import rewriting_scope, split_plans, split_reports
 from loopgrad._convert.slice_calls import SliceCall, Worth
 from loopgrad._convert.split_gradients import Fusion, Pullback
 from loopgrad._convert.split_plans import Plan, Scope
@@ -22,6 +23,9 @@ from loopgrad._engines.loop import Options
 from loopgrad._ir import ops, sizes
 from loopgrad._planner import splits
 from loopgrad._planner.splits import Splitting
+
+# So many tensors that hold little more than the least are too small for slices. They are recomputed.
+_MOST_TENSORS = 16
 
 
 def _may_hold(least: int, operations: Sequence[tf.Operation], given: Sequence[tf.Tensor] = ()) -> bool:
@@ -33,7 +37,8 @@ def _may_hold(least: int, operations: Sequence[tf.Operation], given: Sequence[tf
     made += [tensor for tensor in given if tensor.dtype in ops.PLAIN]
     if any(not t.shape.is_fully_defined() and t.shape.rank not in (0, 1) for t in made):
         return True
-    return sum(size for size in map(sizes.size, made) if size >= splits.SLICED_BYTES) >= least
+    large = [size for size in map(sizes.size, made) if size >= splits.SLICED_BYTES]
+    return sum(large) >= least and max(large, default=0) >= least // _MOST_TENSORS
 
 
 def is_worth_inlining(graph: tf.Graph) -> bool:
@@ -45,28 +50,24 @@ def is_worth_inlining(graph: tf.Graph) -> bool:
     )
 
 
-def split(start: int, results: Any, options: Callable[[], Options], scope: Scope) -> tuple[Any, list[Done]]:
-    """Split the ops of the current graph from position `start` on. Give the nest `results` as it is then."""
-    graph, outputs = tf.compat.v1.get_default_graph(), _tensors_of(results)
-    if not _may_hold(splits.SPLIT_BYTES, graph.get_operations()[start:]) or not scope.is_wanted(graph):
-        return results, []
-    try:
-        with tf_tapes.stop_recording(), tf_settings.without_op_callbacks(), tf_settings.promotion(False):
-            found, done = _split(start, outputs, options(), scope)
-    except LoopgradError:  # The user's own options cannot be met.
-        raise
-    except Exception as error:  # No change so far has changed what the graph computes.
-        warn(f"The large tensors of {graph.name} stay whole, since splitting them has failed: {error!r}")
-        return results, []
-    changed = {old.ref(): new for old, new in zip(outputs, found) if old is not new}
-    return (_mapped(lambda tensor: changed.get(tensor.ref(), tensor), results) if changed else results), done
+def split(
+    start: int, outputs: list[tf.Tensor], options: Options, scope: Scope
+) -> tuple[list[tf.Tensor], list[Done]]:
+    """Split the ops of the current graph from position `start` on. Give the `outputs` as they are then."""
+    if not _may_hold(splits.least_bytes(options), tf.compat.v1.get_default_graph().get_operations()[start:]):
+        return outputs, []
+    return _split(start, outputs, options, scope)
 
 
 def _split_again(start: int, gradients: Any, options: Options) -> Any:
     """Split a gradient. Only what stays whole there is news."""
-    gradients, done = split(start, gradients, lambda: options, Scope(is_differentiated=True))
+    outputs = rewriting_scope.tensors_of(gradients)
+    rewrite = functools.partial(split, start, outputs, options, Scope(is_differentiated=True))
+    found, done = rewriting_scope.attempt(
+        rewrite, (outputs, []), "The large tensors of a gradient stay whole", warn
+    )
     split_reports.note([each for each in done if each.reason])
-    return gradients
+    return rewriting_scope.replaced(gradients, outputs, found)
 
 
 def _split(
@@ -115,7 +116,7 @@ def _called(plan: Plan, call: SliceCall, splitting: Splitting, current: Values) 
     again = {name for name in selected if program.producers[name].kind is ops.Kind.PURE}
     definition = traced.definition(loop.results, loop.values | again | plan.large)
     largest = sizes.size(plan.program.value_specs[splitting.largest])
-    worth = Worth(largest, splits.SPLIT_BYTES * largest // splitting.whole_bytes)
+    worth = Worth(largest, splits.least_bytes(call.options) * largest // splitting.whole_bytes)
     inputs = {name: current[name] for name in (*definition.inputs, *call.arguments)}
     device = program.producers[loop.results[0]].device
     with tf.device(device) if device else contextlib.nullcontext():
@@ -123,23 +124,3 @@ def _called(plan: Plan, call: SliceCall, splitting: Splitting, current: Values) 
         for name, result in results.items():
             result.set_shape(current[name].shape)
         return Pullback(definition, traced.varying, call.options, _split_again).bound(inputs, results)
-
-
-def _mapped(change: Any, results: Any) -> Any:
-    def leaf(value: Any) -> Any:
-        is_own = tf.is_symbolic_tensor(value) and value.graph is tf.compat.v1.get_default_graph()
-        return change(value) if is_own else value
-
-    def within(value: Any) -> Any:
-        is_composite = isinstance(value, tf_values.CompositeTensor) and not isinstance(value, tf.Variable)
-        return tf.nest.map_structure(leaf, value, expand_composites=True) if is_composite else leaf(value)
-
-    return tf.nest.map_structure(within, results)
-
-
-def _tensors_of(results: Any) -> list[tf.Tensor]:
-    leaves = (x for x in tf.nest.flatten(results) if not isinstance(x, tf.Variable))
-    parts = tf.nest.flatten(
-        [x.flow if isinstance(x, tf.TensorArray) else x for x in leaves], expand_composites=True
-    )
-    return [t for t in parts if tf.is_symbolic_tensor(t) and t.graph is tf.compat.v1.get_default_graph()]

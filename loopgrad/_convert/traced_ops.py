@@ -27,7 +27,7 @@ class TracedOps:
         operations = graph.get_operations()
         own = [op for op in operations[start:] if not (_is_given(op) or op in captured)]
         given = set(operations).difference(own)
-        needed = set(reader.ancestors([*filter(_has_effects, own), *(t.op for t in outputs)], given))
+        needed = set(reader.ancestors([*filter(has_effects, own), *(t.op for t in outputs)], given))
         self.operations = reader.ancestors([op for op in own if op in needed], given)
         self.outputs = list(outputs)
         self.edges = {op: tuple(tensor.name for tensor in op.inputs) for op in self.operations}
@@ -41,8 +41,8 @@ class TracedOps:
                 other.name for other in op.control_inputs if not is_pure(other) or not other.outputs
             )
             # TensorFlow will put the effects in the order in which they were made.
-            nodes.append(replace(self._node(op), controls=controls + last_effect * _has_effects(op)))
-            last_effect = (op.name,) if _has_effects(op) else last_effect
+            nodes.append(replace(self._node(op), controls=controls + last_effect * has_effects(op)))
+            last_effect = (op.name,) if has_effects(op) else last_effect
         self.program = Program.of(
             nodes, list(inputs), map(spec_of, inputs.values()), (t.name for t in outputs)
         )
@@ -92,7 +92,7 @@ def is_pure(op: tf.Operation) -> bool:
     return ops.kind_of(op.type, op.op_def.is_stateful) is Kind.PURE
 
 
-def _has_effects(op: tf.Operation) -> bool:
+def has_effects(op: tf.Operation) -> bool:
     return op.op_def.is_stateful and ops.facts_of(op.type).kind is not Kind.DRAW
 
 

@@ -29,7 +29,7 @@ SLICED_BYTES = 2**18
 # The loops may take this many times the work of the ops that they replace. If they save all but a sixteenth
 # they may take the second factor, and if one tensor has a gigabyte too, the third.
 _WORK, _WORK_FOR_MUCH, _WORK_FOR_HUGE = 1.5, 3.2, 32
-_MUCH, _HUGE_BYTES = 16, 2**30
+_MUCH, _HUGE_BYTES, _MANY_LOOPS = 16, 2**30, 8
 # How many bounds are tried for the size from which a tensor counts as large, and how deep loops nest.
 _MOST_BOUNDS, _MOST_DEPTH = 5, 3
 # What an entry counts for if its tensor squares an unknown length, as a mask does.
@@ -41,6 +41,7 @@ _MOST_COMPILED_OPS = 2000
 # Why a tensor stays whole if an op could take it in slices, but along no axis along which it can be made.
 _CONFLICT = "needs it whole along each axis along which it could be made in slices"
 _TOO_LITTLE = "Slices would save too little"
+_TOO_OFTEN = "Its slices would have to be computed too many times"
 
 
 class Loop(NamedTuple):
@@ -161,6 +162,10 @@ class Planner:
                 except _RefusedError as error:
                     refused.add(frozenset(large))
                     self.left.setdefault(seed, error.args)
+                    # More tensors would need still more loops, as in a deep network with batch statistics.
+                    if error.args[1] == _TOO_OFTEN and best is None:
+                        tried.update(large)
+                        break
             if not number:
                 tried.update(large)
                 self.left.update({seed: (dropped[seed], _CONFLICT)} if seed in dropped else {})
@@ -179,19 +184,22 @@ class Planner:
         )
         whole = max(flow.held_bytes(nodes, large), made // 2 * self.is_differentiated)
         is_symbolic = bool(self.symbols.within(list(specs[seed].shape)))
-        border = (
-            sizes.size(specs[x]) for node in nodes for x in (*node.inputs, *node.outputs) if x not in large
-        )
+        taken = {name for node in nodes for name in (*node.inputs, *node.outputs)} - large
+        makers = (flow.program.producers.get(name) for name in taken)
+        computed = [n for n in makers if n and n.inputs and n.type not in ops.VIEWS | {"ReadVariableOp"}]
+        # A gradient holds what all the loops take, as it would the states of a simulation.
+        waiting = sizes.total(node.specs[0] for node in computed) * self.is_differentiated
+        border = max([waiting // 2, *(sizes.size(specs[name]) for name in taken)])
         least = (
             0
             if is_symbolic
             else 2 * self.room
             if self.depth
-            else SPLIT_BYTES * (_IN_STEPS if self.is_step else 1)
+            else least_bytes(self.options) * (_IN_STEPS if self.is_step else 1)
         )
         has_sink = any(not large.issuperset(node.outputs) for node in nodes)
         has_sink &= not (is_symbolic and self.is_step) or self._is_square(specs[seed])
-        if not has_sink or whole < max(least, SPLIT_GAIN * max(border, default=whole + 1), 1):
+        if not has_sink or whole < max(least, SPLIT_GAIN * border, 1):
             raise _RefusedError(None, _TOO_LITTLE)
         cost = functools.cache(lambda node: costs.node_seconds(node, flow.program, self.options.target))
         is_huge = sizes.size(specs[seed]) >= _HUGE_BYTES and not is_symbolic
@@ -209,7 +217,7 @@ class Planner:
                 return self._split(
                     max(sorted(rest), key=flow.weights.__getitem__), flow, rest, may_shrink=False
                 )
-            raise _RefusedError(None, "Its slices would have to be computed too many times")
+            raise _RefusedError(None, _TOO_OFTEN)
         pinned = {name for name in region.compared if times[flow.program.producers[name]] > 1}
         if custom := next((node for node in times if times[node] > 1 and node.gradient.is_custom), None):
             raise _RefusedError(custom, "has a custom gradient, which would be given its cotangent in parts")
@@ -222,7 +230,6 @@ class Planner:
         if not loops or whole < (_MUCH if work > _WORK else SPLIT_GAIN) * held:
             raise _RefusedError(None, _TOO_LITTLE)
         is_coarse = not all(each.fits(self._slice_bytes(each)) for each in chosen)
-        taken = {name for node in nodes for name in (*node.inputs, *node.outputs)} - large
         squares = sum(self._is_square(specs[name]) for name in taken if name in flow.program.producers)
         widest = max((sizes.size(specs[name]) for name in taken if name in flow.program.producers), default=0)
         return Splitting(large, seed, whole, held, work, loops, set(times), is_coarse, squares, widest)
@@ -234,8 +241,11 @@ class Planner:
         # If the fastest axes do not agree on a value that must be cut alike everywhere, the first ones may.
         for key in (lambda option: option.seconds(cost)), (lambda option: option.axis):
             region, chosen, work = Region(flow, large), list[Option](), 0.0
-            replaced = set(region.nodes)
+            replaced, reached = set(region.nodes), set[Node]()
             while region.pending and work <= most * sum(map(cost, replaced)):
+                # Each of very many loops repeats the earlier ones, so the rest will not make up for them.
+                if len(chosen) >= _MANY_LOOPS and work > most * sum(map(cost, reached)):
+                    return chosen, math.inf
                 options = (
                     Option(region, each, self.options.target, self.options.memory_limit)
                     for each in region.passes(cost)
@@ -247,6 +257,7 @@ class Planner:
                 region.take(option.ops)
                 chosen.append(option)
                 replaced.update(option.ops.giving)
+                reached.update(node for node, _ in option.ops.parts)
                 work += sum(cost(node) for node, _ in option.ops.parts)
             else:
                 return chosen, work / (sum(map(cost, replaced)) or 1)
@@ -355,6 +366,11 @@ class Planner:
             return "its products are as fast in a graph, which need not be compiled again for each length"
         slow = costs.slow_op(loop.bodies[0], self.options.target, 2)
         return slow and f"XLA is slower at this {slow} on a CPU"
+
+
+def least_bytes(options: Options) -> int:
+    """Give the bytes from which tensors are split."""
+    return min(SPLIT_BYTES, options.memory_limit // 2) if options.memory_limit else SPLIT_BYTES
 
 
 def is_large(spec: tf.TensorSpec, symbols: Symbols) -> bool:

@@ -44,6 +44,7 @@ class Flow:
         # `whole` names ops that must not be sliced. `known` has the signatures that have been worked out.
         self.program, self._whole, self._known = program, whole, known
         self.weights = {name: weigh(spec) for name, spec in program.value_specs.items()}
+        self._labels: dict[Node, list[Hashable]] = {}
         self.position = {node: i for i, node in enumerate(program.nodes)}
         self.users: dict[str, list[Node]] = collections.defaultdict(list)
         self.by_name = {node.name: node for node in program.nodes}
@@ -95,19 +96,23 @@ class Flow:
         """List the labels along which an op can run if it has its `inner` inputs only in these cuts."""
         if (axes := self.axes(node)) is None:
             return []
-        shapes = self.program.shapes((*node.outputs, *node.inputs))
-        pairs = (pair for side in zip((*axes.outputs, *axes.inputs), shapes) for pair in zip(*side))
-        labels = dict.fromkeys(label for label, length in pairs if label is not None and length > 1)
         taken = [(name, each) for name, each in zip(node.inputs, axes.inputs) if name in inner]
-        reduces = split.can_reduce(node, axes.reduction)
-        possible = (label for label in labels if reduces or all(label in each for each in axes.outputs))
 
         def is_at_hand(name: str, labels: Labels, label: Hashable) -> bool:
             if label in labels:
                 return (name, labels.index(label)) in cut
             return ops.has(node, ops.ELEMENTWISE) and (name, _NO_AXIS) in cut
 
-        return [label for label in possible if all(is_at_hand(*each, label) for each in taken)]
+        return [label for label in self._possible(node) if all(is_at_hand(*each, label) for each in taken)]
+
+    def _possible(self, node: Node) -> list[Hashable]:
+        if node not in self._labels:
+            axes, shapes = _axes(self, node), self.program.shapes((*node.outputs, *node.inputs))
+            pairs = (pair for side in zip((*axes.outputs, *axes.inputs), shapes) for pair in zip(*side))
+            labels = dict.fromkeys(label for label, length in pairs if label is not None and length > 1)
+            reduces = split.can_reduce(node, axes.reduction)
+            self._labels[node] = [x for x in labels if reduces or all(x in each for each in axes.outputs)]
+        return self._labels[node]
 
     def repeatable(
         self, node: Node, inner: Collection[str], cut: Collection[tuple[str, int]]

@@ -6,7 +6,7 @@ from loopgrad._ir import ops
 from loopgrad._ir.program import Node, Program
 from loopgrad._transforms.rewriting import as_it_is, rewritten
 
-_VIEWS = ("StridedSlice", "Slice", "Unpack", "Split", "SplitV")
+PARTS = ("StridedSlice", "Slice", "Unpack", "Split", "SplitV")
 
 
 def copied(program: Program) -> Program:
@@ -14,9 +14,13 @@ def copied(program: Program) -> Program:
     written = (node.inputs[2] for node in program.nodes if node.type == "TensorListSetItem")
     parts = {program.source(name, ops.VIEWS) for name in (*program.outputs, *written) if name}
 
-    return rewritten(program, lambda n: _copies if n.type in _VIEWS and parts & {*n.outputs} else None)
+    return rewritten(program, lambda n: _copies if n.type in PARTS and parts & {*n.outputs} else None)
 
 
 def _copies(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
-    # A gather always copies. DeepCopy does too, but is stateful.
-    return [tf.gather(part[None], 0) if part.dtype in ops.PLAIN else part for part in as_it_is(node, *inputs)]
+    return list(map(apart, as_it_is(node, *inputs)))
+
+
+def apart(part: tf.Tensor) -> tf.Tensor:
+    """Give a tensor a buffer of its own. A gather always copies. DeepCopy does too, but is stateful."""
+    return tf.gather(part[None], 0) if part.dtype in ops.PLAIN else part

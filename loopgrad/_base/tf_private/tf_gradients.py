@@ -16,7 +16,31 @@ ops = private(
     "_gradient_registry get_gradient_function Operation._gradient_function Graph._gradient_function_map",
 )
 gradients_util = private("ops.gradients_util", "_GradientsHelper")
+imperative_grad = private("eager.imperative_grad", "imperative_grad")
+concrete_function = private("eager.polymorphic_function.concrete_function", "gradients_util")
 private("framework.registry", "Registry.lookup Registry.register Registry._registry")
+
+
+# `tape.gradient` and `tf.gradients` look these up at each call.
+TAPE_WALKER, GRAPH_WALKER = (imperative_grad, "imperative_grad"), (gradients_util, "_GradientsHelper")
+
+
+class _Follower:
+    """Stands for the module by which a `tf.function` derives its backward function."""
+
+    def __init__(self, follow: Callable[[tf.Graph, list[Any]], list[Any]]) -> None:
+        self.follow = follow
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(gradients_util, name)
+
+    def _GradientsHelper(self, *args: Any, **kwargs: Any) -> Any:
+        return self.follow(kwargs.get("src_graph"), gradients_util._GradientsHelper(*args, **kwargs))
+
+
+def follow_backward_functions(follow: Callable[[tf.Graph, list[Any]], list[Any]]) -> None:
+    """From now on, `follow(graph, gradients)` gives the gradients that a `tf.function` has derived."""
+    concrete_function.gradients_util = _Follower(follow)
 
 
 def gradient_rule(op: tf.Operation) -> Callable[..., Any] | None:

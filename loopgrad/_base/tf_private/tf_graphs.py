@@ -20,7 +20,7 @@ ops = private(
     "framework.ops",
     "EagerTensor Graph._add_function_recursive Graph._attr_scope Graph._get_function "
     "Operation._set_attr Operation._set_func_attr Operation._update_input "
-    "Operation._remove_all_control_inputs Operation._add_control_inputs",
+    "Operation._remove_all_control_inputs Operation._add_control_inputs Operation._control_outputs",
 )
 old_functions = private("framework.function", "_DefinedFunction")
 random_seed = private("framework.random_seed", "DEFAULT_GRAPH_SEED _graph_to_seed_dict")
@@ -30,7 +30,7 @@ vectorizer = private("ops.parallel_for.pfor", "_fallback_converter PFor.pfor_con
 private("ops.control_flow_v2_func_graphs", "ControlFlowFuncGraph.is_control_flow_graph")
 private("eager.polymorphic_function.concrete_function", "ConcreteFunction.set_external_captures")
 private("eager.polymorphic_function.atomic_function", "AtomicFunction.call_flat")
-private("tensorflow.core.function.capture.capture_container", "FunctionCaptures.control")
+private("tensorflow.core.function.capture.capture_container", "FunctionCaptures.control FunctionCaptures.pop")
 
 # The function that loopgrad reads in place of the one that a call runs.
 _STAND_IN = Note[Any]()
@@ -167,6 +167,23 @@ def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
     for op in dict.fromkeys(op for op in old.consumers() if op is not new.op):
         for position in [i for i, operand in enumerate(op.inputs) if operand is old]:
             replace_input(op, position, new)
+
+
+def add_controls(op: tf.Operation, others: Sequence[tf.Operation]) -> None:
+    """Have an op wait for these too."""
+    op._add_control_inputs(list(others))
+
+
+def redirect_controls(old: tf.Operation, new: tf.Operation) -> None:
+    """Have all the ops that wait for `old` wait for `new`."""
+    for op in list(old._control_outputs):
+        set_controls(op, [new if other is old else other for other in op.control_inputs])
+
+
+def forget_captures(graph: tf.Graph, tensors: Sequence[tf.Tensor]) -> None:
+    """Have a function that is still being traced take these outer tensors no longer. No op may need them."""
+    for tensor in tensors:
+        graph.function_captures.pop(id(tensor))
 
 
 def set_controls(op: tf.Operation, controls: Sequence[tf.Operation]) -> None:

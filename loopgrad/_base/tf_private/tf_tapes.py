@@ -23,6 +23,10 @@ func_graph = private("framework.func_graph", "func_graph_from_py_func FuncGraph.
 gradients_util = private(
     "ops.gradients_util", "PossibleTapeGradientTypes POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER"
 )
+concrete_function = private(
+    "eager.polymorphic_function.concrete_function",
+    "_TapeGradientFunctions.inference_args _TapeGradientFunctions._func_graph",
+)
 GradientTape = private("eager.backprop", "GradientTape._recording").GradientTape
 private(
     "eager.forwardprop",
@@ -40,8 +44,15 @@ idle_accumulators = forwardprop_util.push_forwardprop_state
 tape_is_active = record.could_possibly_record
 
 
-# The code that traces a function. While it converts, loopgrad replaces the name.
-_TRACER = func_graph.func_graph_from_py_func.__code__
+# What traces a function, and what takes a tape's gradient. While it converts, loopgrad replaces the names.
+_TRACER, _TAPE_WALKER = func_graph.func_graph_from_py_func.__code__, imperative_grad.imperative_grad
+
+
+def watched_inputs(graph: tf.Graph) -> list[bool] | None:
+    """Tell which inputs of a function a tape follows, if its call under that tape is being prepared."""
+    frame = tf_settings.frame_of(concrete_function._TapeGradientFunctions.forward)
+    is_called = frame and frame.f_locals["self"]._func_graph is graph
+    return list(map(is_watched, frame.f_locals["inference_args"])) if is_called else None
 
 
 def is_watched(tensor: tf.Tensor) -> bool:
@@ -79,7 +90,7 @@ def asked_for() -> Sequence[tf.Tensor] | None:
 
     A tape does not tell backward functions, so this looks at the call itself.
     """
-    frame = tf_settings.frame_of(imperative_grad.imperative_grad)
+    frame = tf_settings.frame_of(_TAPE_WALKER)
     return frame and frame.f_locals["sources"]
 
 
