@@ -26,15 +26,15 @@ test-oldest: .venv-oldest/.ready
 	$(UNOPTIMIZED) $(OLDEST)/$(PYTEST) -m "not slow" tests/conformance/test_conformance.py
 
 # Every test. It runs in parts, because a process keeps the memory of all that XLA has compiled in it.
-PARTS := $(addprefix test-all-,lowering api engines splitting conformance others oldest)
+PARTS := $(addprefix test-all-,lowering api engines splitting recomputing conformance others oldest)
 .PHONY: $(PARTS)
 test-all: $(PARTS)
 test-all-lowering: .venv/.dev
 	$(BIN)/$(PYTEST) tests/lowering
-test-all-api test-all-engines test-all-splitting test-all-conformance: test-all-%: .venv/.dev
+test-all-api test-all-engines test-all-splitting test-all-recomputing test-all-conformance: test-all-%: .venv/.dev
 	$(UNOPTIMIZED) $(BIN)/$(PYTEST) tests/$*
 test-all-others: .venv/.dev
-	$(UNOPTIMIZED) $(BIN)/$(PYTEST) $(addprefix --ignore tests/,lowering api engines splitting conformance)
+	$(UNOPTIMIZED) $(BIN)/$(PYTEST) $(addprefix --ignore tests/,lowering api engines splitting recomputing conformance)
 test-all-oldest: .venv-oldest/.ready
 	$(OLDEST)/$(PYTEST) $(REWRITES)
 	$(UNOPTIMIZED) $(OLDEST)/$(PYTEST) -k "covering or not strict" tests/conformance/test_conformance.py

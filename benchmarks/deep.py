@@ -3,6 +3,7 @@
 python -m benchmarks.deep [--small] [NAME ...]
 """
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -33,7 +34,7 @@ def resnet(wrap: Wrap | None, batch: int, side: int) -> Problem:
     keras.utils.set_random_seed(0)
     model = keras.applications.ResNet50(include_top=False, weights=None, input_shape=(side, side, 3))
     ends = [model.input, *(x.output for x in model.layers if x.name.endswith(("pool1_pool", "_out")))]
-    blocks = [keras.Model(*pair) for pair in zip(ends, ends[1:])] if wrap else [model]
+    blocks = [keras.Model(*pair) for pair in itertools.pairwise(ends)] if wrap else [model]
 
     def loss(x: tf.Tensor) -> tf.Tensor:
         for block in blocks:

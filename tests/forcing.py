@@ -36,6 +36,7 @@ PATHS = {
         **{"split_bytes": 0, "sliced_bytes": 32, "split_gain": 0, "slice_bytes": 256},
         **{"work": 100, "work_for_much": 100, "much": 0, "summed_slices": 3},
     },
+    "recomputing": {"recomputed_bytes": 0, "least_saving": -10, "summed_bytes": 0},
     "attention": {"cpu_side": 3},
 }
 AS_IF_LARGE = {name: value for constants in PATHS.values() for name, value in constants.items()}

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import is_inexact
-from loopgrad._base.tf_private import tf_graphs
-from loopgrad._emitting.loops import never
+from loopgrad._base.tf_private import tf_gradients, tf_graphs
+from loopgrad._emitting.loops import computed_together, never
 from loopgrad._ir import ops, sizes
+from loopgrad._ir.program import Gradient
+from loopgrad._tracing.reader import GradientRule
 
 
 class Groups:
@@ -65,11 +66,17 @@ class DataGate:
         self._flag: tf.Tensor | None = None
         self._passed: dict[int, tf.Tensor] = {}
 
-    def wait_for(self, tensors: Iterable[tf.Tensor]) -> None:
-        # Given a single entry, XLA would compute that alone.
-        flags = [never(tf.math.real(tf.reduce_sum(t))) for t in tensors if is_inexact(t.dtype)]
-        if flags:
-            self._flag, self._passed = tf.reduce_any(flags + [self._flag] * (self._flag is not None)), {}
+    def wait_for(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Put a barrier behind these tensors, and give what comes out of it.
+
+        Without it, XLA would fuse a running sum into one op at the end, which takes all the addends.
+        """
+        results = computed_together(tensors)
+        rule = GradientRule(lambda _, *cotangents: list(cotangents), Gradient.TRUSTED)
+        tf_gradients.set_gradient_rule(results[0].op, rule)
+        flag = never(results[0])
+        self._flag, self._passed = flag if self._flag is None else flag | self._flag, {}
+        return results
 
     def passed(self, operands: list[tf.Tensor]) -> list[tf.Tensor]:
         """Put the largest operand behind the gate. XLA has to know shapes and axes, so those stay."""

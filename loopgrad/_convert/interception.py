@@ -21,6 +21,7 @@ from loopgrad._base.tf_private import tf_functions, tf_gradients, tf_graphs, tf_
 from loopgrad._base.units import format_bytes
 from loopgrad._convert import (
     adoption,
+    budgets,
     copying,
     plain_loops,
     recomputing,
@@ -28,12 +29,12 @@ from loopgrad._convert import (
     split_reports,
     splitting,
 )
+from loopgrad._convert.budgets import Budget
 from loopgrad._convert.plain_loops import PlainLoop
-from loopgrad._convert.recomputing import Budget
 from loopgrad._convert.split_plans import Scope
 from loopgrad._engines.loop import Options
 from loopgrad._ir import sizes
-from loopgrad._planner import limits
+from loopgrad._planner import limits, recomputation
 from loopgrad._planner.call_sites import LEFT, Left
 from loopgrad._planner.carried import is_compiled
 from loopgrad._planner.schedules import DEFAULT_CHECKPOINTS
@@ -46,12 +47,12 @@ class Conversion:
     """How to convert. It is part of the key of each `tf.function` trace that is made under it."""
 
     checkpoints: int | str
-    # For each loop.
+    # For the whole gradient. While the function is traced, it is the share of each loop.
     memory_limit: int | None
     offload: Offload | None
     jit_compile: bool | str
     strict: bool
-    # Whether huge tensors are split too.
+    # Whether huge tensors are split too, and stretches recomputed.
     splits: bool = False
     # The warnings that have been given. A function may be traced many times.
     warned: set[str] = field(default_factory=set, compare=False)
@@ -68,30 +69,30 @@ class Conversion:
         results = call()
         if not scope.is_wanted(graph):
             return results
-        outputs, own, target = (
-            rewriting_scope.tensors_of(results),
-            len(graph.get_operations()),
-            Target.current(),
-        )
-        options = Options("slices", self.jit_compile, self.memory_limit, target)
-        split = functools.partial(splitting.split, start, outputs, options, scope)
-        found, done = rewriting_scope.attempt(
-            split, (outputs, []), f"The large tensors of {graph.name} stay whole", self.warn
-        )
+        outputs, own = rewriting_scope.tensors_of(results), len(graph.get_operations())
+        found = outputs
+        if splitting.may_split(start, self.memory_limit):
+            found = self._split(start, outputs, scope)
+        made = (tensor for op in graph.get_operations() for tensor in op.outputs)
+        if not (scope.is_step or tf_graphs.in_control_flow()) and (
+            self.memory_limit or budgets.may_hold(made)
+        ):
+            place = Target.current(), tf_xla.in_xla_context(), scope.is_nested
+            budget = Budget(self.memory_limit, self.offload, *place, self.warn)
+            recompute = functools.partial(recomputing.recompute, found, own, budget)
+            outcome = f"The gradient in {graph.name} keeps all its tensors"
+            found = rewriting_scope.attempt(recompute, found, outcome, self.warn)
+        return rewriting_scope.replaced(results, outputs, found)
+
+    def _split(self, start: int, outputs: list[tf.Tensor], scope: Scope) -> list[tf.Tensor]:
+        options = Options("slices", self.jit_compile, self.memory_limit, Target.current())
+        found, done = splitting.split(start, outputs, options, scope, self.warn)
         split_reports.note(done)
         for each in done if self.strict or self.memory_limit else ():
             if each.reason and (each.whole_bytes or 0) >= (self.memory_limit or _STRICT_BYTES):
                 size = format_bytes(each.whole_bytes)
                 self.warn(f"The tensor of {size} at {each.line} cannot be computed in slices. {each.reason}")
-        if not (scope.is_step or tf_graphs.in_control_flow()):
-            budget = Budget(
-                self.memory_limit, self.offload, target, tf_xla.in_xla_context(), scope.is_nested, self.warn
-            )
-            recompute = functools.partial(recomputing.recompute, found, own, budget)
-            found = rewriting_scope.attempt(
-                recompute, found, f"The gradient in {graph.name} keeps all its tensors", self.warn
-            )
-        return rewriting_scope.replaced(results, outputs, found)
+        return found
 
     def warn(self, message: str, if_strict: str = "") -> None:
         if self.strict:
@@ -129,6 +130,8 @@ _OFFLOADED_INNER_BYTES = 2**24
 _CONVERSIONS = Note[list[Conversion]]()
 # On a graph: whether the call that is being made there is to be inlined.
 _IS_INLINING = Note[bool]()
+# On a function's graph, the bytes that it makes. On its caller's, the bytes that all its calls have made.
+_MADE, _CALLED = Note[int](), Note[int]()
 _lock, _originals, _users = threading.Lock(), dict[Any, Any](), list[object]()
 
 
@@ -276,14 +279,19 @@ def _trace_function(
     return original(name, functools.wraps(python_func)(traced), *args, **kwargs)
 
 
+def _is_worth_inlining(function: tf.Graph, caller: tf.Graph) -> bool:
+    """Tell whether a function has a part in huge tensors, or its caller has called much by now."""
+    made = _MADE.of(function) or _MADE.put(function, budgets.made_bytes(function))
+    called = _CALLED.put(caller, (_CALLED.of(caller) or 0) + made)
+    return called >= recomputation.RECOMPUTED_BYTES // 16 or splitting.is_worth_inlining(function)
+
+
 def _plan_call(
     original: Callable[..., Any], function: Any, arguments: Any, order: int, is_eager: bool
 ) -> Any:
-    """Have a function that may hold huge tensors inlined, so that they can be split with its caller's ops."""
+    """Have a function that may hold much inlined, so that it is split and recomputed with its caller."""
     graph = tf.compat.v1.get_default_graph()
-    is_wanted = (
-        not is_eager and _splitting() and _may_inline() and splitting.is_worth_inlining(function.graph)
-    )
+    is_wanted = not is_eager and _splitting() and _may_inline() and _is_worth_inlining(function.graph, graph)
     if (
         is_wanted
         and copying.can_be_inlined(function.inference_fn)

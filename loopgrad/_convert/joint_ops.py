@@ -1,8 +1,10 @@
 """Reads the ops of a function and of its gradient as one schedule, in the order in which they were made."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -47,17 +49,29 @@ class JointOps:
     ) -> None:
         self.captured, self.target = captured, target
         self.operations = [op for op in operations if op.type not in _GIVEN]
+        self.forward: tf.Graph = operations[0].graph
         self.tensors = [tensor for op in self.operations for tensor in op.outputs]
         self._values = {id(tensor): value for value, tensor in enumerate(self.tensors)}
         # For each op, the value of each input, or None if no op computes it.
         self.edges = [tuple(map(self.value_of, op.inputs)) for op in self.operations]
         self.specs = [spec_of(tensor) for tensor in self.tensors]
-        self.is_known = all(spec.shape.is_fully_defined() for spec in self.specs)
-        self._sampled = None if self.is_known else Sample(self._program(range(len(self.operations)))).program
-        self.run = self._run(backward, {x for x in map(self.value_of, results) if x is not None})
+        is_static = all(spec.shape.is_fully_defined() for spec in self.specs)
+        self._sample = None if is_static else Sample(self._program(range(len(self.operations))))
+        # The values whose sizes are guesses.
+        self.guessed = set[int]()
+        self.run = self._run(backward, set(self.values_of(results)))
+
+    @functools.cached_property
+    def is_known(self) -> bool:
+        """Whether the sizes of most of what waits for the gradient are known."""
+        guessed = sum(self.run.sizes[buffer] for buffer in self.run.waiting if buffer in self.guessed)
+        return 2 * guessed <= self.run.waiting_bytes
 
     def value_of(self, tensor: tf.Tensor) -> int | None:
         return self._values.get(id(self.captured.get(tensor.op, tensor)))
+
+    def values_of(self, tensors: Sequence[tf.Tensor]) -> list[int]:
+        return [value for value in map(self.value_of, tensors) if value is not None]
 
     def _name(self, tensor: tf.Tensor) -> str:
         return str(id(self.captured.get(tensor.op, tensor)))
@@ -84,14 +98,21 @@ class JointOps:
 
     def _size(self, value: int, largest_input: int) -> int:
         spec = self.specs[value]
-        if self._sampled and not spec.shape.is_fully_defined():
-            spec = self._sampled.value_specs[self._name(self.tensors[value])]
         if spec.dtype in (tf.variant, tf.resource, tf.string):
             return 0
+        if self._sample and not spec.shape.is_fully_defined():
+            spec = self._sample.program.value_specs[self._name(self.tensors[value])]
+            if spec.shape.rank is None or self._sample.symbols.within(list(spec.shape)):
+                self.guessed.add(value)
         return largest_input if spec.shape.rank is None else sizes.size(spec)
 
     def _run(self, backward: Collection[tf.Operation], results: set[int]) -> Run:
-        buffers, held, pinned, ties = list(range(len(self.tensors))), [0] * len(self.tensors), set[int](), {}
+        buffers, held, pinned, ties = (
+            list(range(len(self.tensors))),
+            [0] * len(self.tensors),
+            set[int](),
+            dict[int, Any](),
+        )
         numbers = {op: number for number, op in enumerate(self.operations)}
         used = results.union(*self.edges)
         found, first, last_effect = list[Op](), 0, tuple[int, ...]()
@@ -116,14 +137,18 @@ class JointOps:
                 self.target.seconds_per_op
                 + self.target.seconds_per_byte * (read * (not is_view) + written) / 2
             )
+            scratch = _held_by(op)
             if _is_costly(op):
-                program = self._sampled or self._program([number])
+                program = self._sample.program if self._sample else self._program([number])
                 node = program.producers[self._name(op.outputs[0])]
                 seconds = max(seconds, costs.node_seconds(node, program, self.target))
+                scratch = costs.scratch_bytes(node, program, self.target)
             after = tuple(numbers[other] for other in _awaited(op) if other in numbers)
             if has_effects(op):  # TensorFlow will put these in the order in which they were made.
                 after, last_effect = after + last_effect, (number,)
-            found.append(Op(number, inputs, outputs, seconds, repeat, op in backward, _scratch(op), after))
+            overwrites = not is_view and (ops.has(op, ops.ELEMENTWISE) or op.type == "BiasAdd")
+            entry = Op(number, inputs, outputs, seconds, repeat, op in backward, scratch, after)
+            found.append(entry._replace(overwrites=True) if overwrites else entry)
         ties = {maximum: other for maximum, other in ties.items() if self.tensors[maximum].op not in backward}
         return Run(self._with_early_shapes(_outermost(found)), buffers, held, results, pinned, ties)
 
@@ -166,8 +191,7 @@ def _awaited(op: tf.Operation) -> list[tf.Operation]:
 
 
 def _is_costly(op: tf.Operation) -> bool:
-    is_convolution = op.type.startswith(("Conv2D", "Conv3D", "DepthwiseConv"))
-    return is_convolution or ops.has(op, ops.PRODUCT | ops.FACTORISES | ops.RANDOM)
+    return op.type.startswith(ops.CONVOLUTIONS) or ops.has(op, ops.PRODUCT | ops.FACTORISES | ops.RANDOM)
 
 
 def _repeat(op: tf.Operation) -> Repeat:
@@ -195,7 +219,7 @@ def _is_checkpoint(op: tf.Operation, position: int) -> bool:
     return position < len(returned) and any(returned[position] is each for each in tf.nest.flatten(stored))
 
 
-def _scratch(op: tf.Operation) -> int:
+def _held_by(op: tf.Operation) -> int:
     if not ops.has(op, ops.CALL):
         return 0
     return HELD.of(op) or HELD.of(tf_graphs.called_function(op).graph) or 0

@@ -4,58 +4,26 @@ If the function takes the gradient itself, its graph is rewired when its trace e
 derives a backward function as it always does, and that is rewired before the two are joined.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._base import source
-from loopgrad._base.errors import LoopgradValueError
+from loopgrad._base.errors import LoopgradError
 from loopgrad._base.notes import Note
-from loopgrad._base.target import Target
-from loopgrad._base.tensors import is_inexact
+from loopgrad._base.tensors import is_differentiable
 from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_tapes
-from loopgrad._base.units import format_bytes
-from loopgrad._convert import joint_ops, rewriting_scope
+from loopgrad._convert import budgets, copying, joint_ops, recomputing_reports, rewriting_scope
+from loopgrad._convert.budgets import Budget
 from loopgrad._convert.joint_ops import JointOps
+from loopgrad._convert.recomputing_reports import DONE, Recomputation
 from loopgrad._convert.rewiring import Rewiring
 from loopgrad._convert.traced_ops import has_effects
-from loopgrad._ir import ops, sizes
-from loopgrad._planner import call_sites, recomputation
-from loopgrad._schedules.recomputing import ordering
-from loopgrad._schedules.recomputing.run import Run
-from loopgrad._schedules.schedule import Offload
 from loopgrad._tracing import reader
 
-# A sum becomes a running one if its addends hold this much, or this share of what waits for the gradient.
-_SUMMED_BYTES, _SUMMED_SHARE = 2**22, 1 / 16
-# What an unknown length is taken to be at first sight, and how much less then counts as worth recomputing.
-_UNKNOWN_LENGTH, _IF_UNKNOWN = 2**10, 4
-
-
-class Budget(NamedTuple):
-    """What the gradient of a graph may hold, and where it runs."""
-
-    limit: int | None
-    offload: Offload | None
-    target: Target
-    in_xla: bool
-    # Whether the graph is only a part of the function that the limit is for.
-    is_nested: bool
-    # Warns once, or raises under `strict=True`.
-    warn: Callable[[str], None]
-
-
-class Done(NamedTuple):
-    """What has become of a gradient."""
-
-    joint: JointOps
-    run: Run
-
-
-# On a graph: the ops that its own gradients have made, its budget, and its last plan.
-_DERIVED, BUDGET, DONE = Note[set[tf.Operation]](), Note[Budget](), Note[Done]()
+# On a graph: the ops that its own gradients have made, and its budget.
+_DERIVED, BUDGET = Note[set[tf.Operation]](), Note[Budget]()
 
 
 def noting_gradient(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -84,55 +52,68 @@ def recompute(outputs: list[tf.Tensor], own: int, budget: Budget) -> list[tf.Ten
     operations = graph.get_operations()
     backward = set(filter(_is_derived, operations[:own]))
     waiting = (tensor for op in backward for tensor in op.inputs if tensor.op not in backward)
-    if not backward or not _may_hold(waiting, budget):
+    if not (backward and (budget.limit or budgets.may_hold(waiting))):
         return outputs
     order, late = _in_order(graph, outputs), set(operations[own:])
     for op, following in zip(order[-2::-1], order[::-1]):
         backward.update([op] if op in late and following in backward else ())
     joint = JointOps(order, backward, outputs, {}, budget.target)
-    return _rewired(joint, outputs, outputs, budget, is_split=False)
+    return _rewired(joint, outputs, outputs, outputs, budget)
 
 
 def _rewire_backward(forward: tf.Graph, gradients: list[Any]) -> list[Any]:
     """Rewire the backward function of `forward`, which is the current graph. Give its `gradients`."""
-    graph, budget = tf.compat.v1.get_default_graph(), BUDGET.of(forward)
-    captured = (
-        {inner.op: outer for outer, inner in graph.captures if getattr(outer, "graph", None) is forward}
-        if budget
-        else {}
-    )
-    if budget is None or not _may_hold(captured.values(), budget):
+    if (budget := BUDGET.of(forward)) is None:
         return gradients
-
-    are_watched = tf_tapes.watched_inputs(forward)
+    graph, captured = tf.compat.v1.get_default_graph(), _captured(forward)
+    if not (budget.limit or budgets.may_hold(captured.values())):
+        return gradients
+    watched = zip(gradients, tf_tapes.watched_inputs(forward) or [True] * len(gradients))
+    wanted = rewriting_scope.tensors_of([gradient for gradient, is_watched in watched if is_watched])
 
     def rewired() -> list[Any]:
         outputs = rewriting_scope.tensors_of(gradients)
-        backward = _in_order(graph, outputs)
-        taken = [captured[op] for op in backward if op in captured]
-        order = [*_in_order(forward, [*forward.outputs, *taken]), *backward]
-        joint = JointOps(order, set(backward), [*forward.outputs, *outputs], captured, budget.target)
-        watched = zip(gradients, are_watched or [True] * len(gradients))
-        wanted = rewriting_scope.tensors_of([gradient for gradient, is_watched in watched if is_watched])
-        found = _rewired(joint, outputs, wanted, budget, is_split=True)
-        used = {op for op in _in_order(graph, found)}
+        joint, results = _joined(forward, outputs, budget)
+        found = _rewired(joint, outputs, wanted, results, budget)
+        used = set(_in_order(graph, found))
         tf_graphs.forget_captures(graph, [outer for inner, outer in captured.items() if inner not in used])
         return rewriting_scope.replaced(gradients, outputs, found)
 
-    return rewriting_scope.attempt(
-        rewired, gradients, f"The gradient of {forward.name} keeps all its tensors", budget.warn
-    )
+    outcome = f"The gradient of {forward.name} keeps all its tensors"
+    return rewriting_scope.attempt(rewired, gradients, outcome, budget.warn)
 
 
-def _may_hold(tensors: Collection[tf.Tensor] | Any, budget: Budget) -> bool:
-    """Tell quickly whether the tensors that wait for a gradient may be worth a plan."""
-    computed = {id(t): t for t in tensors if t.op.inputs and t.op.type != "ReadVariableOp"}.values()
-    held = sum(
-        sizes.entries(t, _UNKNOWN_LENGTH) * t.dtype.size * (1 if t.shape.is_fully_defined() else _IF_UNKNOWN)
-        for t in computed
-        if t.dtype in ops.PLAIN
-    )
-    return held >= recomputation.RECOMPUTED_BYTES or budget.limit is not None
+def _captured(forward: tf.Graph) -> dict[tf.Operation, tf.Tensor]:
+    captures = tf.compat.v1.get_default_graph().captures
+    return {inner.op: outer for outer, inner in captures if getattr(outer, "graph", None) is forward}
+
+
+def _joined(
+    forward: tf.Graph, gradients: list[tf.Tensor], budget: Budget
+) -> tuple[JointOps, list[tf.Tensor]]:
+    """Read a function and the current graph, which is its gradient. Give the user's results too."""
+    backward, captured = _in_order(tf.compat.v1.get_default_graph(), gradients), _captured(forward)
+    taken = [captured[op] for op in backward if op in captured]
+    order = [*_in_order(forward, [*forward.outputs, *taken]), *backward]
+    joint = JointOps(order, set(backward), [*forward.outputs, *gradients], captured, budget.target)
+    return joint, [*forward.outputs[: copying.own_results(forward)], *gradients]
+
+
+def predicted(graph: tf.Graph) -> Recomputation | None:
+    """Give the plan for a function's gradient. If none has been taken, plan for that of all its results."""
+    budget, made = BUDGET.of(graph), (t for op in graph.get_operations() for t in op.outputs)
+    if DONE.of(graph) or _DERIVED.of(graph) or budget is None or not budgets.may_hold(made):
+        return DONE.of(graph)
+    outputs = [tensor for tensor in graph.outputs if is_differentiable(tensor.dtype)]
+    try:
+        scratch, gradients = tf_gradients.scratch_gradient(graph, outputs, graph.inputs)
+    except (LookupError, LoopgradError):  # Whoever asks for this gradient will get the error then.
+        return None
+    with scratch.as_default():
+        joint, results = _joined(graph, gradients, budget)
+    values = joint.values_of(results)
+    run = budgets.planned(joint, budget, values, is_split=True) if joint.run.turns else None
+    return recomputing_reports.described(joint, run, values) if run else None
 
 
 def _in_order(graph: tf.Graph, outputs: Sequence[tf.Tensor]) -> list[tf.Operation]:
@@ -144,51 +125,25 @@ def _in_order(graph: tf.Graph, outputs: Sequence[tf.Tensor]) -> list[tf.Operatio
 
 
 def _rewired(
-    joint: JointOps, outputs: list[tf.Tensor], wanted: list[tf.Tensor], budget: Budget, is_split: bool
+    joint: JointOps,
+    outputs: list[tf.Tensor],
+    wanted: list[tf.Tensor],
+    results: list[tf.Tensor],
+    budget: Budget,
 ) -> list[tf.Tensor]:
-    if not joint.run.turns or (run := _planned(joint, budget, is_split)) is None:
+    """Plan and rewire. Give the `outputs` of the current graph as they are then."""
+    if not joint.run.turns:
         return outputs
-    rewiring = Rewiring(
-        joint, run, [x for x in map(joint.value_of, wanted) if x is not None], budget.offload, budget.in_xla
-    )
+    graph, forward, values = tf.compat.v1.get_default_graph(), joint.forward, joint.values_of(results)
+    run = budgets.planned(joint, budget, values, is_split=graph is not forward)
+    working = (run or joint.run).uncounted(values)
+    joint_ops.HELD.put(graph, max(working.peak - working.waiting_bytes * (graph is not forward), 0))
+    if run is None:
+        return outputs
+    rewiring = Rewiring(joint, run, joint.values_of(wanted), budget.offload, budget.in_xla)
     rewiring.write()
-    DONE.put(rewiring.forward, Done(joint, run))
-    joint_ops.HELD.put(rewiring.backward, run.peak - run.waiting_bytes * is_split)
-    values = map(joint.value_of, outputs)
+    DONE.put(forward, DONE.of(forward) or recomputing_reports.described(joint, run, values))
+    pairs = ((tensor, joint.value_of(tensor)) for tensor in outputs)
     return [
-        t if x is None or t.op in joint.captured else rewiring.tensors[x] for t, x in zip(outputs, values)
+        old if value is None or old.op in joint.captured else rewiring.tensors[value] for old, value in pairs
     ]
-
-
-def _planned(joint: JointOps, budget: Budget, is_split: bool) -> Run | None:
-    """Choose a schedule, or none if the gradient is better left as it is."""
-    plain, limit = joint.run, budget.limit
-    run = ordering.ordered(plain, _running_sums(joint))
-    if limit is None or not joint.is_known or budget.is_nested:
-        least = recomputation.RECOMPUTED_BYTES // (1 if joint.is_known else _IF_UNKNOWN)
-        found = recomputation.unlimited(run) if plain.waiting_bytes >= least else None
-        if found and found.peak > (1 - recomputation.LEAST_SAVING) * plain.peak:
-            found = None
-        return found
-    loops = sum(found.site.working_bytes for found in call_sites.find(joint.operations) if found.site)
-    run = replace(run.without_results(), is_held=is_split)
-    found = recomputation.within(run, limit - loops, None)
-    if found.peak + loops > limit:
-        raise LoopgradValueError(
-            f"memory_limit is {format_bytes(limit)}, but the gradient needs {format_bytes(found.peak + loops)}. The least limit that would do is {found.peak + loops}."
-        )
-    return found
-
-
-def _running_sums(joint: JointOps) -> set[int]:
-    """Find the sums of a gradient that would hold much until their last addend has come."""
-    run, found = joint.run, set[int]()
-    for op in run.ops:
-        addition = joint.operations[op.number]
-        if op.is_backward and addition.type == "AddN" and len(op.inputs) == len(addition.inputs) > 2:
-            held = run.sizes[op.outputs[0]] * (len(op.inputs) - 2)
-            if is_inexact(addition.outputs[0].dtype) and held >= min(
-                _SUMMED_BYTES, _SUMMED_SHARE * run.waiting_bytes
-            ):
-                found.add(op.number)
-    return found

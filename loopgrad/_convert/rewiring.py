@@ -1,6 +1,7 @@
 """Makes a graph, or a forward and a backward one, follow a schedule."""
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -36,7 +37,7 @@ class Rewiring:
     ) -> None:
         self.joint, self.run, self.offload = joint, run, offload
         self.backward = tf.compat.v1.get_default_graph()
-        self.forward = joint.operations[0].graph
+        self.forward = joint.forward
         self.tensors = dict(enumerate(joint.tensors))
         # What stands for a forward tensor in the gradient, by its `ref`.
         self.copies: copying.Copies = {t.ref(): op.outputs[0] for op, t in joint.captured.items()}
@@ -50,9 +51,9 @@ class Rewiring:
                 needed.update(op.inputs)
         self._groups: dict[tuple[tf.Graph, str], Groups] = {}
         self._gate = DataGate() if in_xla else None
-        # The values that the gradient has made since the last copies, and those that the present ones have.
-        self._recent, self._burst = list[int](), set[int]()
-        self._backward_inputs = {value for op in run.ops if op.is_backward for value in op.inputs}
+        # Since that gate: the values that the gradient has made, those that copies have, and their bytes.
+        self._recent, self._burst, self._copied = list[int](), set[int](), math.inf
+        self._last_reads = {value: i for i, op in enumerate(run.ops) for value in op.inputs}
         self._token: Any = None
         # For each offloaded value, its place among them, and a scalar that depends on it.
         self._stored: dict[int, tuple[int, tf.Tensor]] = {}
@@ -71,14 +72,20 @@ class Rewiring:
                 self._detach(op, source)
 
     def _note_for_xla(self, gate: DataGate, op: Op, position: int) -> None:
+        """Before a burst of copies, have XLA finish what the gradient has begun since the last gate."""
         run = self.run
         if op.role is not Role.COPY:
             self._recent += op.outputs
-        elif self._recent:
-            live = (x for x in self._recent if run.last_uses[run.buffers[x]] >= position)
-            large = [self.tensors[x] for x in live if run.sizes[run.buffers[x]] >= self._least]
-            gate.wait_for(large or [self.tensors[x] for x in self._recent[-1:]])
-            self._recent, self._burst = [], set()
+            return
+        if self._recent and self._copied > run.peak * _SLACK:
+            floats = [x for x in self._recent if self.tensors[x].dtype.is_floating]
+            live = [
+                x for x in floats if self._last_reads.get(x, 0) >= position or x in run.results
+            ] or floats[-1:]
+            if passed := [x for x in live if run.sizes[run.buffers[x]] >= self._least] or live[-1:]:
+                self.tensors |= dict(zip(passed, gate.wait_for([self.tensors[x] for x in passed])))
+                self._recent, self._burst, self._copied = [], set(), 0
+        self._copied += sum(run.sizes[value] for value in op.outputs)
 
     def _put_in_order(self, op: Op, operation: tf.Operation, is_needed: bool) -> None:
         run, graph = self.run, operation.graph
@@ -97,7 +104,7 @@ class Rewiring:
 
     def _parted(self, op: Op, operation: tf.Operation) -> bool:
         """Keep oneDNN from merging a bias's gradient with its kernel's, if a gate might come between them."""
-        if self._backward_inputs.isdisjoint(op.outputs):
+        if not self.run.ops[self._last_reads.get(op.outputs[0], 0)].is_backward:
             return False
         with operation.graph.as_default(), tf.device(operation.device or None):
             cotangent = tf.ensure_shape(operation.inputs[0], [None] * operation.inputs[0].shape.rank)
@@ -112,7 +119,8 @@ class Rewiring:
 
     def _original(self, op: Op, source: tf.Operation) -> tf.Operation | None:
         if source.graph is not self.forward and not op.is_backward:
-            return self._measured(op, source)
+            self._measured(op, source)
+            return None
         for position, (old, new) in enumerate(zip(list(source.inputs), list(self._inputs(op, source)))):
             if new is not old and new is not self.joint.captured.get(old.op):
                 tf_graphs.replace_input(source, position, source.graph.capture(new))
@@ -167,7 +175,7 @@ class Rewiring:
                     self.tensors[value] = views.apart(self.tensors[value])
                 self._put_in_order(op, self.tensors[value].op, is_needed=True)
 
-    def _put(self, op: Op, _: tf.Operation) -> tf.Operation:
+    def _put(self, op: Op, source: tf.Operation) -> tf.Operation:
         assert self.offload
         tensor, count = self.tensors[op.inputs[0]], sum(each.role is Role.PUT for each in self.run.ops)
         with self.forward.as_default():
@@ -181,7 +189,7 @@ class Rewiring:
             with tf.control_dependencies([witness]):
                 return tf.identity(self._token).op
 
-    def _get(self, op: Op, _: tf.Operation) -> tf.Operation:
+    def _get(self, op: Op, source: tf.Operation) -> tf.Operation:
         (index, witness), like = self._stored[op.after[0]], self.tensors[op.after[0]]
         (loaded,) = tokens.get(self._token, index, [like.dtype])
         loaded.set_shape(like.shape)

@@ -10,10 +10,11 @@ import tensorflow as tf
 from loopgrad._base import source
 from loopgrad._base.errors import LoopgradError, LoopgradWarning, UnsupportedError
 from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes
+from loopgrad._convert import budgets
 from loopgrad._convert.interception import Conversion, converting
 from loopgrad._convert.plain_loops import FIRST_VARIABLE, PlainLoop, why_left
 from loopgrad._convert.split_plans import Scope
-from loopgrad._planner import call_sites, limits
+from loopgrad._planner import call_sites
 from loopgrad._planner.call_sites import LEFT, Left
 
 _FROZEN = Left(
@@ -79,5 +80,4 @@ def _share(call: Callable[[], Any], conversion: Conversion) -> int:
             "To share memory_limit, the function is first traced in a tf.function of its own, and there it "
             f"fails with {type(error).__name__}. Set checkpoints instead.\n\n{error}"
         ) from error
-    sites = [found.site for found in call_sites.find(graph.get_operations()) if found.site]
-    return limits.equal_share(conversion.memory_limit or 0, [site.working_bytes for site in sites])
+    return budgets.share_of_a_loop(conversion.memory_limit or 0, graph)

@@ -5,12 +5,12 @@ The ops that made them stay in the graph, where nothing needs them any more. The
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base.errors import warn
+from loopgrad._base import errors
 from loopgrad._base.tensors import Values
 from loopgrad._base.tf_private import tf_graphs
 from loopgrad._convert import rewriting_scope, split_plans, split_reports
@@ -22,7 +22,7 @@ from loopgrad._convert.traced_ops import is_pure
 from loopgrad._engines.loop import Options
 from loopgrad._ir import ops, sizes
 from loopgrad._planner import splits
-from loopgrad._planner.splits import Splitting
+from loopgrad._planner.splits import Loop, Splitting
 
 # So many tensors that hold little more than the least are too small for slices. They are recomputed.
 _MOST_TENSORS = 16
@@ -50,22 +50,26 @@ def is_worth_inlining(graph: tf.Graph) -> bool:
     )
 
 
+def may_split(start: int, limit: int | None) -> bool:
+    """Tell quickly whether the ops of the current graph from position `start` on may be worth splitting."""
+    return _may_hold(splits.least_bytes(limit), tf.compat.v1.get_default_graph().get_operations()[start:])
+
+
 def split(
-    start: int, outputs: list[tf.Tensor], options: Options, scope: Scope
+    start: int, outputs: list[tf.Tensor], options: Options, scope: Scope, warn: Callable[[str], None]
 ) -> tuple[list[tf.Tensor], list[Done]]:
-    """Split the ops of the current graph from position `start` on. Give the `outputs` as they are then."""
-    if not _may_hold(splits.least_bytes(options), tf.compat.v1.get_default_graph().get_operations()[start:]):
-        return outputs, []
-    return _split(start, outputs, options, scope)
+    """Split those ops, and give the `outputs` as they are then."""
+    outcome = f"The large tensors of {tf.compat.v1.get_default_graph().name} stay whole"
+    rewrite = functools.partial(_split, start, outputs, options, scope)
+    return rewriting_scope.attempt(rewrite, (outputs, list[Done]()), outcome, warn)
 
 
 def _split_again(start: int, gradients: Any, options: Options) -> Any:
     """Split a gradient. Only what stays whole there is news."""
+    if not may_split(start, options.memory_limit):
+        return gradients
     outputs = rewriting_scope.tensors_of(gradients)
-    rewrite = functools.partial(split, start, outputs, options, Scope(is_differentiated=True))
-    found, done = rewriting_scope.attempt(
-        rewrite, (outputs, []), "The large tensors of a gradient stay whole", warn
-    )
+    found, done = split(start, outputs, options, Scope(is_differentiated=True), errors.warn)
     split_reports.note([each for each in done if each.reason])
     return rewriting_scope.replaced(gradients, outputs, found)
 
@@ -108,15 +112,26 @@ def _rewire(plan: Plan, options: Options) -> tuple[list[tf.Tensor], list[Done]]:
     return [current[tensor.name] for tensor in traced.outputs], done + plan.left
 
 
+def _with_maxima(plan: Plan, loop: Loop) -> set[str]:
+    """Find what a loop's gradient computes again besides the large tensors: their maxima, and what follows.
+
+    That ends before a custom gradient, which would otherwise be given its cotangent in parts.
+    """
+    program, large = plan.traced.program, plan.large
+    selected = program.after(name for node in loop.selections for name in node.outputs)
+    custom = set[str]()
+    for node in program.nodes if selected else ():
+        if node.gradient.is_custom or not custom.isdisjoint(node.inputs):
+            custom.update(name for name in node.outputs if name in selected or name in large)
+    return {name for name in selected - custom if program.producers[name].kind is ops.Kind.PURE}
+
+
 def _called(plan: Plan, call: SliceCall, splitting: Splitting, current: Values) -> Values:
     """Call a loop, and give it the gradient of the ops that it replaces."""
     traced, loop, program = plan.traced, call.loop, plan.traced.program
-    # Its gradient computes the large tensors again, and so must find their maxima again too.
-    selected = program.after(name for node in loop.selections for name in node.outputs)
-    again = {name for name in selected if program.producers[name].kind is ops.Kind.PURE}
-    definition = traced.definition(loop.results, loop.values | again | plan.large)
+    definition = traced.definition(loop.results, loop.values | _with_maxima(plan, loop) | plan.large)
     largest = sizes.size(plan.program.value_specs[splitting.largest])
-    worth = Worth(largest, splits.least_bytes(call.options) * largest // splitting.whole_bytes)
+    worth = Worth(largest, splits.least_bytes(call.options.memory_limit) * largest // splitting.whole_bytes)
     inputs = {name: current[name] for name in (*definition.inputs, *call.arguments)}
     device = program.producers[loop.results[0]].device
     with tf.device(device) if device else contextlib.nullcontext():

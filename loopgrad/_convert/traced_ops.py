@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.cache import FrozenDict
+from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import is_inexact, spec_of
 from loopgrad._convert import copying
 from loopgrad._convert.copying import Definition
@@ -61,7 +62,7 @@ class TracedOps:
             tuple(t.name for t in op.outputs),
             tuple(map(spec_of, op.outputs)),
         )
-        if ops.facts_of(op.type).kind is Kind.NESTED or not copying.can_be_copied(op):
+        if ops.facts_of(op.type).kind is Kind.NESTED or Mark.KEEP.is_on(op) or not copying.can_be_copied(op):
             return Node(op.name, op.type, Kind.NESTED, FrozenDict(), inputs, outputs, specs)
         node = self._reader.single(op)
         used = [i for i, name in enumerate(outputs) if name in self._used]

@@ -322,6 +322,8 @@ for _name, _axes in ((name, axes) for names, axes in _AXES.items() for name in n
 MONOIDS = {"Sum": "AddV2", "Max": "Maximum", "Min": "Minimum", "All": "LogicalAnd", "Any": "LogicalOr"}
 # A mean is a sum that is divided at the end.
 MONOIDS["Mean"] = MONOIDS["Sum"]
+# How the types of convolutions and of their gradients start.
+CONVOLUTIONS = "Conv2D", "Conv3D", "DepthwiseConv"
 # For `Program.source`: the ops that hand on a value as it is, and those that hand on its buffer.
 COPIES = frozenset({"Identity", "IdentityN", "StopGradient"})
 VIEWS = COPIES.union(name for name, facts in FACTS.items() if facts.traits & ALIASES)

@@ -148,7 +148,7 @@ def _memory(program: Program, given: Sequence[Lengths | None]) -> tuple[Size, li
 
 def flops(node: Node, program: Program) -> float:
     """Count the arithmetic in a matrix product, a convolution or a gradient of one."""
-    if node.type.startswith(("Conv2D", "Conv3D", "DepthwiseConv")):
+    if node.type.startswith(ops.CONVOLUTIONS):
         _, kernel, result = convolved(node, program)
         axis = -1 if node.attrs["data_format"].s.endswith(b"C") else 1
         channels = result.shape[axis] if result.shape.rank else 1

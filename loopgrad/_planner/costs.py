@@ -26,6 +26,8 @@ _SAVED_SHARE, _SAVED_RATIO = 1 / 3, 2
 # For each result pixel and tap of a convolution XLA is this much slower, however few the channels. A graph
 # takes longer to start one. With more pairs of channels, the products dominate and a graph is faster.
 _SECONDS_PER_TAP, _SECONDS_TO_START_CONVOLUTION, _MOST_CHANNEL_PAIRS = 8e-9, 6e-5, 128 * 128
+# The gradient of a convolution takes as many images at a time as have this many bytes of patches.
+_PATCH_BYTES = 30 * 2**20
 
 
 def _work_seconds(node: Node, program: Program, target: Target) -> float:
@@ -62,6 +64,16 @@ def graph_seconds(program: Program, target: Target) -> float:
 def node_seconds(node: Node, program: Program, target: Target) -> float:
     """Estimate the time of one op in a graph, without the ops that it holds."""
     return _work_seconds(node, program, target) + _op_seconds(node, target)
+
+
+def scratch_bytes(node: Node, program: Program, target: Target) -> int:
+    """Estimate what the kernel of an op holds while it runs. On a CPU, a convolution lays out patches."""
+    if target.on_gpu or not node.type.startswith("Conv2DBackprop"):
+        return 0
+    _, kernel, result = sizes.convolved(node, program)
+    if not (kernel.shape.is_fully_defined() and kernel.shape[:2].num_elements() > 1):
+        return 0
+    return min(sizes.size(result) * kernel.shape[:3].num_elements() // (kernel.shape[3] or 1), _PATCH_BYTES)
 
 
 def _op_seconds(node: Node, target: Target) -> float:

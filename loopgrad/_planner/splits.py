@@ -189,16 +189,19 @@ class Planner:
         computed = [n for n in makers if n and n.inputs and n.type not in ops.VIEWS | {"ReadVariableOp"}]
         # A gradient holds what all the loops take, as it would the states of a simulation.
         waiting = sizes.total(node.specs[0] for node in computed) * self.is_differentiated
-        border = max([waiting // 2, *(sizes.size(specs[name]) for name in taken)])
+        widest = max((sizes.size(specs[name]) for name in taken), default=0)
+        border = max(waiting // 2, widest)
         least = (
             0
             if is_symbolic
             else 2 * self.room
             if self.depth
-            else least_bytes(self.options) * (_IN_STEPS if self.is_step else 1)
+            else least_bytes(self.options.memory_limit) * (_IN_STEPS if self.is_step else 1)
         )
         has_sink = any(not large.issuperset(node.outputs) for node in nodes)
         has_sink &= not (is_symbolic and self.is_step) or self._is_square(specs[seed])
+        # Many tensors of one unknown size are recomputed, which needs no choice at run time.
+        has_sink &= not is_symbolic or 2 * sizes.size(specs[seed]) >= SPLIT_GAIN * widest
         if not has_sink or whole < max(least, SPLIT_GAIN * border, 1):
             raise _RefusedError(None, _TOO_LITTLE)
         cost = functools.cache(lambda node: costs.node_seconds(node, flow.program, self.options.target))
@@ -231,8 +234,10 @@ class Planner:
             raise _RefusedError(None, _TOO_LITTLE)
         is_coarse = not all(each.fits(self._slice_bytes(each)) for each in chosen)
         squares = sum(self._is_square(specs[name]) for name in taken if name in flow.program.producers)
-        widest = max((sizes.size(specs[name]) for name in taken if name in flow.program.producers), default=0)
-        return Splitting(large, seed, whole, held, work, loops, set(times), is_coarse, squares, widest)
+        made_here = max(
+            (sizes.size(specs[name]) for name in taken if name in flow.program.producers), default=0
+        )
+        return Splitting(large, seed, whole, held, work, loops, set(times), is_coarse, squares, made_here)
 
     def _schedule(
         self, flow: Flow, large: set[str], cost: Callable[[Node], float], most: float
@@ -368,9 +373,9 @@ class Planner:
         return slow and f"XLA is slower at this {slow} on a CPU"
 
 
-def least_bytes(options: Options) -> int:
+def least_bytes(limit: int | None) -> int:
     """Give the bytes from which tensors are split."""
-    return min(SPLIT_BYTES, options.memory_limit // 2) if options.memory_limit else SPLIT_BYTES
+    return min(SPLIT_BYTES, limit // 2) if limit else SPLIT_BYTES
 
 
 def is_large(spec: tf.TensorSpec, symbols: Symbols) -> bool:

@@ -12,7 +12,8 @@ from loopgrad._base.arguments import require_function
 from loopgrad._base.tensors import are_known
 from loopgrad._base.tf_private import tf_graphs, tf_xla
 from loopgrad._base.units import format_bytes
-from loopgrad._convert import plain_loops, split_reports
+from loopgrad._convert import plain_loops, recomputing, split_reports
+from loopgrad._convert.recomputing_reports import Recomputation
 from loopgrad._engines.loop import Summary
 from loopgrad._ir import sizes
 from loopgrad._planner import call_sites
@@ -78,15 +79,19 @@ class Split:
 
 @dataclass(frozen=True, repr=False)
 class Explanation(Report):
-    """A function's loops in the order of their calls, its huge tensors, and what else bears on its memory."""
+    """A function's loops in the order of their calls, its huge tensors, and what its gradient recomputes."""
 
     loops: list[Loop]
     notes: tuple[str, ...] = ()
     splits: Sequence[Split] = ()
+    recomputations: Sequence[Recomputation] = ()
 
     def _tables(self) -> Sequence[Table]:
-        if not self.splits:
-            return [self._loop_table()]
+        tables = [self._split_table()] if self.splits else []
+        tables += map(_stretch_table, self.recomputations)
+        return [*tables, self._loop_table()] if self.loops or self.notes or not tables else tables
+
+    def _split_table(self) -> Table:
         rows = []
         for i, each in enumerate(self.splits, 1):
             slices = " + ".join("unknown" if n is None else f"{n:,}" for n in each.slices) or "none"
@@ -96,8 +101,7 @@ class Explanation(Report):
             f"{i}: It stays whole. {each.reason}" for i, each in enumerate(self.splits, 1) if each.reason
         ]
         columns = ("", "largest tensor", "source", "whole", "slices", "predicted memory", "XLA")
-        loops = [self._loop_table()] if self.loops or self.notes else []
-        return [Table(columns, rows, "><<>>><", notes=notes), *loops]
+        return Table(columns, rows, "><<>>><", notes=notes)
 
     def _loop_table(self) -> Table:
         def count(value: int | None) -> str:
@@ -113,8 +117,20 @@ class Explanation(Report):
         return Table(columns, rows, "><<>>><", notes=[*notes, *self.notes])
 
 
+def _stretch_table(plan: Recomputation) -> Table:
+    rows = []
+    for i, each in enumerate(plan.stretches, 1):
+        figures = format_bytes(each.dropped_bytes), format_bytes(each.kept_bytes)
+        rows.append((i, each.source, each.last_source, "cheap ops" if each.only_cheap else "all", *figures))
+    held = f"{format_bytes(plan.predicted_bytes)} in place of {format_bytes(plan.plain_bytes)}"
+    summary = f"The gradient holds {held}, and recomputes {plan.extra_passes:.0%} of the forward pass."
+    return Table(
+        ("", "from", "to", "runs again", "dropped", "kept"), rows, "><<<>>", notes=[summary, *plan.notes]
+    )
+
+
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
-    """Trace `fn(*args)` and describe every loop in it, and what `convert` has split. The graph does not run.
+    """Trace `fn(*args)` and describe its loops, and what `convert` splits and recomputes. Nothing runs.
 
     Examples:
       >>> report = loopgrad.explain(lambda x: loopgrad.reduce_loop(tf.sin, x, chunk_size=10), tf.ones([100]))
@@ -132,7 +148,8 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     with context.changed(for_gradient=True):
         graph = tf.function(call).get_concrete_function(*args).graph
     notes = *_recomputed(graph), *tensorflow_loops.unrolled(graph)
-    return Explanation(list(_loops(graph)), notes, list(_splits(graph)))
+    loops, splits = list(_loops(graph)), [each for inner in _graphs(graph) for each in _splits(inner)]
+    return Explanation(loops, notes, splits, list(filter(None, map(recomputing.predicted, _graphs(graph)))))
 
 
 def _splits(graph: tf.Graph) -> Iterator[Split]:
@@ -141,11 +158,16 @@ def _splits(graph: tf.Graph) -> Iterator[Split]:
         yield Split(
             each.line, each.spec.shape, each.whole_bytes, held, each.counts, each.is_compiled, each.reason
         )
+
+
+def _graphs(graph: tf.Graph) -> Iterator[tf.Graph]:
+    """Yield a graph and all those that it runs."""
+    yield graph
     for op in graph.get_operations():
         site, call = call_sites.SITE.of(op), TRACED_CALL.of(op)
         bodies = [site.loop.traced[0].trace.graph] if site else [call.graph] if call else []
         for inner in tf_graphs.subgraphs(op) if reader.is_transparent(op) else bodies:
-            yield from _splits(inner)
+            yield from _graphs(inner)
 
 
 def _loops(graph: tf.Graph, compiled: bool = False) -> Iterator[Loop]:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from loopgrad._base import source
 from loopgrad._base.tensors import is_differentiable, without
 from loopgrad._base.tf_private import tf_gradients, tf_graphs
+from loopgrad._convert import recomputing
 from loopgrad._ir import ops, sizes
 from loopgrad._tracing import reader
 
@@ -67,7 +68,7 @@ _REPEATS = 50
 def unrolled(graph: tf.Graph) -> Iterator[str]:
     """Describe the Python loops that tracing has unrolled, found by the lines that made very many ops."""
     operations = graph.get_operations()
-    if len(operations) >= _MANY_OPS:
+    if len(operations) >= _MANY_OPS and not recomputing.BUDGET.of(graph):
         places = collections.Counter(
             (source.line_of(op), tuple((frame.filename, frame.lineno) for frame in op.traceback or ()))
             for op in operations[::_STRIDE]
@@ -76,8 +77,8 @@ def unrolled(graph: tf.Graph) -> Iterator[str]:
         if count * _STRIDE >= _REPEATS:
             yield (
                 f"A Python loop around {line} seems to have been unrolled: its function has "
-                f"{len(operations):,} ops. Such a loop cannot be converted. Write `for i in tf.range(n)`, "
-                "with a tf.TensorArray in place of a list, or use loopgrad.scan."
+                f"{len(operations):,} ops. loopgrad.convert recomputes it as it is. It traces faster as "
+                "`for i in tf.range(n)`, with a tf.TensorArray in place of a list."
             )
     for op in filter(reader.is_transparent, operations):
         for inner in tf_graphs.subgraphs(op):

@@ -524,3 +524,24 @@ def test_the_paths_of_long_slices_and_of_gigabytes(constants):
         assert_close(converted(X, Y), function(X, Y))
         (found,) = (each for each in loopgrad.explain(converted, *specs).splits if each.slices)
     assert found.compiled == ("most_compiled_ops" not in constants)
+
+
+def test_a_custom_gradient_on_a_maximum_gets_its_whole_cotangent():
+    clipped = tf.custom_gradient(lambda x: (x * 1, lambda dy: tf.clip_by_value(dy, -0.1, 0.1)))
+
+    def fn(x, y):
+        pairs = tf.sin(tf.matmul(x, y, transpose_b=True))
+        most = clipped(tf.reduce_max(pairs))
+        return tf.reduce_sum(tf.exp(pairs - most), 1), 9 * most
+
+    agrees(fn, X, Y, around=taped)
+
+
+def test_a_simulation_is_not_taken_for_one_huge_tensor():
+    def simulation(speed):
+        u, squared = tf.sin(speed), speed**2
+        for _ in range(30):
+            u += squared * (tf.roll(u, 1, 0) + tf.roll(u, 1, 1) - 2 * u)
+        return u
+
+    assert not splits_of(simulation, [1024, 1024])

@@ -96,7 +96,13 @@ def exported_gradient(op_type: str, rule: Callable[..., Any], prefix: str) -> It
 def gradient_of_body(body: tf.Graph, carries: Sequence[int]) -> tuple[tf.Graph, list[tf.Tensor]]:
     """A scratch graph that captures what the gradient of a loop's body reads, and the gradients in it."""
     sources = [tensor for i, tensor in enumerate(body.inputs) if i in carries or tensor.dtype == tf.resource]
-    outputs = [body.outputs[i] for i in carries]
+    return scratch_gradient(body, [body.outputs[i] for i in carries], sources)
+
+
+def scratch_gradient(
+    body: tf.Graph, outputs: Sequence[tf.Tensor], sources: Sequence[tf.Tensor]
+) -> tuple[tf.Graph, list[tf.Tensor]]:
+    """Take a gradient of a function in a graph that never runs. Give that, and the gradients in it."""
     with body.as_default(), tf_graphs.FuncGraph("scratch").as_default() as scratch:
         cotangents = [tf.compat.v1.placeholder(output.dtype, output.shape) for output in outputs]
         gradients = gradients_util._GradientsHelper(outputs, sources, cotangents, src_graph=body)

@@ -13,7 +13,7 @@ def without(run: Run, dropped: Collection[int], stretches: Iterable[Stretch] = (
 
 
 def offloaded(run: Run, moved: Collection[int], seconds_per_byte: float) -> Run:
-    """Put these buffers away when the forward pass is done with them, and take them back at their next use."""
+    """Put these buffers away when the forward pass is done with them, and take them back for the gradient."""
     puts: dict[int, list[Op]] = {}
     for start, turn in itertools.pairwise([0, *run.turns]):
         uses = ((x, i) for i in range(start, turn) for x in run.ops[i].outputs + run.ops[i].inputs)
@@ -50,7 +50,20 @@ def _rewritten(
             sizes.append(sizes[old])
             if buffers[old] in absent:
                 versions.setdefault(old, new)
-        ops.append(Op(op.number, inputs, outputs, op.seconds, Repeat.NEVER, True, op.scratch, role=role))
+        ops.append(
+            Op(
+                op.number,
+                inputs,
+                outputs,
+                op.seconds,
+                Repeat.NEVER,
+                True,
+                op.scratch,
+                (),
+                role,
+                op.overwrites,
+            )
+        )
 
     def make_again(values: list[int]) -> None:
         needed = set[int]()

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -21,8 +21,9 @@ _CHEAP_OPS, _SMALLER, _SHARED = 12, 4, 16
 class Dropping:
     """Makes schedules that hold less than a given one."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, before: "tuple[Run, set[int]] | None" = None) -> None:
+        # If cheap buffers have been dropped from `run`, it is `before` without those.
+        self.run, self.before = run, before
         # What the ops outside a gradient see is never a copy.
         self.pinned = {*run.pinned, *(run.buffers[value] for value in run.results)}
         turn = 0
@@ -30,26 +31,39 @@ class Dropping:
             turn = i if op.is_backward and not run.ops[i - 1].is_backward else turn
             if turn and not op.is_backward:
                 self.pinned.update(run.buffers[x] for x in op.inputs if run.births[run.buffers[x]] < turn)
-        self.passes = [_Forward(run, *ends, self.pinned) for ends in itertools.pairwise([0, *run.turns])]
 
-    def cheap(self, share: float = 1) -> Run:
+    @functools.cached_property
+    def passes(self) -> list["_Forward"]:
+        return [_Forward(self.run, *ends, self.pinned) for ends in itertools.pairwise([0, *self.run.turns])]
+
+    def cheap(self, share: float = 1) -> "Dropping":
         """Drop what a few cheap ops make, from the start until that `share` of its bytes is gone."""
-        return self._without([found for each in self.passes for found in each.cheap(share)])
+        dropped, stretches = self._joined([found for each in self.passes for found in each.cheap(share)])
+        return (
+            Dropping(again.without(self.run, dropped, stretches), (self.run, dropped)) if stretches else self
+        )
 
     def cut(self, room: float, tapers: bool) -> Run:
         """Drop stretches whose buffers fit `room`. If it `tapers`, all else that is held counts too."""
-        return self._without([found for each in self.passes for found in each.stretches(room, tapers)])
+        crossing = set[int]()
+        found = [found for each in self.passes for found in each.stretches(room, tapers, crossing)]
+        (dropped, stretches), run = self._joined(found), self.run
+        if stretches and self.before and not crossing.isdisjoint(self.before[1]):
+            # A checkpoint that was made again all the same would need the stretch before it too early.
+            run = again.without(self.before[0], self._untied(self.before[1] - crossing), run.stretches)
+        return again.without(run, dropped, stretches) if stretches else run
 
     def offloaded(self, seconds_per_byte: float) -> Run:
         run = self.run
         large = {x for x in run.waiting if run.sizes[x] * _SHARED >= run.typical_bytes}
         return again.offloaded(run, large - self.pinned, seconds_per_byte)
 
-    def _without(self, found: list[tuple[set[int], Stretch]]) -> Run:
+    def _joined(self, found: list[tuple[set[int], Stretch]]) -> tuple[set[int], list[Stretch]]:
         dropped = set[int]().union(*(buffers for buffers, _ in found))
-        dropped -= {compared for maximum, compared in self.run.ties.items() if maximum not in dropped}
-        stretches = [stretch for _, stretch in found if stretch.dropped]
-        return again.without(self.run, dropped, stretches) if stretches else self.run
+        return self._untied(dropped), [stretch for _, stretch in found if stretch.dropped]
+
+    def _untied(self, dropped: set[int]) -> set[int]:
+        return dropped - {compared for maximum, compared in self.run.ties.items() if maximum not in dropped}
 
 
 class _Forward:
@@ -83,6 +97,11 @@ class _Forward:
     def _bytes(self, buffers: set[int]) -> int:
         return sum(self.run.sizes[x] for x in buffers)
 
+    def _ends(self, buffers: Collection[int]) -> tuple[int, int]:
+        """Give the numbers of the first and the last op that make these."""
+        positions = [self.run.births[x] for x in buffers] or [self.start]
+        return self.run.ops[min(positions)].number, self.run.ops[max(positions)].number
+
     def cheap(self, share: float) -> Iterator[tuple[set[int], Stretch]]:
         sizes, lengths = self.run.sizes, dict[int, float]()
         for op, taken, made in zip(self.ops, self.taken, self.made):
@@ -95,9 +114,11 @@ class _Forward:
         totals = list(itertools.accumulate(sizes[x] * (x in self.waiting) for x in lengths))
         if totals and totals[-1]:
             dropped = list(lengths)[: 1 + int(np.searchsorted(totals, share * totals[-1]))]
-            first, last = (self.run.ops[self.run.births[x]].number for x in (dropped[0], dropped[-1]))
             gone = totals[len(dropped) - 1]
-            yield set(dropped), Stretch(first, last, gone, self._bytes(self.waiting) - gone, is_cheap=True)
+            yield (
+                set(dropped),
+                Stretch(*self._ends(dropped), gone, self._bytes(self.waiting) - gone, is_cheap=True),
+            )
 
     @functools.cached_property
     def _last_needs(self) -> dict[int, int]:
@@ -126,8 +147,8 @@ class _Forward:
                     kept[i] += run.sizes[x] * (x in self.waiting or x in self._last_needs)
                 else:
                     droppable[i] += run.sizes[x] * (x in self.waiting)
-        held, previous = self._bytes(self.waiting), self.turn
-        for last, group in itertools.groupby(sorted(self.waiting, key=run.last_uses.get), run.last_uses.get):  # type: ignore[arg-type]
+        held, previous, last_use = self._bytes(self.waiting), self.turn, run.last_uses.__getitem__
+        for last, group in itertools.groupby(sorted(self.waiting, key=last_use), last_use):
             rest = max(run.memory[previous : last + 1]) - held
             for x in group:
                 position = run.births[x] - self.start
@@ -137,8 +158,8 @@ class _Forward:
         most = np.maximum.accumulate((totals + [0, *others])[::-1])[::-1]
         return droppable, kept, others, (np.append(most[1:], totals[-1]) - totals).tolist()
 
-    def stretches(self, room: float, tapers: bool) -> Iterator[tuple[set[int], Stretch]]:
-        """Cut from the start on, until the rest fits."""
+    def stretches(self, room: float, tapers: bool, crossing: set[int]) -> Iterator[tuple[set[int], Stretch]]:
+        """Cut from the start on, until the rest fits. Add the checkpoints to `crossing`."""
         start, held = 0, 0
         while not tapers or held + self._profile[3][start] > room:
             if (found := self._next_cut(start, held, room, tapers)) is None:
@@ -146,8 +167,8 @@ class _Forward:
             stop, kept = found
             made = {x for each in self.made[start:stop] for x in each} - self.kept
             dropped = {x for x in made if self._last_needs.get(x, 0) < stop}
-            numbers = self.ops[start].number, self.ops[stop - 1].number
-            yield dropped, Stretch(*numbers, self._bytes(dropped & self.waiting), kept)
+            crossing |= made - dropped
+            yield dropped, Stretch(*self._ends(dropped), self._bytes(dropped & self.waiting), kept)
             start, held = stop, held + kept
 
     def _next_cut(self, start: int, held: int, room: float, tapers: bool) -> tuple[int, int] | None:

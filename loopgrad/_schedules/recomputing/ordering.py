@@ -61,23 +61,35 @@ class _Gradient:
             for other in self.needs[i]:
                 times[other] = max(times[other], times[i])
         used = {other for needs in self.needs for other in needs}
-        roots = (i for i, time in enumerate(times) if own[i] == time >= 0 or i not in used)
-        for root in sorted(roots, key=lambda i: -times[i]):
-            stack = [(root, False)]
-            while stack:
-                i, is_ready = stack.pop()
-                if i not in self.done and is_ready:
-                    self._run_all(i)
-                elif i not in self.done:
-                    stack += [(i, True), *((other, False) for other in self.needs[i])]
+        for i in sorted(range(len(own)), key=lambda i: -times[i]):
+            if i not in used or (own[i] == times[i] and self._takes_much(i)):
+                self._demand(i)
+            elif own[i] == times[i]:
+                self.present.update(self.ops[i].inputs)
+                self._free([i])
         return self.order
 
     def _bytes(self, value: int) -> int:
         return self.sizes[self.buffers[value]]
 
-    def _run_all(self, first: int) -> None:
-        """Run an op, and then all that free memory."""
-        pending = self._run(first)
+    def _takes_much(self, i: int) -> bool:
+        """Tell whether an op takes a forward value that is not far smaller than its results."""
+        op = self.ops[i]
+        taken = (self._bytes(value) for value in op.inputs if value not in self.makers)
+        return _MANY * max(taken, default=-1) >= sum(map(self._bytes, op.outputs))
+
+    def _demand(self, root: int) -> None:
+        """Run an op behind all that it needs."""
+        stack = [(root, False)]
+        while stack:
+            i, is_ready = stack.pop()
+            if is_ready:
+                self._free(self._run(i))
+            elif i not in self.done:
+                stack += [(i, True), *((other, False) for other in self.needs[i])]
+
+    def _free(self, pending: list[int]) -> None:
+        """Run those of these ops that free memory, and so on."""
         while pending:
             for i in self._freeing(pending.pop()):
                 pending += self._run(i)

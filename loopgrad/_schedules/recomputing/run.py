@@ -40,6 +40,8 @@ class Op(NamedTuple):
     # The numbers of the ops that it waits for, besides those that make its inputs.
     after: tuple[int, ...] = ()
     role: Role = Role.ORIGINAL
+    # Whether it writes over an input of its result's size that nothing else needs.
+    overwrites: bool = False
 
 
 class Stretch(NamedTuple):
@@ -91,9 +93,14 @@ class Run:
         """The bytes that are held while each op runs."""
         changes, births, sizes = [0] * (len(self.ops) + 1), self.births, self.sizes
         turn = self.turns[0] if self.is_held and self.turns else 0
+        overwritten, results = set[int](), {self.buffers[value] for value in self.results}
         for buffer, last in self.last_uses.items():
             changes[births[buffer]] += sizes[buffer]
-            changes[-1 if births[buffer] < turn <= last else last + 1] -= sizes[buffer]
+            op, end = self.ops[last], -1 if births[buffer] < turn <= last else last + 1
+            is_free = end > 0 and op.overwrites and births[buffer] < last and last not in overwritten
+            if is_free and sizes[buffer] == sizes[op.outputs[0]] and buffer not in results:
+                overwritten.add(end := last)
+            changes[end] -= sizes[buffer]
         return [held + op.scratch for held, op in zip(itertools.accumulate(changes), self.ops)]
 
     @functools.cached_property
@@ -127,7 +134,7 @@ class Run:
         """The size of the buffer in which a waiting byte lies, on average."""
         return sum(self.sizes[buffer] ** 2 for buffer in self.waiting) // (self.waiting_bytes or 1)
 
-    def without_results(self) -> "Run":
-        """Count working memory alone."""
-        results = {self.buffers[value] for value in self.results}
-        return replace(self, sizes=[0 if i in results else size for i, size in enumerate(self.sizes)])
+    def uncounted(self, values: Collection[int]) -> "Run":
+        """Leave the bytes of these values out of the count."""
+        free = {self.buffers[value] for value in values}
+        return replace(self, sizes=[0 if i in free else size for i, size in enumerate(self.sizes)])

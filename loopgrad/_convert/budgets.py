@@ -1,0 +1,143 @@
+"""Plans a gradient for its budget, which it shares with its loops and its slices."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from loopgrad._base import source
+from loopgrad._base.errors import LoopgradValueError
+from loopgrad._base.target import Target
+from loopgrad._base.tensors import is_inexact
+from loopgrad._base.tf_private import tf_graphs, tf_settings
+from loopgrad._base.units import format_bytes
+from loopgrad._convert.joint_ops import JointOps
+from loopgrad._convert.recomputing_reports import DONE
+from loopgrad._ir import ops, sizes
+from loopgrad._planner import call_sites, limits, recomputation
+from loopgrad._schedules.recomputing import ordering
+from loopgrad._schedules.recomputing.run import Run
+from loopgrad._schedules.schedule import Offload
+from loopgrad._tracing import reader
+
+# A sum becomes a running one if its addends hold this much, or this share of what waits for the gradient.
+_SUMMED_BYTES, _SUMMED_SHARE = 2**22, 1 / 16
+# What an unknown length is taken to be. It may be far more, so a part of the usual bytes is worth a plan.
+_UNKNOWN_LENGTH, _IF_UNKNOWN = 2**10, 4
+# The loops need not leave anything to the other ops if those hold at most this share of the limit.
+_NEGLIGIBLE = 0.1
+# A vector of unknown length is guessed to have no more bytes than this.
+_SMALL_GUESS = 2**16
+
+
+class Budget(NamedTuple):
+    """What the gradient of a graph may hold, and where it runs."""
+
+    limit: int | None
+    offload: Offload | None
+    target: Target
+    in_xla: bool
+    # Whether the graph is only a part of the function that the limit is for.
+    is_nested: bool
+    # Warns once, or raises under `strict=True`.
+    warn: Callable[[str], None]
+
+
+def _computed(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
+    plain = (t for t in tensors if t.dtype in ops.PLAIN and t.op.inputs and t.op.type != "ReadVariableOp")
+    return list({id(tensor): tensor for tensor in plain}.values())
+
+
+def may_hold(tensors: Iterable[tf.Tensor]) -> bool:
+    """Tell quickly whether these tensors may be worth recomputing."""
+    weights = ((t, 1 if t.shape.is_fully_defined() else _IF_UNKNOWN) for t in _computed(tensors))
+    held = sum(sizes.entries(t, _UNKNOWN_LENGTH) * t.dtype.size * weight for t, weight in weights)
+    return held >= recomputation.RECOMPUTED_BYTES
+
+
+def made_bytes(graph: tf.Graph) -> int:
+    """Count the bytes that the ops of a function make, outside its loops."""
+    operations = graph.get_operations()
+    calls = (op for op in operations if ops.has(op, ops.CALL) and reader.is_transparent(op))
+    own = (t for op in operations if op.type not in ops.VIEWS for t in op.outputs)
+    return sizes.total(_computed(own)) + sum(made_bytes(*tf_graphs.subgraphs(op)) for op in calls)
+
+
+def share_of_a_loop(limit: int, graph: tf.Graph) -> int:
+    """Give the limit for each loop in a function. Its other ops count as one more."""
+    needs = [found.site.working_bytes for found in call_sites.find(graph.get_operations()) if found.site]
+    rest = 2 * made_bytes(graph)  # Their gradients too.
+    return limits.equal_share(limit, needs + [rest] * (rest > _NEGLIGIBLE * limit))
+
+
+def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_split: bool) -> Run | None:
+    """Choose a schedule, or none if the gradient is better left as it is.
+
+    If it `is_split` into two functions, their caller may hold all that passes between them.
+    """
+    plain, limit = joint.run, budget.limit
+    if limit is None:
+        return _unlimited(joint)
+    if not joint.is_known:
+        if found := _unlimited(joint):
+            budget.warn(
+                "memory_limit cannot bound a gradient whose shapes are unknown while tracing, so it is "
+                "planned as if there were none. Give all the batches one size, as with drop_remainder=True."
+            )
+        return found
+    for guess in sorted(joint.guessed, key=plain.sizes.__getitem__)[-1:]:
+        if plain.sizes[guess] > max(_NEGLIGIBLE * limit, _SMALL_GUESS):
+            budget.warn(
+                f"memory_limit cannot count the tensor at {source.line_of(joint.tensors[guess].op)}, whose "
+                "shape is unknown while tracing. Give it a fixed shape."
+            )
+    loops = sum(
+        found.site.working_bytes for found in call_sites.find(joint.forward.get_operations()) if found.site
+    )
+    room, results = max(limit - loops, int(_NEGLIGIBLE * limit)), [*own_results, *joint.guessed]
+    # The caller has to fit its own tensors in too.
+    found = _unlimited(joint) if budget.is_nested else None
+    if found and replace(found.uncounted(results), is_held=is_split).peak <= room:
+        return found
+    if sum(plain.sizes) + max(op.scratch for op in plain.ops) <= room:
+        return None
+    run = replace(_ordered(joint).uncounted(results), is_held=is_split)
+    found = recomputation.within(run, room, _seconds_per_moved_byte(budget))
+    # For a second derivative, TensorFlow derives a function again, with the checkpoints among its results.
+    if found.peak > room and not (is_split and DONE.of(joint.forward)):
+        needed = found.peak + loops
+        with_loops = f", of which its loops take {format_bytes(loops)}" * bool(loops)
+        raise LoopgradValueError(
+            f"memory_limit is {format_bytes(limit)}, but the gradient needs {format_bytes(needed)}"
+            f"{with_loops}. The least limit that {'may' if loops else 'would'} do is {needed}."
+        )
+    return found
+
+
+def _unlimited(joint: JointOps) -> Run | None:
+    plain = joint.run
+    if plain.waiting_bytes * (1 if joint.is_known else _IF_UNKNOWN) < recomputation.RECOMPUTED_BYTES:
+        return None
+    found = recomputation.unlimited(_ordered(joint))
+    return found if found.peak <= (1 - recomputation.LEAST_SAVING) * plain.peak else None
+
+
+def _seconds_per_moved_byte(budget: Budget) -> float | None:
+    """Estimate the cost of offloading, if that is allowed. XLA cannot stop for it, nor a SavedModel do it."""
+    if budget.offload is None or budget.in_xla or tf_settings.is_exporting():
+        return None
+    target = budget.target
+    return target.seconds_per_file_byte if budget.offload.directory else target.seconds_per_host_byte
+
+
+def _ordered(joint: JointOps) -> Run:
+    """Order the gradient. A sum that would hold much until its last addend has come becomes a running one."""
+    run, sums = joint.run, set[int]()
+    least = min(_SUMMED_BYTES, _SUMMED_SHARE * run.waiting_bytes)
+    for op in run.ops:
+        addition = joint.operations[op.number]
+        if op.is_backward and addition.type == "AddN" and len(op.inputs) == len(addition.inputs) > 2:
+            held = run.sizes[op.outputs[0]] * (len(op.inputs) - 2)
+            sums.update([op.number] * (is_inexact(addition.outputs[0].dtype) and held >= least))
+    return ordering.ordered(run, sums)

@@ -1,0 +1,383 @@
+"""`convert` recomputes deep graphs. The reference is the same function in a `tf.function`."""
+
+import collections
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from forcing import forced
+from harness import MODES, assert_close, normal, tangent, taped
+from tensorflow.python.eager import context
+
+import loopgrad
+
+pytestmark = pytest.mark.filterwarnings("error::loopgrad.LoopgradWarning")
+X, W = normal(4, 4), normal(4, 4, seed=1) / 2
+
+
+@pytest.fixture(autouse=True)
+def at_any_size():
+    with forced("recomputing"):
+        yield
+    tf.random.set_seed(None)
+
+
+def deep(x, w, layer=tf.tanh, depth=9):
+    for _ in range(depth):
+        x = layer(tf.sin(x @ w))
+    return x
+
+
+def rolled(x):
+    return tf.roll(x, 1, 0)
+
+
+def plans(function, *args):
+    return loopgrad.explain(function, *args).recomputations
+
+
+def agrees(fn, *args, around=taped, tolerance=1e-12, **options):
+    """Compare `around(convert(fn))` with the same for `tf.function`, and give the plan."""
+    converted, results = loopgrad.convert(fn, **options), []
+    for function in converted, tf.function(fn):
+        tf.random.set_seed(1)
+        called = around(function)
+        results.append([called(*args), called(*args)])
+    assert_close(*results, tolerance)
+    (plan,) = (each for each in plans(around(converted), *args) if each.extra_passes)
+    return plan
+
+
+def as_it_is(function):
+    return function
+
+
+def runs(function, *args):
+    """Count the ops of each type that run, after the graph optimizer has had its way."""
+    context.enable_run_metadata()
+    function(*args)
+    graphs = context.export_run_metadata().function_graphs
+    context.disable_run_metadata()
+    return collections.Counter(
+        node.op.removeprefix("_Mkl") for node in graphs[-1].post_optimization_graph.node
+    )
+
+
+@pytest.mark.quick_cases("eager", "unknown shapes", "xla")
+@pytest.mark.parametrize("mode", MODES)
+def test_the_gradient_is_the_plain_one_in_every_mode(mode):
+    expected = MODES[mode](tf.function(deep), [X, W], [], 1)
+    assert_close(MODES[mode](loopgrad.convert(deep), [X, W], [], 1), expected, 1e-12)
+
+
+@pytest.mark.parametrize("where", ["inside", "outside", "eager"])
+def test_values_are_equal_bit_for_bit_and_the_copies_really_run(where):
+    def made(wrap):
+        function = wrap(taped(deep)) if where == "inside" else taped(wrap(deep))
+        return tf.function(function) if where == "outside" else function
+
+    (value, (dx, _)), (expected, (plain_dx, _)) = (
+        made(wrap)(X, W) for wrap in (loopgrad.convert, tf.function)
+    )
+    assert np.array_equal(tf.nest.flatten((value, dx)), tf.nest.flatten((expected, plain_dx)))
+    if where != "eager":
+        assert 27 < runs(made(loopgrad.convert), X, W)["MatMul"] <= 36
+
+
+def test_a_backward_function_takes_only_the_checkpoints():
+    def taken(wrap):
+        graph = tf.function(taped(wrap(lambda x, w: deep(x, w, depth=36)))).get_concrete_function(X, W).graph
+        call = next(op for op in graph.get_operations() if op.type == "PartitionedCall")
+        return sum(tensor.shape == X.shape for tensor in call.outputs)
+
+    assert 4 * taken(loopgrad.convert) < taken(tf.function)
+
+
+@pytest.mark.quick_cases("inside")
+@pytest.mark.parametrize(
+    "where", ["inside", "outside", "persistent", "later", "compiled", "forward", "jacobian"]
+)
+def test_higher_derivatives(where):
+    fn = (
+        taped(lambda x, w: deep(x, w, tf.nn.silu))
+        if where == "inside"
+        else lambda x, w: deep(x, w, tf.nn.silu)
+    )
+
+    def jacobian(function):
+        def run(x, w):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = function(x, w)
+            return tape.jacobian(y, x)
+
+        return run
+
+    around = {
+        "inside": taped,
+        "outside": lambda f: taped(f, order=2),
+        "persistent": lambda f: taped(f, persistent=True),
+        "later": lambda f: taped(tf.function(taped(f))),
+        "compiled": lambda f: tf.function(taped(f, order=2), jit_compile=True),
+        "forward": lambda f: lambda x, w: tangent(lambda x: taped(f)(x, w)[1][0], x),
+        "jacobian": jacobian,
+    }[where]
+    assert_close(around(loopgrad.convert(fn))(X, W), around(tf.function(fn))(X, W), 1e-10)
+
+
+@tf.custom_gradient
+def clipped(x):
+    return tf.tanh(x), lambda dy: tf.clip_by_value(dy, -0.3, 0.3)
+
+
+def test_a_custom_gradient_gets_its_whole_cotangent_in_every_order():
+    plan = agrees(lambda x, w: deep(x, w, clipped), X, W, around=lambda f: taped(tf.function(taped(f))))
+    assert "custom gradient" in plan.notes[0]
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_draws_writes_and_prints_run_once(inside, capfd):
+    count, scale = tf.Variable(0), tf.Variable(1.0, dtype=tf.float64)
+
+    def layer(x):
+        count.assign_add(1)
+        tf.print("ran")
+        scale.assign(scale * 1.01)
+        return tf.nn.dropout(x * scale, 0.25) + tf.random.normal([4, 4], dtype=tf.float64) * x
+
+    def fn(x, w):
+        scale.assign(1.0)
+        return deep(x, w, layer)
+
+    agrees(taped(fn) if inside else fn, X, W, around=as_it_is if inside else taped)
+    assert count == 4 * 9 == capfd.readouterr().err.count("ran")
+
+
+def test_a_dropout_mask_costs_a_byte_an_entry():
+    def kept(layer):
+        function = loopgrad.convert(lambda x, w: deep(x, w, layer, depth=30))
+        graph = tf.function(taped(function)).get_concrete_function(X, W).graph
+        call = next(op for op in graph.get_operations() if op.type.endswith("PartitionedCall"))
+        return collections.Counter(tensor.dtype for tensor in call.outputs if tensor.shape == X.shape)
+
+    def scaled_mask(x):
+        return x * (tf.cast(tf.random.uniform(x.shape, dtype=x.dtype) > 0.1, x.dtype) / 0.9)
+
+    for counts in kept(lambda x: tf.nn.dropout(x, 0.1)), kept(scaled_mask):
+        assert counts[tf.bool] == 30 and counts[tf.float64] < 25
+
+
+def test_a_maximum_and_its_operand_are_made_again_together():
+    def layer(x):
+        return x - tf.reduce_max(x * 1.1, 1, keepdims=True) + tf.reduce_logsumexp(x * 0.3, 0)
+
+    agrees(lambda x, w: deep(x, w, layer), X, W, around=lambda f: tf.function(taped(f), jit_compile=True))
+
+
+def test_an_embedding_keeps_its_sparse_gradient_and_an_unused_variable_none():
+    table, unused = tf.Variable(normal(9, 4)), tf.Variable(1.0)
+
+    def step(w):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(deep(tf.gather(table, [1, 5, 5]), w))
+        return tape.gradient(loss, [table, unused])
+
+    (sparse, absent), (expected, _) = loopgrad.convert(step)(W), step(W)
+    assert_close([sparse.values, sparse.indices], [expected.values, expected.indices])
+    assert plans(loopgrad.convert(step), W)[0].stretches
+    assert isinstance(sparse, tf.IndexedSlices) and absent is None
+
+
+def test_keep_marks_what_is_never_made_again():
+    function = loopgrad.convert(taped(lambda x, w: deep(x, w, lambda x: loopgrad.keep(rolled(x)), 20)))
+    counts = runs(function, X, W)
+    assert counts["Roll"] <= 2 * 20 and counts["MatMul"] > 3 * 20
+    assert "loopgrad.keep" in plans(function, X, W)[0].notes[0]
+
+
+def test_the_gradients_that_nothing_asks_for_do_not_run():
+    frozen, head = tf.Variable(W, trainable=False), tf.Variable(W)
+    function = loopgrad.convert(lambda x: deep(deep(x, frozen, rolled), head))
+    counts = runs(tf.function(lambda x: taped(lambda: function(x), [head])()), X)
+    assert counts["Roll"] == 9 and counts["MatMul"] > 9 + 26
+
+
+def test_small_functions_that_are_called_often_are_recomputed_with_their_caller():
+    weight = tf.Variable(W)
+    step = tf.function(lambda x: tf.tanh(tf.sin(x @ weight)))
+
+    def fn(x):
+        for _ in range(12):
+            x = step(x)
+        return x
+
+    agrees(fn, X, around=lambda f: taped(f, [weight]))
+
+
+def test_a_compiled_function_within_is_recomputed_by_itself():
+    inner = tf.function(deep, jit_compile=True)
+    agrees(lambda x, w: tf.cos(inner(x, w)), X, W)
+
+
+def test_two_gradients_of_one_forward_pass_and_a_gradient_in_each_step():
+    def twice(x, w):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(w)
+            y = deep(x, w)
+            losses = tf.reduce_sum(y), tf.reduce_sum(y * y)
+        first = tape.gradient(losses[0], w)
+        return tf.sin(first), tape.gradient(losses[1], w)
+
+    def forces(x, w):
+        for _ in range(9):
+            x -= 0.1 * taped(lambda x: tf.sin(x @ w))(x)[1][0]
+        return x
+
+    agrees(twice, X, W, around=as_it_is)
+    plan = agrees(taped(forces), X, W, around=as_it_is)
+    assert plan.predicted_bytes < 0.6 * plan.plain_bytes
+
+
+@pytest.mark.quick_cases("float32")
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
+def test_a_convolutional_network_updates_its_statistics_once(policy):
+    def trained(wrap):
+        keras.utils.set_random_seed(0)
+        layers = [keras.Input([8, 8, 4])]
+        for _ in range(5):
+            layers += [keras.layers.ZeroPadding2D(dtype=policy), keras.layers.Conv2D(4, 3, dtype=policy)]
+            layers += [keras.layers.BatchNormalization(dtype=policy), keras.layers.ReLU(dtype=policy)]
+            layers += [keras.layers.Dropout(0.1, dtype=policy)]
+        model, x = keras.Sequential(layers), normal(3, 8, 8, 4, dtype=np.float32)
+        function = wrap(lambda x: tf.cast(model(x, training=True), tf.float32))
+        step = tf.function(taped(function, model.trainable_variables))
+        return step(x), [each.numpy() for each in model.non_trainable_weights], plans(step, x)
+
+    (*found, recomputed), (*expected, _) = trained(loopgrad.convert), trained(tf.function)
+    assert recomputed[0].stretches
+    np.testing.assert_equal(found[1], expected[1])
+    new, old = (np.concatenate([np.ravel(x) for x in tf.nest.flatten(each[0])]) for each in (found, expected))
+    assert np.linalg.norm(new - old) < (1e-5 if policy == "float32" else 0.05) * np.linalg.norm(old)
+
+
+def test_a_program_that_holds_little_is_left_op_for_op():
+    def types(wrap):
+        return [op.type for op in wrap(taped(deep)).get_concrete_function(X, W).graph.get_operations()]
+
+    with forced():
+        assert types(loopgrad.convert) == types(tf.function)
+
+
+def least_limit(fn, *args, **options):
+    with pytest.raises(loopgrad.LoopgradError, match="least limit") as raised:
+        taped(loopgrad.convert(fn, memory_limit=1, **options))(*args)
+    return int(re.search(r"do is (\d+)", str(raised.value))[1])
+
+
+def test_a_limit_is_met_down_to_the_least_one_and_changes_no_variable_otherwise():
+    calls = tf.Variable(0)
+
+    def fn(x, w):
+        calls.assign_add(1)
+        return deep(x, w, depth=16)
+
+    least = least_limit(fn, X, W)
+    assert calls == 0
+    found = [agrees(fn, X, W, memory_limit=limit) for limit in (2 * least, least)]
+    assert found[1].predicted_bytes <= least and found[0].extra_passes < 1 < found[1].extra_passes
+    with pytest.raises(loopgrad.LoopgradError, match=str(least)):
+        taped(loopgrad.convert(fn, memory_limit=least - 1))(X, W)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_offloading_takes_the_place_of_recomputing_twice(inside, tmp_path):
+    def fn(x, w):
+        return deep(x, w, depth=30)
+
+    function, around = (taped(fn), as_it_is) if inside else (fn, taped)
+    plan = agrees(function, X, W, around=around, memory_limit=1400, offload=tmp_path)
+    assert plan.extra_passes > 0 and "offloaded" in plan.notes[-1]
+    with pytest.raises(loopgrad.LoopgradError, match="offload"):
+        taped(tf.function(around(loopgrad.convert(function, memory_limit=1400, offload=tmp_path))))(X, W)
+
+
+def test_one_limit_covers_a_loop_a_split_and_stretches():
+    def fn(x, w):
+        x = tf.foldl(lambda h, _: tf.sin(h @ w), tf.zeros([200]), deep(x, w, depth=40))
+        return tf.reduce_sum(tf.sin(tf.matmul(x, x, transpose_b=True)))
+
+    specs = tf.TensorSpec([4096, 64]), tf.TensorSpec([64, 64])
+    with forced():
+        report = loopgrad.explain(loopgrad.convert(taped(fn), memory_limit="40MB", jit_compile=False), *specs)
+    assert report.splits[0].slices and report.recomputations[0].stretches
+    assert report.loops[0].predicted_bytes + report.recomputations[0].predicted_bytes <= 40e6
+
+
+def test_a_limit_says_that_it_cannot_bound_unknown_shapes():
+    specs = tf.TensorSpec([None, 4], tf.float64), tf.TensorSpec([4, 4], tf.float64)
+
+    def fn(x, w):
+        return deep(x, w, rolled)
+
+    with pytest.warns(loopgrad.LoopgradWarning, match="unknown while tracing"):
+        loopgrad.convert(taped(fn), memory_limit="1GB").get_concrete_function(*specs)
+
+
+def test_explain_lists_the_stretches_with_their_lines():
+    with forced():
+        report = loopgrad.explain(loopgrad.convert(wave), tf.TensorSpec([512, 512]))
+    (plan,) = report.recomputations
+    assert plan.predicted_bytes < plan.plain_bytes / 2 and plan.extra_passes <= 1 and not report.splits
+    assert all(__file__ in each.source and each.dropped_bytes >= each.kept_bytes for each in plan.stretches)
+    assert "recomputes" in str(report)
+
+
+def wave(speed, steps=64):
+    previous, u, rows = speed, tf.sin(speed), []
+    for _ in range(steps):
+        previous, u = u, 2 * u - previous + speed * (tf.roll(u, 1, 0) + tf.roll(u, 1, 1) - 2 * u)
+        rows.append(u[0])
+    return tf.stack(rows)
+
+
+def test_a_row_does_not_keep_its_tensor():
+    function = loopgrad.convert(taped(lambda speed: wave(speed, 9)))
+    assert_close(function(X / 9), taped(lambda speed: wave(speed, 9))(X / 9))
+    assert runs(function, X)["GatherV2"] >= 7
+
+
+def test_a_saved_function_keeps_its_gradient(tmp_path):
+    module = tf.Module()
+    module.step = loopgrad.convert(taped(deep))
+    module.step(X, W)
+    tf.saved_model.save(module, str(tmp_path))
+    assert_close(taped(tf.saved_model.load(str(tmp_path)).step)(X, W), taped(taped(deep))(X, W))
+
+
+def test_replicas_recompute_and_synchronize_once():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        weight = tf.Variable(W)
+
+    def layer(x):
+        replica = tf.distribute.get_replica_context()
+        return tf.tanh(
+            x - replica.all_reduce("MEAN", x) / (2 + tf.cast(replica.replica_id_in_sync_group, x.dtype))
+        )
+
+    def step():
+        return strategy.experimental_local_results(
+            strategy.run(taped(lambda: deep(X, weight, layer), [weight]))
+        )
+
+    def around(wrap):
+        function = wrap(lambda: deep(X, weight))
+        return tf.function(
+            lambda: strategy.experimental_local_results(strategy.run(taped(function, [weight])))
+        )
+
+    assert_close(loopgrad.convert(step)(), tf.function(step)())
+    assert_close(around(loopgrad.convert)(), around(tf.function)())
+    assert plans(loopgrad.convert(step)) and plans(around(loopgrad.convert))
