@@ -21,16 +21,15 @@ from loopgrad._base.tf_private import tf_functions, tf_gradients, tf_graphs, tf_
 from loopgrad._base.units import format_bytes
 from loopgrad._convert import (
     adoption,
-    budgets,
     copying,
     plain_loops,
-    recomputing,
     rewriting_scope,
     split_reports,
     splitting,
 )
-from loopgrad._convert.budgets import Budget
 from loopgrad._convert.plain_loops import PlainLoop
+from loopgrad._convert.recomputing import budgets, gradients
+from loopgrad._convert.recomputing.budgets import Budget
 from loopgrad._convert.split_plans import Scope
 from loopgrad._engines.loop import Options
 from loopgrad._ir import sizes
@@ -79,7 +78,7 @@ class Conversion:
         ):
             place = Target.current(), tf_xla.in_xla_context(), scope.is_nested
             budget = Budget(self.memory_limit, self.offload, *place, self.warn)
-            recompute = functools.partial(recomputing.recompute, found, own, budget)
+            recompute = functools.partial(gradients.recompute, found, own, budget)
             outcome = f"The gradient in {graph.name} keeps all its tensors"
             found = rewriting_scope.attempt(recompute, found, outcome, self.warn)
         return rewriting_scope.replaced(results, outputs, found)
@@ -320,6 +319,6 @@ _REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {
     tf_functions.CALL_BUILDER: _build_call,
     tf_functions.LOOP_TRACER: _trace_loop,
     tf_functions.LOOP_BUILDER: _build_loop,
-    tf_gradients.TAPE_WALKER: recomputing.noting_gradient,
-    tf_gradients.GRAPH_WALKER: recomputing.noting_gradient,
+    tf_gradients.TAPE_WALKER: gradients.noting_gradient,
+    tf_gradients.GRAPH_WALKER: gradients.noting_gradient,
 }

@@ -10,9 +10,9 @@ import tensorflow as tf
 from loopgrad._base import source
 from loopgrad._base.errors import LoopgradError, LoopgradWarning, UnsupportedError
 from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes
-from loopgrad._convert import budgets
 from loopgrad._convert.interception import Conversion, converting
 from loopgrad._convert.plain_loops import FIRST_VARIABLE, PlainLoop, why_left
+from loopgrad._convert.recomputing import budgets
 from loopgrad._convert.split_plans import Scope
 from loopgrad._planner import call_sites
 from loopgrad._planner.call_sites import LEFT, Left

@@ -56,13 +56,14 @@ def _balanced(run: Run) -> float:
     return (run.waiting_bytes * run.typical_bytes) ** 0.5
 
 
-def within(run: Run, limit: int, seconds_per_moved_byte: float | None = None) -> Run:
+def within(run: Run, limit: int, seconds_per_moved_byte: float | None = None, in_xla: bool = False) -> Run:
     """Pick the fastest schedule that fits `limit`, or else the one that holds least.
 
     The candidates do not depend on the limit, so a lower one never gives a higher peak.
     """
     least = run
-    for plans in _candidates(run, seconds_per_moved_byte):
+    # XLA holds no less where checkpoints are made again, and often more.
+    for plans in itertools.islice(_candidates(run, seconds_per_moved_byte), 2 if in_xla else None):
         if fitting := [each for each in plans if each.peak <= limit]:
             return _fastest(fitting)
         least = min([least, *plans], key=lambda each: each.peak)

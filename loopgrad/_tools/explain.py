@@ -12,8 +12,9 @@ from loopgrad._base.arguments import require_function
 from loopgrad._base.tensors import are_known
 from loopgrad._base.tf_private import tf_graphs, tf_xla
 from loopgrad._base.units import format_bytes
-from loopgrad._convert import plain_loops, recomputing, split_reports
-from loopgrad._convert.recomputing_reports import Recomputation
+from loopgrad._convert import plain_loops, split_reports
+from loopgrad._convert.recomputing import gradients
+from loopgrad._convert.recomputing.reports import Recomputation
 from loopgrad._engines.loop import Summary
 from loopgrad._ir import sizes
 from loopgrad._planner import call_sites
@@ -149,7 +150,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
         graph = tf.function(call).get_concrete_function(*args).graph
     notes = *_recomputed(graph), *tensorflow_loops.unrolled(graph)
     loops, splits = list(_loops(graph)), [each for inner in _graphs(graph) for each in _splits(inner)]
-    return Explanation(loops, notes, splits, list(filter(None, map(recomputing.predicted, _graphs(graph)))))
+    return Explanation(loops, notes, splits, list(filter(None, map(gradients.predicted, _graphs(graph)))))
 
 
 def _splits(graph: tf.Graph) -> Iterator[Split]:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from loopgrad._base import source
 from loopgrad._base.tensors import is_differentiable, without
 from loopgrad._base.tf_private import tf_gradients, tf_graphs
-from loopgrad._convert import recomputing
+from loopgrad._convert.recomputing.gradients import BUDGET
 from loopgrad._ir import ops, sizes
 from loopgrad._tracing import reader
 
@@ -68,7 +68,7 @@ _REPEATS = 50
 def unrolled(graph: tf.Graph) -> Iterator[str]:
     """Describe the Python loops that tracing has unrolled, found by the lines that made very many ops."""
     operations = graph.get_operations()
-    if len(operations) >= _MANY_OPS and not recomputing.BUDGET.of(graph):
+    if len(operations) >= _MANY_OPS and not BUDGET.of(graph):
         places = collections.Counter(
             (source.line_of(op), tuple((frame.filename, frame.lineno) for frame in op.traceback or ()))
             for op in operations[::_STRIDE]

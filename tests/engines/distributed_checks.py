@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import tensorflow as tf
+from forcing import forced
 from harness import LOOPS, REDUCERS, Plain, assert_close, normal, taped
 
 import loopgrad
@@ -198,6 +199,33 @@ def on_the_second_device():
         assert devices == ["/device:CPU:1"] * 2, devices
 
 
+def recomputed(strategy):
+    """A deep network whose replicas synchronize in each layer, converted as a whole and in each replica."""
+    with strategy.scope():
+        w = tf.Variable(normal(4, 4))
+
+    def network(synchronizes):
+        replica = tf.distribute.get_replica_context()
+        x = normal(4, 4) + tf.cast(replica.replica_id_in_sync_group, tf.float64)
+        for _ in range(9):
+            x = tf.sin(x @ w)
+            x -= replica.all_reduce("MEAN", x) / 2 if synchronizes else 0
+        return x
+
+    def step(function):
+        return lambda: strategy.experimental_local_results(strategy.run(taped(function, [w])))
+
+    whole = step(lambda: network(True))
+    with forced("recomputing"):
+        pairs = [
+            (wrap(whole), tf.function(step(wrap(lambda: network(False)))))
+            for wrap in (loopgrad.convert, tf.function)
+        ]
+        for converted, plain in zip(*pairs):
+            assert_close(converted(), plain())
+            assert any(plan.stretches for plan in loopgrad.explain(converted).recomputations)
+
+
 def lose_a_worker(strategy):
     if strategy.cluster_resolver.task_id == 1:
         os._exit(0)
@@ -222,6 +250,7 @@ if __name__ == "__main__":
             noisy_layers,
             converted,
             transformer,
+            recomputed,
         ):
             check(mirrored)
         on_the_second_device()

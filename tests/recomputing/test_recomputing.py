@@ -354,30 +354,3 @@ def test_a_saved_function_keeps_its_gradient(tmp_path):
     module.step(X, W)
     tf.saved_model.save(module, str(tmp_path))
     assert_close(taped(tf.saved_model.load(str(tmp_path)).step)(X, W), taped(taped(deep))(X, W))
-
-
-def test_replicas_recompute_and_synchronize_once():
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    with strategy.scope():
-        weight = tf.Variable(W)
-
-    def layer(x):
-        replica = tf.distribute.get_replica_context()
-        return tf.tanh(
-            x - replica.all_reduce("MEAN", x) / (2 + tf.cast(replica.replica_id_in_sync_group, x.dtype))
-        )
-
-    def step():
-        return strategy.experimental_local_results(
-            strategy.run(taped(lambda: deep(X, weight, layer), [weight]))
-        )
-
-    def around(wrap):
-        function = wrap(lambda: deep(X, weight))
-        return tf.function(
-            lambda: strategy.experimental_local_results(strategy.run(taped(function, [weight])))
-        )
-
-    assert_close(loopgrad.convert(step)(), tf.function(step)())
-    assert_close(around(loopgrad.convert)(), around(tf.function)())
-    assert plans(loopgrad.convert(step)) and plans(around(loopgrad.convert))

@@ -14,11 +14,12 @@ from loopgrad._base.errors import LoopgradError
 from loopgrad._base.notes import Note
 from loopgrad._base.tensors import is_differentiable
 from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_tapes
-from loopgrad._convert import budgets, copying, joint_ops, recomputing_reports, rewriting_scope
-from loopgrad._convert.budgets import Budget
-from loopgrad._convert.joint_ops import JointOps
-from loopgrad._convert.recomputing_reports import DONE, Recomputation
-from loopgrad._convert.rewiring import Rewiring
+from loopgrad._convert import copying, rewriting_scope
+from loopgrad._convert.recomputing import budgets, joint_ops, reports
+from loopgrad._convert.recomputing.budgets import Budget
+from loopgrad._convert.recomputing.joint_ops import JointOps
+from loopgrad._convert.recomputing.reports import DONE, Recomputation
+from loopgrad._convert.recomputing.rewiring import Rewiring
 from loopgrad._convert.traced_ops import has_effects
 from loopgrad._tracing import reader
 
@@ -113,7 +114,7 @@ def predicted(graph: tf.Graph) -> Recomputation | None:
         joint, results = _joined(graph, gradients, budget)
     values = joint.values_of(results)
     run = budgets.planned(joint, budget, values, is_split=True) if joint.run.turns else None
-    return recomputing_reports.described(joint, run, values) if run else None
+    return reports.described(joint, run, values) if run else None
 
 
 def _in_order(graph: tf.Graph, outputs: Sequence[tf.Tensor]) -> list[tf.Operation]:
@@ -142,7 +143,7 @@ def _rewired(
         return outputs
     rewiring = Rewiring(joint, run, joint.values_of(wanted), budget.offload, budget.in_xla)
     rewiring.write()
-    DONE.put(forward, DONE.of(forward) or recomputing_reports.described(joint, run, values))
+    DONE.put(forward, DONE.of(forward) or reports.described(joint, run, values))
     pairs = ((tensor, joint.value_of(tensor)) for tensor in outputs)
     return [
         old if value is None or old.op in joint.captured else rewiring.tensors[value] for old, value in pairs

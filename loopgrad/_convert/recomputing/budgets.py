@@ -12,8 +12,8 @@ from loopgrad._base.target import Target
 from loopgrad._base.tensors import is_inexact
 from loopgrad._base.tf_private import tf_graphs, tf_settings
 from loopgrad._base.units import format_bytes
-from loopgrad._convert.joint_ops import JointOps
-from loopgrad._convert.recomputing_reports import DONE
+from loopgrad._convert.recomputing.joint_ops import JointOps
+from loopgrad._convert.recomputing.reports import DONE
 from loopgrad._ir import ops, sizes
 from loopgrad._planner import call_sites, limits, recomputation
 from loopgrad._schedules.recomputing import ordering
@@ -27,6 +27,8 @@ _SUMMED_BYTES, _SUMMED_SHARE = 2**22, 1 / 16
 _UNKNOWN_LENGTH, _IF_UNKNOWN = 2**10, 4
 # The loops need not leave anything to the other ops if those hold at most this share of the limit.
 _NEGLIGIBLE = 0.1
+# XLA holds about so many typical tensors more than a schedule says.
+_XLA_TENSORS = 2
 # A vector of unknown length is guessed to have no more bytes than this.
 _SMALL_GUESS = 2**16
 
@@ -103,7 +105,10 @@ def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_spli
     if sum(plain.sizes) + max(op.scratch for op in plain.ops) <= room:
         return None
     run = replace(_ordered(joint).uncounted(results), is_held=is_split)
-    found = recomputation.within(run, room, _seconds_per_moved_byte(budget))
+    if budget.in_xla:
+        margin = _XLA_TENSORS * run.typical_bytes
+        run = replace(run, ops=[op._replace(scratch=op.scratch + margin) for op in run.ops])
+    found = recomputation.within(run, room, _seconds_per_moved_byte(budget), budget.in_xla)
     # For a second derivative, TensorFlow derives a function again, with the checkpoints among its results.
     if found.peak > room and not (is_split and DONE.of(joint.forward)):
         needed = found.peak + loops
@@ -124,8 +129,8 @@ def _unlimited(joint: JointOps) -> Run | None:
 
 
 def _seconds_per_moved_byte(budget: Budget) -> float | None:
-    """Estimate the cost of offloading, if that is allowed. XLA cannot stop for it, nor a SavedModel do it."""
-    if budget.offload is None or budget.in_xla or tf_settings.is_exporting():
+    """Estimate the cost of offloading, if that is allowed. A SavedModel cannot do it."""
+    if budget.offload is None or tf_settings.is_exporting():
         return None
     target = budget.target
     return target.seconds_per_file_byte if budget.offload.directory else target.seconds_per_host_byte

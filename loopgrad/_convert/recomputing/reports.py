@@ -8,7 +8,7 @@ import tensorflow as tf
 from loopgrad._base import source
 from loopgrad._base.notes import Mark, Note
 from loopgrad._base.units import format_bytes
-from loopgrad._convert.joint_ops import JointOps
+from loopgrad._convert.recomputing.joint_ops import JointOps
 from loopgrad._schedules.recomputing.run import Repeat, Role, Run
 from loopgrad._tracing import reader
 

@@ -1,0 +1,1 @@
+"""Has a gradient make again what it would otherwise keep."""

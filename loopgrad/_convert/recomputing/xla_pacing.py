@@ -1,0 +1,87 @@
+"""Has XLA follow a schedule. It ignores control dependencies, so this makes the data depend on the order."""
+
+import math
+from collections.abc import Collection
+
+import tensorflow as tf
+
+from loopgrad._base.tf_private import tf_gradients
+from loopgrad._convert.recomputing.joint_ops import JointOps
+from loopgrad._convert.recomputing.pacing import Pacing
+from loopgrad._emitting.loops import computed_together, never
+from loopgrad._ir import ops, sizes
+from loopgrad._ir.program import Gradient
+from loopgrad._schedules.recomputing.run import Op, Role, Run
+from loopgrad._tracing.reader import GradientRule
+
+
+class XlaPacing(Pacing):
+    """Parts the gradient into rounds. A barrier ends each, and what is older passes a gate to enter one."""
+
+    def __init__(
+        self, joint: JointOps, run: Run, tensors: dict[int, tf.Tensor], wanted: Collection[int]
+    ) -> None:
+        super().__init__(joint, run, tensors, wanted)
+        self._waiting = set(filter(self.is_large, run.waiting))
+        # The large forward values since the last barrier behind them all.
+        self._unheld = list[int]()
+        # False, but only once the last round has ended.
+        self._flag: tf.Tensor | None = None
+        # Of this round: the values that it has made, the tensors that have entered it, and their bytes.
+        self._own, self._entered, self._bytes = set[int](), dict[int, tf.Tensor](), math.inf
+
+    def before(self, position: int) -> None:
+        run, op = self.run, self.run.ops[position]
+        taken = {run.buffers[x] for x in op.inputs} & self._waiting if op.is_backward else set()
+        if (taken or op.role is Role.COPY) and self._bytes > self.room:
+            floats = [x for x in sorted(self._own) if self.tensors[x].dtype.is_floating]
+            live = [x for x in floats if self.last_reads.get(x, 0) >= position or x in run.results]
+            if ended := list(filter(self.is_large, live)) or (live or floats)[-1:]:
+                self.tensors |= dict(zip(ended, _held([self.tensors[x] for x in ended])))
+                flag = never(self.tensors[ended[0]])
+                self._flag = flag if self._flag is None else flag | self._flag
+                self._own, self._entered, self._bytes = set(), {}, 0
+        self._bytes += sum(run.sizes[x] for x in (op.outputs if op.role is Role.COPY else taken))
+
+    def operands(self, op: Op, operands: list[tf.Tensor]) -> list[tf.Tensor]:
+        if not op.is_backward or self._flag is None:
+            return operands
+        # XLA would prepare an operand as soon as it is there, and merge a copy with its original.
+        old = [self.tensors[x] for x in op.inputs if x not in self._own and self.is_large(x)]
+        if op.role is Role.COPY and self._own.isdisjoint(op.inputs):
+            old += sorted(filter(_can_pass, operands), key=lambda t: sizes.entries(t, sizes.ASSUMED_LENGTH))[
+                -1:
+            ]
+        for tensor in filter(_can_pass, old):
+            if id(tensor) not in self._entered:
+                self._entered[id(tensor)] = tf.where(self._flag, tf.zeros([], tensor.dtype), tensor)
+        return [self._entered.get(id(tensor), tensor) for tensor in operands]
+
+    def after(self, position: int, operation: tf.Operation) -> None:
+        op = self.run.ops[position]
+        if op.is_backward:
+            self._own.update(op.outputs)
+            return
+        self._unheld += filter(self.is_large, op.outputs)
+        held = self._waiting.intersection(op.outputs)
+        is_due = sum(self.run.sizes[x] for x in self._unheld) > self.run.peak
+        if is_due:
+            held.update(x for x in self._unheld if self.last_reads.get(x, 0) > position)
+        if values := [x for x in sorted(held) if self.tensors[x].dtype in ops.REAL | ops.BOOL]:
+            with self.joint.forward.as_default():
+                self.tensors |= dict(zip(values, _held([self.tensors[x] for x in values])))
+        self._unheld = [] if is_due else [x for x in self._unheld if x not in held]
+
+
+def _can_pass(tensor: tf.Tensor) -> bool:
+    """XLA has to know shapes and axes while it compiles."""
+    is_shape = tensor.dtype in ops.INDEX and tensor.shape.rank in (0, 1)
+    return tensor.dtype in ops.PLAIN and tensor.op.type != "Const" and not is_shape
+
+
+def _held(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Have XLA hold these very tensors. It would fuse their ops into later ones, and hold the inputs."""
+    results = computed_together([tf.cast(t, tf.int8) if t.dtype.is_bool else t for t in tensors])
+    rule = GradientRule(lambda _, *cotangents: list(cotangents), Gradient.TRUSTED)
+    tf_gradients.set_gradient_rule(results[0].op, rule)
+    return [tf.cast(new, old.dtype) for new, old in zip(results, tensors)]
