@@ -33,6 +33,12 @@ def unlimited(run: Run) -> Run:
     return _fastest(each for each in plans if each.peak <= _AS_SMALL * least)
 
 
+def from_results(run: Run) -> Run:
+    """Pick a schedule whose checkpoints are among the results already."""
+    plain = Dropping(run)
+    return min(plain.bare(), plain.cheap().bare(), key=lambda each: each.peak)
+
+
 def _searched(base: Dropping, budget: float) -> list[Run]:
     """Shorten the stretches for as long as that helps, and then look on both sides of the best length."""
     run, plans = base.run, dict[float, Run]()

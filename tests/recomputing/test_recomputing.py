@@ -298,8 +298,8 @@ def test_offloading_takes_the_place_of_recomputing_twice(inside, tmp_path):
 
     function, around = (taped(fn), as_it_is) if inside else (fn, taped)
     plan = agrees(function, X, W, around=around, memory_limit=1400, offload=tmp_path)
-    assert plan.extra_passes > 0 and "offloaded" in plan.notes[-1]
-    with pytest.raises(loopgrad.LoopgradError, match="offload"):
+    assert plan.offloaded_bytes > plan.plain_bytes / 2
+    with pytest.raises((loopgrad.LoopgradError, loopgrad.LoopgradWarning), match="offload"):
         taped(tf.function(around(loopgrad.convert(function, memory_limit=1400, offload=tmp_path))))(X, W)
 
 

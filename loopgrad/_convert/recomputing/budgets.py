@@ -13,7 +13,7 @@ from loopgrad._base.tensors import is_inexact
 from loopgrad._base.tf_private import tf_graphs, tf_settings
 from loopgrad._base.units import format_bytes
 from loopgrad._convert.recomputing.joint_ops import JointOps
-from loopgrad._convert.recomputing.reports import DONE
+from loopgrad._convert.recomputing.reports import Recomputation
 from loopgrad._ir import ops, sizes
 from loopgrad._planner import call_sites, limits, recomputation
 from loopgrad._schedules.recomputing import ordering
@@ -27,8 +27,6 @@ _SUMMED_BYTES, _SUMMED_SHARE = 2**22, 1 / 16
 _UNKNOWN_LENGTH, _IF_UNKNOWN = 2**10, 4
 # The loops need not leave anything to the other ops if those hold at most this share of the limit.
 _NEGLIGIBLE = 0.1
-# XLA holds about so many typical tensors more than a schedule says.
-_XLA_TENSORS = 2
 # A vector of unknown length is guessed to have no more bytes than this.
 _SMALL_GUESS = 2**16
 
@@ -105,12 +103,8 @@ def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_spli
     if sum(plain.sizes) + max(op.scratch for op in plain.ops) <= room:
         return None
     run = replace(_ordered(joint).uncounted(results), is_held=is_split)
-    if budget.in_xla:
-        margin = _XLA_TENSORS * run.typical_bytes
-        run = replace(run, ops=[op._replace(scratch=op.scratch + margin) for op in run.ops])
     found = recomputation.within(run, room, _seconds_per_moved_byte(budget), budget.in_xla)
-    # For a second derivative, TensorFlow derives a function again, with the checkpoints among its results.
-    if found.peak > room and not (is_split and DONE.of(joint.forward)):
+    if found.peak > room:
         needed = found.peak + loops
         with_loops = f", of which its loops take {format_bytes(loops)}" * bool(loops)
         raise LoopgradValueError(
@@ -118,6 +112,16 @@ def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_spli
             f"{with_loops}. The least limit that {'may' if loops else 'would'} do is {needed}."
         )
     return found
+
+
+def planned_again(joint: JointOps, budget: Budget, first: Recomputation) -> Run:
+    """Choose a schedule for a function that has its checkpoints among its results by now.
+
+    For a second derivative, TensorFlow derives a function again and again, until that adds no results.
+    """
+    if first.offloaded_bytes:
+        budget.warn("memory_limit cannot be met by offloading under two tapes or a persistent one.")
+    return recomputation.from_results(_ordered(joint))
 
 
 def _unlimited(joint: JointOps) -> Run | None:

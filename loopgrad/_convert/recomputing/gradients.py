@@ -18,7 +18,7 @@ from loopgrad._convert import copying, rewriting_scope
 from loopgrad._convert.recomputing import budgets, joint_ops, reports
 from loopgrad._convert.recomputing.budgets import Budget
 from loopgrad._convert.recomputing.joint_ops import JointOps
-from loopgrad._convert.recomputing.reports import DONE, Recomputation
+from loopgrad._convert.recomputing.reports import FORWARD, WITHIN, Recomputation
 from loopgrad._convert.recomputing.rewiring import Rewiring
 from loopgrad._convert.traced_ops import has_effects
 from loopgrad._tracing import reader
@@ -62,7 +62,7 @@ def recompute(outputs: list[tf.Tensor], own: int, budget: Budget) -> list[tf.Ten
     return _rewired(joint, outputs, outputs, outputs, budget)
 
 
-def _rewire_backward(forward: tf.Graph, gradients: list[Any]) -> list[Any]:
+def _rewire_backward(forward: tf.Graph, targets: Sequence[tf.Tensor], gradients: list[Any]) -> list[Any]:
     """Rewire the backward function of `forward`, which is the current graph. Give its `gradients`."""
     if (budget := BUDGET.of(forward)) is None:
         return gradients
@@ -72,10 +72,14 @@ def _rewire_backward(forward: tf.Graph, gradients: list[Any]) -> list[Any]:
     watched = zip(gradients, tf_tapes.watched_inputs(forward) or [True] * len(gradients))
     wanted = rewriting_scope.tensors_of([gradient for gradient, is_watched in watched if is_watched])
 
+    first, own = FORWARD.of(forward), set(map(id, forward.outputs[: copying.own_results(forward)]))
+    if first and first.offloaded_bytes and own.issuperset(map(id, targets)):
+        first = None  # Its checkpoints are not among the results.
+
     def rewired() -> list[Any]:
         outputs = rewriting_scope.tensors_of(gradients)
         joint, results = _joined(forward, outputs, budget)
-        found = _rewired(joint, outputs, wanted, results, budget)
+        found = _rewired(joint, outputs, wanted, results, budget, first)
         used = set(_in_order(graph, found))
         tf_graphs.forget_captures(graph, [outer for inner, outer in captured.items() if inner not in used])
         return rewriting_scope.replaced(gradients, outputs, found)
@@ -103,8 +107,9 @@ def _joined(
 def predicted(graph: tf.Graph) -> Recomputation | None:
     """Give the plan for a function's gradient. If none has been taken, plan for that of all its results."""
     budget, made = BUDGET.of(graph), (t for op in graph.get_operations() for t in op.outputs)
-    if DONE.of(graph) or _DERIVED.of(graph) or budget is None or not budgets.may_hold(made):
-        return DONE.of(graph)
+    done = WITHIN.of(graph) or FORWARD.of(graph)
+    if done or _DERIVED.of(graph) or budget is None or not budgets.may_hold(made):
+        return done
     outputs = [tensor for tensor in graph.outputs if is_differentiable(tensor.dtype)]
     try:
         scratch, gradients = tf_gradients.scratch_gradient(graph, outputs, graph.inputs)
@@ -131,20 +136,25 @@ def _rewired(
     wanted: list[tf.Tensor],
     results: list[tf.Tensor],
     budget: Budget,
+    first: Recomputation | None = None,
 ) -> list[tf.Tensor]:
-    """Plan and rewire. Give the `outputs` of the current graph as they are then."""
+    """Plan and rewire, or keep to the `first` plan. Give the current graph's `outputs` as they are then."""
     if not joint.run.turns:
         return outputs
-    graph, forward, values = tf.compat.v1.get_default_graph(), joint.forward, joint.values_of(results)
-    run = budgets.planned(joint, budget, values, is_split=graph is not forward)
+    graph, values = tf.compat.v1.get_default_graph(), joint.values_of(results)
+    is_split = graph is not joint.forward
+    run = (
+        budgets.planned_again(joint, budget, first)
+        if first
+        else budgets.planned(joint, budget, values, is_split)
+    )
     working = (run or joint.run).uncounted(values)
-    joint_ops.HELD.put(graph, max(working.peak - working.waiting_bytes * (graph is not forward), 0))
+    joint_ops.HELD.put(graph, max(working.peak - working.waiting_bytes * is_split, 0))
     if run is None:
         return outputs
     rewiring = Rewiring(joint, run, joint.values_of(wanted), budget.offload, budget.in_xla)
-    rewiring.write()
-    DONE.put(forward, DONE.of(forward) or reports.described(joint, run, values))
+    rewiring.write(paces_forward=first is None)
+    if not (note := FORWARD if is_split else WITHIN).of(joint.forward):
+        note.put(joint.forward, reports.described(joint, run, values))
     pairs = ((tensor, joint.value_of(tensor)) for tensor in outputs)
-    return [
-        old if value is None or old.op in joint.captured else rewiring.tensors[value] for old, value in pairs
-    ]
+    return [old if x is None or old.op in joint.captured else rewiring.tensors[x] for old, x in pairs]

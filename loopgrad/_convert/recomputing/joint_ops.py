@@ -59,6 +59,8 @@ class JointOps:
         self._sample = None if is_static else Sample(self._program(range(len(self.operations))))
         # The values whose sizes are guesses.
         self.guessed = set[int]()
+        # The buffers that an op hands on which cannot run again, each with that op.
+        self.pinned: dict[int, tf.Operation] = {}
         self.run = self._run(backward, set(self.values_of(results)))
 
     @functools.cached_property
@@ -107,12 +109,7 @@ class JointOps:
         return largest_input if spec.shape.rank is None else sizes.size(spec)
 
     def _run(self, backward: Collection[tf.Operation], results: set[int]) -> Run:
-        buffers, held, pinned, ties = (
-            list(range(len(self.tensors))),
-            [0] * len(self.tensors),
-            set[int](),
-            dict[int, Any](),
-        )
+        buffers, held, ties = list(range(len(self.tensors))), [0] * len(self.tensors), dict[int, Any]()
         numbers = {op: number for number, op in enumerate(self.operations)}
         used = results.union(*self.edges)
         found, first, last_effect = list[Op](), 0, tuple[int, ...]()
@@ -124,7 +121,8 @@ class JointOps:
             for position, value in enumerate(outputs):
                 if is_view and (source := edges[position]) is not None:
                     buffers[value] = buffers[source]
-                    pinned.update([buffers[value]] if repeat is Repeat.NEVER and value in used else ())
+                    if repeat is Repeat.NEVER and value in used:
+                        self.pinned[buffers[value]] = op
                 elif not (is_view or op.type == "ReadVariableOp" or _is_checkpoint(op, position)):
                     held[value] = self._size(value, read)
             written = sum(held[value] for value in outputs)
@@ -150,7 +148,7 @@ class JointOps:
             entry = Op(number, inputs, outputs, seconds, repeat, op in backward, scratch, after)
             found.append(entry._replace(overwrites=True) if overwrites else entry)
         ties = {maximum: other for maximum, other in ties.items() if self.tensors[maximum].op not in backward}
-        return Run(self._with_early_shapes(_outermost(found)), buffers, held, results, pinned, ties)
+        return Run(self._with_early_shapes(_outermost(found)), buffers, held, results, self.pinned, ties)
 
     def _with_early_shapes(self, found: list[Op]) -> list[Op]:
         """Have the forward pass measure its own tensors, so that none waits for that alone."""

@@ -43,18 +43,20 @@ class Recomputation:
       predicted_bytes: The same under this plan.
       extra_passes: The estimated time of what runs again, as a multiple of that of the forward pass.
       stretches: What runs again.
-      notes: What has to wait in any case, and what is offloaded.
+      offloaded_bytes: What is moved out of working memory.
+      notes: What has to wait in any case, and why.
     """
 
     plain_bytes: int | None
     predicted_bytes: int | None
     extra_passes: float
     stretches: Sequence[Stretch]
+    offloaded_bytes: int
     notes: tuple[str, ...]
 
 
-# On the graph of the forward pass.
-DONE = Note[Recomputation]()
+# On a graph: the plan for the gradients in it, and that for a gradient of it.
+WITHIN, FORWARD = Note[Recomputation](), Note[Recomputation]()
 
 
 def described(joint: JointOps, run: Run, results: Sequence[int]) -> Recomputation:
@@ -71,24 +73,24 @@ def described(joint: JointOps, run: Run, results: Sequence[int]) -> Recomputatio
     fixed: dict[tuple[str, str], int] = {}
     for buffer in (x for x in run.waiting if run.sizes[x] * 16 >= joint.run.typical_bytes):
         if (op := run.ops[run.births[buffer]]).repeat is Repeat.NEVER or buffer in run.pinned:
-            key = _reason(joint.tensors[buffer] if buffer < len(joint.tensors) else None), line(op.number)
+            key = _reason(joint.pinned.get(buffer, joint.operations[op.number])), line(op.number)
             fixed[key] = fixed.get(key, 0) + run.sizes[buffer]
     notes = [
         f"{format_bytes(known(fixed[reason, place]))} from {place} are kept, because {reason}."
         for reason, place in sorted(fixed, key=fixed.__getitem__, reverse=True)[:_LARGEST_SHOWN]
     ]
-    if moved := sum(run.sizes[op.inputs[0]] for op in run.ops if op.role is Role.PUT):
-        notes.append(f"{format_bytes(moved)} are offloaded.")
+    moved = sum(run.sizes[op.inputs[0]] for op in run.ops if op.role is Role.PUT)
     peaks = (known(each.uncounted(results).peak) for each in (joint.run, run))
     return Recomputation(
-        next(peaks), next(peaks), run.extra_seconds / run.forward_seconds, stretches, (*notes,)
+        next(peaks), next(peaks), run.extra_seconds / run.forward_seconds, stretches, moved, (*notes,)
     )
 
 
-def _reason(tensor: tf.Tensor | None) -> str:
-    users = tensor.consumers() if tensor is not None else []
-    if any(map(Mark.KEEP.is_on, users)):
+def _reason(op: tf.Operation) -> str:
+    if Mark.KEEP.is_on(op):
         return "loopgrad.keep marks them"
-    if any(reader.gradient_of(op).is_custom for op in users):
-        return "they have a custom gradient"
-    return f"their {tensor.op.type if tensor is not None else 'sum'} op runs only once"
+    return (
+        "they have a custom gradient"
+        if reader.gradient_of(op).is_custom
+        else f"their {op.type} op runs only once"
+    )

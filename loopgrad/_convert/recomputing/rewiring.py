@@ -41,12 +41,14 @@ class Rewiring:
         # For each offloaded value, its place among them, and a scalar that depends on it.
         self._stored: dict[int, tuple[int, tf.Tensor]] = {}
 
-    def write(self) -> None:
+    def write(self, paces_forward: bool) -> None:
+        """Rewire the ops. Those of the forward pass may be in order already."""
         writers = {Role.ORIGINAL: self._original, Role.COPY: self._copy, Role.PARTIAL_SUM: self._partial_sum}
         writers |= {Role.PUT: self._put, Role.GET: self._get}
         for position, op in enumerate(self.run.ops):
             self._pacing.before(position)
-            if (written := writers[op.role](op, self.joint.operations[op.number])) is not None:
+            written = writers[op.role](op, self.joint.operations[op.number])
+            if written is not None and (paces_forward or op.is_backward):
                 self._pacing.after(position, written)
 
     def _inputs(self, op: Op, source: tf.Operation) -> list[tf.Tensor]:

@@ -37,10 +37,8 @@ class _Gradient:
         self.makers = {value: i for i, op in enumerate(ops) for value in op.outputs}
         numbers = {op.number: i for i, op in enumerate(ops)}
         # For each op, those that it waits for. For each value, the ops that have yet to use it.
-        self.needs = [
-            sorted({*map(self.makers.get, op.inputs), *map(numbers.get, op.after)} - {None})  # type: ignore[type-var]
-            for op in ops
-        ]
+        earlier = ([*map(self.makers.get, op.inputs), *map(numbers.get, op.after)] for op in ops)
+        self.needs = [sorted({i for i in each if i is not None}) for each in earlier]
         self.users = collections.defaultdict[int, set[int]](set)
         for i, op in enumerate(ops):
             for value in op.inputs:
