@@ -40,13 +40,13 @@ def plans(function, *args):
 
 def agrees(fn, *args, around=taped, tolerance=1e-12, **options):
     """Compare `around(convert(fn))` with the same for `tf.function`, and give the plan."""
-    converted, results = loopgrad.convert(fn, **options), []
-    for function in converted, tf.function(fn):
+    results = []
+    for function in loopgrad.convert(fn, **options), tf.function(fn):
         tf.random.set_seed(1)
         called = around(function)
         results.append([called(*args), called(*args)])
     assert_close(*results, tolerance)
-    (plan,) = (each for each in plans(around(converted), *args) if each.extra_passes)
+    (plan,) = (each for each in plans(around(loopgrad.convert(fn, **options)), *args) if each.extra_passes)
     return plan
 
 
@@ -198,10 +198,10 @@ def test_keep_marks_what_is_never_made_again():
 
 
 def test_the_gradients_that_nothing_asks_for_do_not_run():
-    frozen, head = tf.Variable(W, trainable=False), tf.Variable(W)
-    function = loopgrad.convert(lambda x: deep(deep(x, frozen, rolled), head))
-    counts = runs(tf.function(lambda x: taped(lambda: function(x), [head])()), X)
-    assert counts["Roll"] == 9 and counts["MatMul"] > 9 + 26
+    frozen, bias = tf.Variable(W), tf.Variable(W[0])
+    function = loopgrad.convert(lambda x: deep(x + bias, frozen))
+    counts = runs(tf.function(lambda x: taped(lambda: function(x), [bias])()), X)
+    assert 2 * 9 < counts["MatMul"] < 3 * 9
 
 
 def test_small_functions_that_are_called_often_are_recomputed_with_their_caller():

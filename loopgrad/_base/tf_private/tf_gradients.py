@@ -28,19 +28,18 @@ TAPE_WALKER, GRAPH_WALKER = (imperative_grad, "imperative_grad"), (gradients_uti
 class _Follower:
     """Stands for the module by which a `tf.function` derives its backward function."""
 
-    def __init__(self, follow: Callable[..., list[Any]]) -> None:
+    def __init__(self, follow: Callable[[tf.Graph, list[Any]], list[Any]]) -> None:
         self.follow = follow
 
     def __getattr__(self, name: str) -> Any:
         return getattr(gradients_util, name)
 
-    def _GradientsHelper(self, targets: Any, *args: Any, **kwargs: Any) -> Any:
-        gradients = gradients_util._GradientsHelper(targets, *args, **kwargs)
-        return self.follow(kwargs.get("src_graph"), targets, gradients)
+    def _GradientsHelper(self, *args: Any, **kwargs: Any) -> Any:
+        return self.follow(kwargs.get("src_graph"), gradients_util._GradientsHelper(*args, **kwargs))
 
 
-def follow_backward_functions(follow: Callable[..., list[Any]]) -> None:
-    """From now on, `follow(graph, targets, gradients)` gives the gradients that a `tf.function` has derived."""
+def follow_backward_functions(follow: Callable[[tf.Graph, list[Any]], list[Any]]) -> None:
+    """From now on, `follow(graph, gradients)` gives the gradients that a `tf.function` has derived."""
     concrete_function.gradients_util = _Follower(follow)
 
 

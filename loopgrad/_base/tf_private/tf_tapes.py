@@ -23,10 +23,6 @@ func_graph = private("framework.func_graph", "func_graph_from_py_func FuncGraph.
 gradients_util = private(
     "ops.gradients_util", "PossibleTapeGradientTypes POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER"
 )
-concrete_function = private(
-    "eager.polymorphic_function.concrete_function",
-    "_TapeGradientFunctions.inference_args _TapeGradientFunctions._func_graph",
-)
 GradientTape = private("eager.backprop", "GradientTape._recording").GradientTape
 private(
     "eager.forwardprop",
@@ -46,13 +42,6 @@ tape_is_active = record.could_possibly_record
 
 # What traces a function, and what takes a tape's gradient. While it converts, loopgrad replaces the names.
 _TRACER, _TAPE_WALKER = func_graph.func_graph_from_py_func.__code__, imperative_grad.imperative_grad
-
-
-def watched_inputs(graph: tf.Graph) -> list[bool] | None:
-    """Tell which inputs of a function a tape follows, if its call under that tape is being prepared."""
-    frame = tf_settings.frame_of(concrete_function._TapeGradientFunctions.forward)
-    is_called = frame and frame.f_locals["self"]._func_graph is graph
-    return list(map(is_watched, frame.f_locals["inference_args"])) if is_called else None
 
 
 def is_watched(tensor: tf.Tensor) -> bool:

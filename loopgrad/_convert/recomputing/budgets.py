@@ -120,7 +120,10 @@ def planned_again(joint: JointOps, budget: Budget, first: Recomputation) -> Run:
     For a second derivative, TensorFlow derives a function again and again, until that adds no results.
     """
     if first.offloaded_bytes:
-        budget.warn("memory_limit cannot be met by offloading under two tapes or a persistent one.")
+        budget.warn(
+            "memory_limit is passed, since only the first gradient that is derived of a function offloads. "
+            "Two tapes or a persistent one derive another, and so does a call both eagerly and in a graph."
+        )
     return recomputation.from_results(_ordered(joint))
 
 

@@ -62,24 +62,23 @@ def recompute(outputs: list[tf.Tensor], own: int, budget: Budget) -> list[tf.Ten
     return _rewired(joint, outputs, outputs, outputs, budget)
 
 
-def _rewire_backward(forward: tf.Graph, targets: Sequence[tf.Tensor], gradients: list[Any]) -> list[Any]:
+def _rewire_backward(forward: tf.Graph, gradients: list[Any]) -> list[Any]:
     """Rewire the backward function of `forward`, which is the current graph. Give its `gradients`."""
     if (budget := BUDGET.of(forward)) is None:
         return gradients
     graph, captured = tf.compat.v1.get_default_graph(), _captured(forward)
     if not (budget.limit or budgets.may_hold(captured.values())):
         return gradients
-    watched = zip(gradients, tf_tapes.watched_inputs(forward) or [True] * len(gradients))
-    wanted = rewriting_scope.tensors_of([gradient for gradient, is_watched in watched if is_watched])
-
-    first, own = FORWARD.of(forward), set(map(id, forward.outputs[: copying.own_results(forward)]))
-    if first and first.offloaded_bytes and own.issuperset(map(id, targets)):
-        first = None  # Its checkpoints are not among the results.
+    # The caller's graph prunes the gradients of the variables that its tape does not ask for.
+    asked = set(map(id, tf_tapes.asked_for() or ()))
+    variables = ((outer, inner) for outer, inner in forward.captures if outer.dtype == tf.resource)
+    frozen = {id(inner) for outer, inner in variables if asked and id(outer) not in asked}
+    wanted = rewriting_scope.tensors_of([g for g, x in zip(gradients, forward.inputs) if id(x) not in frozen])
 
     def rewired() -> list[Any]:
         outputs = rewriting_scope.tensors_of(gradients)
         joint, results = _joined(forward, outputs, budget)
-        found = _rewired(joint, outputs, wanted, results, budget, first)
+        found = _rewired(joint, outputs, wanted, results, budget, FORWARD.of(forward))
         used = set(_in_order(graph, found))
         tf_graphs.forget_captures(graph, [outer for inner, outer in captured.items() if inner not in used])
         return rewriting_scope.replaced(gradients, outputs, found)
