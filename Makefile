@@ -67,6 +67,8 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.everyday
 	$(BIN)/python -m benchmarks.unchanged
 	$(BIN)/python -m benchmarks.dense
+	$(BIN)/python -m benchmarks.deep
+	$(BIN)/python -m benchmarks.deep_limits
 	$(BIN)/python -m benchmarks.seismic
 	$(BIN)/python -m benchmarks.no_checkpoints
 	$(BIN)/python -m benchmarks.attention

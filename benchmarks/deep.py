@@ -1,18 +1,21 @@
 """Deep networks and Python loops, as they are and under `convert`, beside other ways to recompute.
 
 python -m benchmarks.deep [--small] [NAME ...]
+python -m benchmarks.deep_limits draws memory against time as `memory_limit` falls.
 """
 
 import itertools
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.contests import Prepared
+import loopgrad
+from benchmarks import contests
+from benchmarks.contests import Contender, Contest, Prepared
 
 # Wraps a function of tensors that is one block, or a run of steps.
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -118,3 +121,94 @@ def in_tensorflow(
         return [value, *tape.gradient(value, variables or inputs)]
 
     return Prepared(partial(gradients, *inputs))
+
+
+def with_remat_scope(name: str, **sizes: int) -> Prepared:
+    """Only layers that are built in the scope take part, so this suits the network alone."""
+    with keras.RematScope("full"):
+        return in_tensorflow(name, tf.function, **sizes)
+
+
+def _torch_resnet(torch: Any) -> list[Any]:
+    """Make the stem and the blocks of a ResNet50, as Keras has them."""
+    nn = torch.nn
+
+    def unit(taken: int, given: int, size: int, stride: int = 1) -> Any:
+        return nn.Sequential(nn.Conv2d(taken, given, size, stride, size // 2), nn.BatchNorm2d(given))
+
+    class Block(nn.Module):  # type: ignore[name-defined]
+        def __init__(self, taken: int, width: int, stride: int) -> None:
+            super().__init__()
+            units = unit(taken, width, 1, stride), nn.ReLU(), unit(width, width, 3), nn.ReLU()
+            self.branch = nn.Sequential(*units, unit(width, 4 * width, 1))
+            self.shortcut = nn.Identity() if taken == 4 * width else unit(taken, 4 * width, 1, stride)
+
+        def forward(self, x: Any) -> Any:
+            return torch.relu(self.branch(x) + self.shortcut(x))
+
+    blocks, taken = [nn.Sequential(unit(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1))], 64
+    for width, count in (64, 3), (128, 4), (256, 6), (512, 3):
+        for i in range(count):
+            blocks.append(Block(taken, width, 2 if width > 64 and not i else 1))
+            taken = 4 * width
+    return blocks
+
+
+def in_torch(name: str, budget: float | None = None, **sizes: int) -> Prepared:
+    """Checkpoint each block, or have `torch.compile` keep that share of what it would."""
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
+        return call if budget else partial(checkpoint, call, use_reentrant=False)
+
+    if name == "resnet":
+        blocks = _torch_resnet(torch)
+        image = torch.tensor(_normal(sizes["batch"], sizes["side"], sizes["side"], 3)).permute(0, 3, 1, 2)
+        sources, inputs = [weight for block in blocks for weight in block.parameters()], [image]
+
+        def loss(*inputs: Any) -> Any:
+            return (reduce(lambda x, block: wrap(block)(x), blocks, inputs[0]) ** 2).mean()
+
+    else:
+        steps, is_wave = sizes.pop("steps"), name == "python_wave"
+        inputs = list(map(torch.tensor, (_wave_inputs if is_wave else _decoder_inputs)(**sizes)))
+        sources = [each.requires_grad_() for each in inputs[: 1 if is_wave else None]]
+        loss = partial(_wave if is_wave else _decoder, torch, wrap, steps)
+    if budget:
+        torch._functorch.config.activation_memory_budget = budget  # noqa: SLF001
+        loss = torch.compile(loss)
+
+    def gradients() -> list[Any]:
+        value = loss(*inputs)
+        return [value.detach(), *torch.autograd.grad(value, sources)]
+
+    return Prepared(gradients)
+
+
+def _contest(name: str, full: dict[str, int], small: dict[str, int]) -> Contest:
+    is_network = name == "resnet"
+    contenders = {
+        "As it is": Contender(partial(in_tensorflow, name, tf.function)),
+        "Converted": Contender(partial(in_tensorflow, name, loopgrad.convert)),
+        "tf.recompute_grad on each block": Contender(
+            partial(in_tensorflow, name, tf.function, tf.recompute_grad)
+        ),
+        "PyTorch, checkpoints": Contender(partial(in_torch, name), "torch", is_compared=not is_network),
+    }
+    if is_network:
+        contenders["keras.RematScope"] = Contender(partial(with_remat_scope, name))
+        contenders["PyTorch, memory budget 0.2"] = Contender(partial(in_torch, name, 0.2), "torch", False)
+    return Contest(contenders, full, small)
+
+
+CONTESTS = {
+    "resnet": _contest("resnet", {"batch": 16, "side": 160}, {"batch": 2, "side": 32}),
+    "python_wave": _contest("python_wave", {"steps": 400, "side": 320}, {"steps": 4, "side": 8}),
+    "python_decoder": _contest(
+        "python_decoder", {"steps": 150, "length": 400, "width": 128}, {"steps": 4, "length": 5, "width": 3}
+    ),
+}
+
+if __name__ == "__main__":
+    contests.main(CONTESTS, "deep", __doc__)

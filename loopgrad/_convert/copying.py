@@ -56,7 +56,7 @@ def copy(op: tf.Operation, inputs: Sequence[tf.Tensor], copies: Copies) -> tf.Op
             scope.enter_context(tf_gradients.exported_gradient(op.type, _CopiedRule(rule, origin), "Copied"))
         scope.enter_context(tf.device(op.device) if op.device else contextlib.nullcontext())
         tf_graphs.copy_functions(op, graph)
-        new = graph.create_op(op.type, list(inputs), attrs=attrs, name=op.name.rpartition("/")[2])
+        new = tf_graphs.create_op(graph, op.type, inputs, attrs=attrs, name=op.name.rpartition("/")[2])
     source.COPY_OF.put(new, source.COPY_OF.of(op) or op)
     for old, tensor in zip(op.outputs, new.outputs):
         tensor.set_shape(old.shape)

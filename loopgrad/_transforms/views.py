@@ -23,4 +23,8 @@ def _copies(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
 
 def apart(part: tf.Tensor) -> tf.Tensor:
     """Give a tensor a buffer of its own. A gather always copies. DeepCopy does too, but is stateful."""
-    return tf.gather(part[None], 0) if part.dtype in ops.PLAIN else part
+    return (
+        tf.raw_ops.GatherV2(params=tf.expand_dims(part, 0), indices=0, axis=0)
+        if part.dtype in ops.PLAIN
+        else part
+    )

@@ -15,6 +15,7 @@ import loopgrad
 from benchmarks import (
     attention,
     contests,
+    deep,
     dense,
     everyday,
     no_checkpoints,
@@ -165,6 +166,7 @@ def test_offloading_gives_the_same_gradient_in_less_memory(tmp_path):
 CONTESTS = (
     attention.CONTESTS | dense.CONTESTS | no_checkpoints.CONTESTS | seismic.CONTESTS | training.CONTESTS
 )
+CONTESTS |= {name: contest for name, contest in deep.CONTESTS.items() if name != "resnet"}
 
 
 @pytest.mark.parametrize("name", CONTESTS)

@@ -18,7 +18,7 @@ FuncGraph = private(
 ).FuncGraph
 ops = private(
     "framework.ops",
-    "EagerTensor Graph._add_function_recursive Graph._attr_scope Graph._get_function "
+    "EagerTensor Graph._add_function_recursive Graph._attr_scope Graph._create_op_internal Graph._get_function "
     "Operation._set_attr Operation._set_func_attr Operation._update_input "
     "Operation._remove_all_control_inputs Operation._add_control_inputs Operation._control_outputs",
 )
@@ -167,6 +167,11 @@ def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
     for op in dict.fromkeys(op for op in old.consumers() if op is not new.op):
         for position in [i for i, operand in enumerate(op.inputs) if operand is old]:
             replace_input(op, position, new)
+
+
+def create_op(graph: tf.Graph, op_type: str, inputs: Sequence[tf.Tensor], **options: Any) -> tf.Operation:
+    """Add an op as `graph.create_op` does, whose check for deprecated arguments would double the time."""
+    return graph._create_op_internal(op_type, list(inputs), **options)
 
 
 def add_controls(op: tf.Operation, others: Sequence[tf.Operation]) -> None:

@@ -76,7 +76,9 @@ class GraphPacing(Pacing):
         if (key := (graph, operation.device)) not in self._groups:
             cotangents = [] if graph is self.joint.forward else graph.get_operations()[:1]
             self._groups[key] = _Groups(*key, self.room, cotangents)
-        made = {x: run.sizes[x] for x in run.ops[position].outputs if run.buffers[x] == x}
+        op = run.ops[position]
+        is_in_place = op.overwrites and run.memory[position] <= run.memory[position - 1]
+        made = {x: 0 if is_in_place else run.sizes[x] for x in op.outputs if run.buffers[x] == x}
         self._groups[key].add(operation, [run.buffers[x] for x in taken], made, position in self._needed)
 
     def _parted(self, op: Op, operation: tf.Operation) -> bool:
@@ -144,7 +146,7 @@ class _Groups:
         if len(awaited) < 2:
             return awaited
         with self.graph.device(self.device or None), self.graph.control_dependencies(awaited):
-            return [self.graph.create_op("NoOp", [], name="gate")]
+            return [tf_graphs.create_op(self.graph, "NoOp", [], name="gate")]
 
 
 def _may_be_merged(op: tf.Operation) -> bool:

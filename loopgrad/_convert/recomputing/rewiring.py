@@ -34,7 +34,7 @@ class Rewiring:
         self.tensors = dict(enumerate(joint.tensors))
         # What stands for a forward tensor in the gradient, by its `ref`.
         self.copies: copying.Copies = {t.ref(): op.outputs[0] for op, t in joint.captured.items()}
-        self._constants: dict[tf.Operation, tf.Tensor] = {}
+        self._constants: dict[tuple[str, bytes], tf.Tensor] = {}
         self._given = {tensor.op for tensor in self.forward.internal_captures}
         self._pacing = (XlaPacing if in_xla else GraphPacing)(joint, run, self.tensors, wanted)
         self._token: Any = None
@@ -86,10 +86,11 @@ class Rewiring:
         op = tensor.op
         if tensor.graph is self.backward or op.type != "Const":
             return tensor
-        if op not in self._constants:
-            is_copied = op not in self._given and sizes.entries(tensor) <= FOLDED_ENTRIES
-            self._constants[op] = copying.copy(op, [], {}).outputs[0] if is_copied else tensor
-        return self._constants[op]
+        if op in self._given or sizes.entries(tensor) > FOLDED_ENTRIES:
+            return tensor
+        if (key := (op.device, op.get_attr("value").SerializeToString())) not in self._constants:
+            self._constants[key] = copying.copy(op, [], {}).outputs[0]
+        return self._constants[key]
 
     def _partial_sum(self, op: Op, source: tf.Operation) -> tf.Operation:
         with tf.device(source.device) if source.device else contextlib.nullcontext():
