@@ -124,8 +124,10 @@ def in_tensorflow(
 
 
 def with_remat_scope(name: str, **sizes: int) -> Prepared:
-    """Only layers that are built in the scope take part, so this suits the network alone."""
-    with keras.RematScope("full"):
+    """Recompute each layer but the norms. In a graph, Keras refuses their `training` keyword."""
+    layers = keras.applications.ResNet50(include_top=False, weights=None).layers
+    names = [layer.name for layer in layers if not isinstance(layer, keras.layers.BatchNormalization)]
+    with keras.RematScope("list_of_layers", layer_names=names):
         return in_tensorflow(name, tf.function, **sizes)
 
 

@@ -18,7 +18,8 @@ FuncGraph = private(
 ).FuncGraph
 ops = private(
     "framework.ops",
-    "EagerTensor Graph._add_function_recursive Graph._attr_scope Graph._create_op_internal Graph._get_function "
+    "EagerTensor Graph._add_function_recursive Graph._attr_scope Graph._create_op_internal "
+    "Graph._get_function "
     "Operation._set_attr Operation._set_func_attr Operation._update_input "
     "Operation._remove_all_control_inputs Operation._add_control_inputs Operation._control_outputs",
 )
