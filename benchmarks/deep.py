@@ -159,6 +159,7 @@ def _torch_resnet(torch: Any) -> list[Any]:
 def in_torch(name: str, budget: float | None = None, **sizes: int) -> Prepared:
     """Checkpoint each block, or have `torch.compile` keep that share of what it would."""
     import torch
+    from torch._functorch import config
     from torch.utils.checkpoint import checkpoint
 
     def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -178,7 +179,7 @@ def in_torch(name: str, budget: float | None = None, **sizes: int) -> Prepared:
         sources = [each.requires_grad_() for each in inputs[: 1 if is_wave else None]]
         loss = partial(_wave if is_wave else _decoder, torch, wrap, steps)
     if budget:
-        torch._functorch.config.activation_memory_budget = budget  # noqa: SLF001
+        config.activation_memory_budget = budget
         loss = torch.compile(loss)
 
     def gradients() -> list[Any]:
