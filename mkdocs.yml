@@ -30,7 +30,7 @@ validation:
 nav:
   - index.md
   - Learning: [tutorial.md, choosing.md, recipes.md]
-  - Functions: [convert.md, splitting.md, loops.md, no-checkpoints.md, attention.md, keras.md, custom-gradients.md, reference.md]
+  - Functions: [convert.md, splitting.md, recomputing.md, loops.md, no-checkpoints.md, attention.md, keras.md, custom-gradients.md, reference.md]
   - Memory: [budgets.md, offload.md, profiling.md]
   - Behaviour: [state.md, derivatives.md, compiling.md, check-gradients.md, deployment.md, gpu.md]
   - Project: [benchmarks.md, benchmark-tables.md, architecture.md, tuning.md]

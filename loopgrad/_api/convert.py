@@ -27,8 +27,9 @@ def convert(
     jit_compile: bool | str = "auto",
     strict: bool = False,
 ) -> Any:
-    """Make `fn` a `tf.function` whose loops store little, and whose huge tensors are computed in slices.
+    """Make `fn` a `tf.function` whose gradient holds little.
 
+    Its loops store checkpoints, its huge tensors are computed in slices, and deep graphs are recomputed.
     Examples:
       >>> @loopgrad.convert
       ... def decayed(x):
@@ -43,8 +44,9 @@ def convert(
     Args:
       fn: Any function, method or layer.
       checkpoints: For each loop, the most carries to store, "all" for one a step, or "auto".
-      memory_limit: A bound on the working memory of all the loops together. It bounds each slice too.
-      offload: "host" or a directory, to which the checkpoints go. Only those of one segment stay.
+      memory_limit: A bound on the working memory of the whole gradient.
+      offload: "host" or a directory, to which the checkpoints go. Only those of one segment stay. Outside
+        loops, it is used if the limit needs it.
       jit_compile: Whether to compile with XLA. "auto" does so where that keeps the meaning and pays.
       strict: Whether a loop that cannot be converted, or a huge tensor that stays whole, raises. Otherwise
         such a loop stays, with a `LoopgradWarning`.
