@@ -14,7 +14,7 @@ from loopgrad._convert.split_reports import Done
 from loopgrad._convert.traced_ops import TracedOps, is_pure
 from loopgrad._emitting import philox, streams
 from loopgrad._engines.loop import Options
-from loopgrad._ir import sizes
+from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Node, Program
 from loopgrad._planner import splits
 from loopgrad._planner.splits import Planner, Splitting
@@ -86,11 +86,21 @@ def _planned(traced: TracedOps, options: Options, scope: Scope) -> Plan:
         return (is_exact and windows.window(node, sample.program, may_draw=not in_xla)) or [node]
 
     program = sample.program.rewritten(with_window)
-    planner = Planner(options, sample.symbols, sample.inexact, scope.is_differentiated, scope.is_step, in_xla)
+    whole = sample.inexact | (_of_counted_length(traced.program) if in_xla else set())
+    planner = Planner(options, sample.symbols, whole, scope.is_differentiated, scope.is_step, in_xla)
     looped, splittings = planner.plan(program)
     left = program.specs_of(among(planner.left, program.value_specs))
     most = max([0, *map(sizes.size, left), *(each.held_bytes for each in splittings)])
     return Plan(traced, program, looped, splittings, split_reports.of_left(traced, planner), most)
+
+
+def _of_counted_length(program: Program) -> set[str]:
+    """Name the ops whose lengths may depend on the data. XLA cannot compile a loop over those."""
+    later = program.after(
+        name for node in program.nodes if node.type in ops.COUNTING for name in node.outputs
+    )
+    unknown = {name for name in later if not program.value_specs[name].shape.is_fully_defined()}
+    return {node.name for node in program.nodes if not unknown.isdisjoint((*node.inputs, *node.outputs))}
 
 
 class _Rewiring:

@@ -322,6 +322,8 @@ for _name, _axes in ((name, axes) for names, axes in _AXES.items() for name in n
 MONOIDS = {"Sum": "AddV2", "Max": "Maximum", "Min": "Minimum", "All": "LogicalAnd", "Any": "LogicalOr"}
 # A mean is a sum that is divided at the end.
 MONOIDS["Mean"] = MONOIDS["Sum"]
+# The length of their results depends on the data.
+COUNTING = {"DynamicPartition", "Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2", "Where"}
 # How the types of convolutions and of their gradients start.
 CONVOLUTIONS = "Conv2D", "Conv3D", "DepthwiseConv"
 # For `Program.source`: the ops that hand on a value as it is, and those that hand on its buffer.

@@ -354,3 +354,23 @@ def test_a_saved_function_keeps_its_gradient(tmp_path):
     module.step(X, W)
     tf.saved_model.save(module, str(tmp_path))
     assert_close(taped(tf.saved_model.load(str(tmp_path)).step)(X, W), taped(taped(deep))(X, W))
+
+
+@pytest.mark.slow
+def test_xla_compiles_a_jacobian_and_a_range_of_unknown_length():
+    def jacobian(function, x, w):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.reduce_sum(function(x, w), 0)
+        return tape.jacobian(y, x)
+
+    def with_positions(x):
+        return x + tf.sin(tf.range(tf.cast(tf.shape(x)[0], x.dtype))[:, None] * x)
+
+    def results(wrap):
+        specs = tf.TensorSpec([None, 4], X.dtype), tf.TensorSpec(W.shape, W.dtype)
+        gradient = taped(wrap(lambda x, w: deep(x, w, with_positions)))
+        compiled = tf.function(gradient, input_signature=specs, jit_compile=True)
+        return compiled(X, W), tf.function(jacobian, jit_compile=True)(wrap(deep), X, W)
+
+    assert_close(results(loopgrad.convert), results(tf.function))

@@ -545,3 +545,29 @@ def test_a_simulation_is_not_taken_for_one_huge_tensor():
         return u
 
     assert not splits_of(simulation, [1024, 1024])
+
+
+@pytest.mark.parametrize("cotangent", [1, 0.5, 2])
+def test_the_second_derivative_of_a_scalar_for_any_cotangent(cotangent):
+    def penalty(function):
+        with tf.GradientTape() as outer:
+            outer.watch(X)
+            with tf.GradientTape() as inner:
+                inner.watch(X)
+                value = function(X, Y)
+            norm = tf.reduce_sum(inner.gradient(value, X, tf.constant(cotangent, tf.float64)) ** 2)
+        return outer.gradient(norm, X)
+
+    def fn(x, y):
+        return tf.reduce_sum(tf.sin(tf.matmul(x, y, transpose_b=True)))
+
+    with splitting():
+        assert_close(penalty(loopgrad.convert(fn)), penalty(fn))
+
+
+def test_a_length_that_depends_on_the_data_compiles():
+    def fn(x, y):
+        return tf.reduce_sum(tf.sin(tf.boolean_mask(tf.matmul(x, y, transpose_b=True), x[:, 0] > -0.3)), 0)
+
+    with splitting():
+        assert_close(tf.function(loopgrad.convert(fn), jit_compile=True)(X, Y), fn(X, Y))

@@ -25,8 +25,6 @@ from loopgrad._transforms.sampling import Sample
 
 # On a call, or on the graph that it runs: the bytes that it holds meanwhile.
 HELD = Note[int]()
-# The length of their results depends on the data, and would not be sure to come out the same again.
-_COUNTING = {"DynamicPartition", "Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2", "Where"}
 _GIVEN = "Const", "Placeholder"
 
 
@@ -193,9 +191,13 @@ def _is_costly(op: tf.Operation) -> bool:
 
 
 def _repeat(op: tf.Operation) -> Repeat:
-    """A custom gradient on a copy would get its cotangent in two parts, were it differentiated in turn."""
+    """Tell whether an op may run again.
+
+    A count might come out otherwise. A custom gradient on a copy would get its cotangent in two parts, were
+    it differentiated in turn.
+    """
     is_pure = ops.kind_of(op.type, op.op_def.is_stateful) is Kind.PURE and op.type in reader.RAW_OPS
-    if not is_pure or op.type in _COUNTING or Mark.KEEP.is_on(op) or "PyFunc" in op.type:
+    if not is_pure or op.type in ops.COUNTING or Mark.KEEP.is_on(op) or "PyFunc" in op.type:
         return Repeat.NEVER
     if any(tensor.dtype in (tf.variant, tf.resource, tf.string) for tensor in (*op.inputs, *op.outputs)):
         return Repeat.NEVER

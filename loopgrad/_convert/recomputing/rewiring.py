@@ -127,6 +127,6 @@ class Rewiring:
 
 def _refuse_derivative(*_: Any) -> Any:
     raise UnsupportedError(
-        "A gradient that takes offloaded tensors cannot be differentiated again. Leave out offload, or raise "
-        "memory_limit."
+        "A gradient that takes offloaded tensors cannot be differentiated, as a second derivative and "
+        "forward mode would. Leave out offload, or raise memory_limit."
     )

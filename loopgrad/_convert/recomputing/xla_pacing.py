@@ -13,6 +13,7 @@ from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Gradient
 from loopgrad._schedules.recomputing.run import Op, Role, Run
 from loopgrad._tracing.reader import GradientRule
+from loopgrad._transforms.sampling import FOLDED_ENTRIES
 
 
 class XlaPacing(Pacing):
@@ -27,6 +28,18 @@ class XlaPacing(Pacing):
         self._unheld = list[int]()
         # False, but only once the last round has ended.
         self._flag: tf.Tensor | None = None
+        self._tick: tf.Tensor | None = None
+        # The values that come of shapes and constants alone. XLA may have to know them while it compiles.
+        self._static = set[int]()
+        for op in run.ops:
+            source = joint.operations[op.number]
+            given = (t for t, value in zip(source.inputs, joint.edges[op.number]) if value is None)
+            is_fixed = op.repeat or op.role is Role.COPY
+            is_fixed = (
+                is_fixed and self._static.issuperset(op.inputs) and all(t.op.type == "Const" for t in given)
+            )
+            self._static.update(op.outputs if is_fixed or ops.has(source, ops.MEASURES) else ())
+        self._waiting -= self._static
         # Of this round: the values that it has made, the tensors that have entered it, and their bytes.
         self._own, self._entered, self._bytes = set[int](), dict[int, tf.Tensor](), math.inf
 
@@ -34,25 +47,33 @@ class XlaPacing(Pacing):
         run, op = self.run, self.run.ops[position]
         taken = {run.buffers[x] for x in op.inputs} & self._waiting if op.is_backward else set()
         if (taken or op.role is Role.COPY) and self._bytes > self.room:
-            floats = [x for x in sorted(self._own) if self.tensors[x].dtype.is_floating]
+            floats = [x for x in sorted(self._own - self._static) if self.tensors[x].dtype.is_floating]
             live = [x for x in floats if self.last_reads.get(x, 0) >= position or x in run.results]
             if ended := list(filter(self.is_large, live)) or (live or floats)[-1:]:
-                self.tensors |= dict(zip(ended, _held([self.tensors[x] for x in ended])))
-                flag = never(self.tensors[ended[0]])
-                self._flag = flag if self._flag is None else flag | self._flag
+                self._tick, *held = _held([self._ticked(ended[0]), *(self.tensors[x] for x in ended)])
+                self.tensors |= dict(zip(ended, held))
+                self._flag = never(self._tick)
                 self._own, self._entered, self._bytes = set(), {}, 0
         self._bytes += sum(run.sizes[x] for x in (op.outputs if op.role is Role.COPY else taken))
+
+    def _ticked(self, fallback: int) -> tf.Tensor:
+        """Give what a barrier tests. A Jacobian could not vectorize one that tested a cotangent."""
+        if self._tick is not None:
+            return self._tick
+        forward = [x for x in self.run.waiting if x in self.tensors and self.tensors[x].dtype.is_floating]
+        source = self.tensors[max(set(forward) - self._static, default=fallback)]
+        return tf.reduce_sum(tf.reshape(source, [-1])[:1])
 
     def operands(self, op: Op, operands: list[tf.Tensor]) -> list[tf.Tensor]:
         if not op.is_backward or self._flag is None:
             return operands
+        static = {id(self.tensors[x]) for x in self._static.intersection(op.inputs)}
+        free = [tensor for tensor in operands if _can_pass(tensor) and id(tensor) not in static]
         # XLA would prepare an operand as soon as it is there, and merge a copy with its original.
         old = [self.tensors[x] for x in op.inputs if x not in self._own and self.is_large(x)]
         if op.role is Role.COPY and self._own.isdisjoint(op.inputs):
-            old += sorted(filter(_can_pass, operands), key=lambda t: sizes.entries(t, sizes.ASSUMED_LENGTH))[
-                -1:
-            ]
-        for tensor in filter(_can_pass, old):
+            old += sorted(free, key=lambda t: sizes.entries(t, sizes.ASSUMED_LENGTH))[-1:]
+        for tensor in (tensor for tensor in old if any(tensor is each for each in free)):
             if id(tensor) not in self._entered:
                 self._entered[id(tensor)] = tf.where(self._flag, tf.zeros([], tensor.dtype), tensor)
         return [self._entered.get(id(tensor), tensor) for tensor in operands]
@@ -62,7 +83,7 @@ class XlaPacing(Pacing):
         if op.is_backward:
             self._own.update(op.outputs)
             return
-        self._unheld += filter(self.is_large, op.outputs)
+        self._unheld += (x for x in op.outputs if self.is_large(x) and x not in self._static)
         held = self._waiting.intersection(op.outputs)
         is_due = sum(self.run.sizes[x] for x in self._unheld) > self.run.peak
         if is_due:
@@ -75,7 +96,9 @@ class XlaPacing(Pacing):
 
 def _can_pass(tensor: tf.Tensor) -> bool:
     """XLA has to know shapes and axes while it compiles."""
-    is_shape = tensor.dtype in ops.INDEX and tensor.shape.rank in (0, 1)
+    is_shape = tensor.shape.rank == 0 or (
+        tensor.dtype in ops.INDEX and sizes.entries(tensor) <= FOLDED_ENTRIES
+    )
     return tensor.dtype in ops.PLAIN and tensor.op.type != "Const" and not is_shape
 
 

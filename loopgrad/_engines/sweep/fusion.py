@@ -59,7 +59,7 @@ def rescaled(gradients: Values, factor: tf.Tensor, recomputed: Callable[[], Valu
     """
 
     def scaled() -> Values:
-        return {s: tf.stop_gradient(g) * tf.cast(factor, g.dtype) for s, g in gradients.items()}
+        return {s: g * tf.cast(factor, g.dtype) for s, g in gradients.items()}
 
     known = tf_values.static_value(factor)
     if known is not None and abs(known) == 1:
@@ -171,7 +171,7 @@ class _Fusion:
 
         with tf_tapes.stop_recording():
             factor = cotangent if self.cotangent == 1 else cotangent / self.cotangent
-            outputs = rescaled(saved.gradients, factor, recomputed)
+            outputs = rescaled(tf.nest.map_structure(tf.stop_gradient, saved.gradients), factor, recomputed)
         # These are the results that the backward sweep would give, so they have its derivatives.
         bound = pulled.bind(inputs, Results(outputs), pulled.backward)
         return gradients_from(pulled.sweep.accumulators, bound.outputs)

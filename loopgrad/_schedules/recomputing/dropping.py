@@ -68,7 +68,12 @@ class Dropping:
         return self._untied(dropped), [stretch for _, stretch in found if stretch.dropped]
 
     def _untied(self, dropped: set[int]) -> set[int]:
-        return dropped - {compared for maximum, compared in self.run.ties.items() if maximum not in dropped}
+        """Keep the operand of each maximum that is kept. That may be a maximum in turn."""
+        dropped = set(dropped)
+        for maximum, compared in sorted(self.run.ties.items(), reverse=True):
+            if maximum not in dropped:
+                dropped.discard(compared)
+        return dropped
 
 
 class _Forward:
