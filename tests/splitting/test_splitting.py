@@ -169,7 +169,8 @@ def test_explain_names_the_op_that_needs_a_tensor_whole():
 def test_a_tensor_that_stays_whole_is_not_silent_under_strict_or_a_limit():
     with pytest.raises(loopgrad.LoopgradError, match="cannot be computed in slices"):
         splits_of(factorised, [4000, 3], strict=True)
-    with pytest.warns(loopgrad.LoopgradWarning, match="cannot be computed in slices"):
+    warned = pytest.warns(loopgrad.LoopgradWarning, match="cannot be computed in slices")
+    with warned, pytest.raises(loopgrad.LoopgradError, match="least limit"):
         splits_of(factorised, [4000, 3], memory_limit="10MB")
 
 
