@@ -10,7 +10,7 @@ from functools import partial
 import loopgrad
 from benchmarks import contests, deep
 
-LIMITS = 900, 600, 400, 300
+LIMITS = 800, 500, 350
 
 
 def converted(limit: int | None, **sizes: int) -> contests.Prepared:

@@ -75,7 +75,7 @@ def is_keep(op: tf.Operation | Node) -> bool:
 
 
 def gradient_of(op: tf.Operation) -> Gradient:
-    if ops.has(op, ops.CALL):
+    if ops.has(op, ops.CALL) and not isinstance(tf_gradients.gradient_rule(op), GradientRule):
         return Gradient.TRUSTED if Mark.KERNEL.is_on(op.get_attr("f")) else Gradient.BUILT_IN
     if (rule := tf_gradients.gradient_rule(op)) is not None:
         return rule.origin if isinstance(rule, GradientRule) else Gradient.CUSTOM
