@@ -10,7 +10,8 @@ from functools import partial
 import loopgrad
 from benchmarks import contests, deep
 
-LIMITS = 800, 500, 350
+# In MB. The last cannot be met.
+LIMITS = 700, 450, 330, 150
 
 
 def converted(limit: int | None, **sizes: int) -> contests.Prepared:
@@ -27,17 +28,17 @@ def main(image: str = "docs/images/limits.png") -> None:
     import matplotlib.pyplot as plt
 
     sizes = deep.CONTESTS["resnet"].full
-    plain = contests.in_fresh_process(deep.CONTESTS["resnet"].contenders["As it is"].prepare, sizes, 3)
+    plain = contests.in_fresh_process(deep.CONTESTS["resnet"].contenders["As it is"].prepare, sizes, 2)
     points = [("as it is", plain.working_bytes / 1e6, 1.0)]
-    for limit in (*(megabytes * 10**6 for megabytes in LIMITS), 1):
-        found = contests.in_fresh_process(partial(converted, limit), sizes, 3)
+    for limit in (megabytes * 10**6 for megabytes in LIMITS):
+        found = contests.in_fresh_process(partial(converted, limit), sizes, 2)
         points.append(
             (f"{int(found.note) / 1e6:.0f} MB", found.working_bytes / 1e6, found.seconds / plain.seconds)
         )
+        print("{}: {:.0f} MB, {:.2f} times the time".format(*points[-1]), flush=True)
     figure, axes = plt.subplots(figsize=(6, 3.5), layout="constrained")
     axes.plot(*list(zip(*points))[1:], "o-")
     for label, megabytes, ratio in points:
-        print(f"{label}: {megabytes:.0f} MB, {ratio:.2f} times the time")
         axes.annotate(label, (megabytes, ratio), xytext=(4, 6), textcoords="offset points")
     axes.set(xlabel="Measured working memory, MB", ylabel="Time, relative to the plain gradient")
     axes.set(
