@@ -319,10 +319,11 @@ def test_random_lengths_and_chunks(seed):
     agrees(program, normal(length, 3, seed=seed), normal(3, seed=seed), mode=MAIN_MODES[seed % 3])
 
 
-@pytest.mark.quick_cases("sum-eager")
+@pytest.mark.quick_cases("0.5-sum-eager")
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
-def test_a_scalar_sum_runs_each_chunk_once(reduction, wrap):
+@pytest.mark.parametrize("scale", [0.5, 3])
+def test_a_scalar_sum_runs_each_chunk_once(reduction, wrap, scale):
     runs, x, w = Runs(), normal(10), tf.Variable(normal())
 
     def body(x):
@@ -333,13 +334,14 @@ def test_a_scalar_sum_runs_each_chunk_once(reduction, wrap):
     def gradient():
         with tf.GradientTape() as tape:
             loss, metric = loopgrad.reduce_loop(body, x, reduction=reduction, chunk_size=4)
-            loss = 3 * loss
+            loss = scale * loss
         return tape.gradient(loss, w), metric
 
     with tf.GradientTape() as tape:
-        loss = 3 * REDUCERS[reduction](tf.sin(x * w))
+        loss = scale * REDUCERS[reduction](tf.sin(x * w))
     assert_close(gradient()[0], tape.gradient(loss, w))
-    assert runs.count == 3
+    # Eagerly the cotangent is not known in time, and scaling up afterwards could not undo an underflow.
+    assert runs.count == (6 if scale > 1 and wrap is not tf.function else 3)
 
 
 def test_an_unwatched_call_does_no_gradient_work():

@@ -98,7 +98,6 @@ def test_schedules_come_near_the_exact_optimum():
                 slowdowns.append((total + found.extra_seconds) / (total + seconds))
         least = min(limit for limit, seconds in best.items() if seconds is not None)
         excesses.append(recomputation.within(plain, 0).peak / least)
-    print(sum(slowdowns) / len(slowdowns), max(slowdowns), sum(excesses) / len(excesses), max(excesses))
     assert sum(slowdowns) / len(slowdowns) < 1.05 and max(slowdowns) < 1.35
     assert sum(excesses) / len(excesses) < 1.25
 

@@ -96,15 +96,18 @@ def results(seed, wrap):
         tf.random.set_seed(None)
 
 
-@pytest.mark.quick_cases(*map(str, range(3)))
+@pytest.mark.quick_cases("1")
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_graph(seed):
     expected, limit = results(seed, tf.function), None
     with forced("recomputing", *["splitting"] * (seed % 10 == 9)):
-        if seed % 2 == 0:  # The least limit gives the longest schedule.
+        # The least limit gives the longest schedule. A gradient of a gradient has a least limit of its own.
+        for _ in range(2 * (seed % 2 == 0)):
             try:
-                results(seed, lambda fn: loopgrad.convert(fn, memory_limit=1, strict=True))
+                results(seed, lambda fn, x=limit: loopgrad.convert(fn, memory_limit=x or 1, strict=True))
             except loopgrad.LoopgradError as error:
-                limit = next(map(int, re.findall(r"gradient needs.* would do is (\d+)", str(error))), None)
+                limit = next(map(int, re.findall(r"gradient needs.* would do is (\d+)", str(error))), limit)
+            if limit is None:
+                break
         found = results(seed, lambda fn: loopgrad.convert(fn, memory_limit=limit))
     assert_close(found, expected, 1e-5)

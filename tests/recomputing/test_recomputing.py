@@ -86,6 +86,7 @@ def test_values_are_equal_bit_for_bit_and_the_copies_really_run(where):
         assert 27 < runs(made(loopgrad.convert), X, W)["MatMul"] <= 36
 
 
+@pytest.mark.slow
 def test_a_backward_function_takes_only_the_checkpoints():
     def taken(wrap):
         graph = tf.function(taped(wrap(lambda x, w: deep(x, w, depth=36)))).get_concrete_function(X, W).graph
@@ -132,6 +133,7 @@ def clipped(x):
     return tf.tanh(x), lambda dy: tf.clip_by_value(dy, -0.3, 0.3)
 
 
+@pytest.mark.slow
 def test_a_custom_gradient_gets_its_whole_cotangent_in_every_order():
     plan = agrees(lambda x, w: deep(x, w, clipped), X, W, around=lambda f: taped(tf.function(taped(f))))
     assert "custom gradient" in plan.notes[0]
@@ -155,6 +157,7 @@ def test_draws_writes_and_prints_run_once(inside, capfd):
     assert count == 4 * 9 == capfd.readouterr().err.count("ran")
 
 
+@pytest.mark.slow
 def test_a_dropout_mask_costs_a_byte_an_entry():
     def kept(layer):
         function = loopgrad.convert(lambda x, w: deep(x, w, layer, depth=30))
@@ -169,6 +172,7 @@ def test_a_dropout_mask_costs_a_byte_an_entry():
         assert counts[tf.bool] == 30 and counts[tf.float64] < 25
 
 
+@pytest.mark.slow
 def test_a_maximum_and_its_operand_are_made_again_together():
     def layer(x):
         return x - tf.reduce_max(x * 1.1, 1, keepdims=True) + tf.reduce_logsumexp(x * 0.3, 0)
@@ -216,11 +220,13 @@ def test_small_functions_that_are_called_often_are_recomputed_with_their_caller(
     agrees(fn, X, around=lambda f: taped(f, [weight]))
 
 
+@pytest.mark.slow
 def test_a_compiled_function_within_is_recomputed_by_itself():
     inner = tf.function(deep, jit_compile=True)
     agrees(lambda x, w: tf.cos(inner(x, w)), X, W)
 
 
+@pytest.mark.slow
 def test_two_gradients_of_one_forward_pass_and_a_gradient_in_each_step():
     def twice(x, w):
         with tf.GradientTape(persistent=True) as tape:
@@ -291,6 +297,7 @@ def test_a_limit_is_met_down_to_the_least_one_and_changes_no_variable_otherwise(
         taped(loopgrad.convert(fn, memory_limit=least - 1))(X, W)
 
 
+@pytest.mark.quick_cases("False")
 @pytest.mark.parametrize("inside", [True, False])
 def test_offloading_takes_the_place_of_recomputing_twice(inside, tmp_path):
     def fn(x, w):
@@ -303,6 +310,7 @@ def test_offloading_takes_the_place_of_recomputing_twice(inside, tmp_path):
         taped(tf.function(around(loopgrad.convert(function, memory_limit=1400, offload=tmp_path))))(X, W)
 
 
+@pytest.mark.slow
 def test_one_limit_covers_a_loop_a_split_and_stretches():
     def fn(x, w):
         x = tf.foldl(lambda h, _: tf.sin(h @ w), tf.zeros([200]), deep(x, w, depth=40))
@@ -344,10 +352,11 @@ def wave(speed, steps=64):
 
 def test_a_row_does_not_keep_its_tensor():
     function = loopgrad.convert(taped(lambda speed: wave(speed, 9)))
-    assert_close(function(X / 9), taped(lambda speed: wave(speed, 9))(X / 9))
     assert runs(function, X)["GatherV2"] >= 7
+    assert_close(function(X / 9), taped(lambda speed: wave(speed, 9))(X / 9))
 
 
+@pytest.mark.slow
 def test_a_saved_function_keeps_its_gradient(tmp_path):
     module = tf.Module()
     module.step = loopgrad.convert(taped(deep))
