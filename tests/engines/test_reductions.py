@@ -322,7 +322,7 @@ def test_random_lengths_and_chunks(seed):
 @pytest.mark.quick_cases("0.5-sum-eager")
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
-@pytest.mark.parametrize("scale", [0.5, 3])
+@pytest.mark.parametrize("scale", [0.5, 30])
 def test_a_scalar_sum_runs_each_chunk_once(reduction, wrap, scale):
     runs, x, w = Runs(), normal(10), tf.Variable(normal())
 

@@ -101,13 +101,14 @@ def results(seed, wrap):
 def test_a_random_graph(seed):
     expected, limit = results(seed, tf.function), None
     with forced("recomputing", *["splitting"] * (seed % 10 == 9)):
-        # The least limit gives the longest schedule. A gradient of a gradient has a least limit of its own.
-        for _ in range(2 * (seed % 2 == 0)):
+        # The least limit gives the longest schedule. Another limit may split otherwise, and need more.
+        for _ in range(6 * (seed % 2 == 0)):
+            asked = limit
             try:
-                results(seed, lambda fn, x=limit: loopgrad.convert(fn, memory_limit=x or 1, strict=True))
+                results(seed, lambda fn, x=limit: loopgrad.convert(fn, memory_limit=x or 1, strict=not x))
             except loopgrad.LoopgradError as error:
                 limit = next(map(int, re.findall(r"gradient needs.* would do is (\d+)", str(error))), limit)
-            if limit is None:
+            if limit == asked:
                 break
         found = results(seed, lambda fn: loopgrad.convert(fn, memory_limit=limit))
     assert_close(found, expected, 1e-5)
