@@ -30,6 +30,7 @@ def convert(
     """Make `fn` a `tf.function` whose gradient holds little.
 
     Its loops store checkpoints, its huge tensors are computed in slices, and deep graphs are recomputed.
+
     Examples:
       >>> @loopgrad.convert
       ... def decayed(x):

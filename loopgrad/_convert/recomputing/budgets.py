@@ -64,11 +64,15 @@ def made_bytes(graph: tf.Graph) -> int:
     return sizes.total(_computed(own)) + sum(made_bytes(*tf_graphs.subgraphs(op)) for op in calls)
 
 
+def _loop_bytes(graph: tf.Graph) -> list[int]:
+    """List the working memory of each loop in a function."""
+    return [found.site.working_bytes for found in call_sites.find(graph.get_operations()) if found.site]
+
+
 def share_of_a_loop(limit: int, graph: tf.Graph) -> int:
     """Give the limit for each loop in a function. Its other ops count as one more."""
-    needs = [found.site.working_bytes for found in call_sites.find(graph.get_operations()) if found.site]
     rest = 2 * made_bytes(graph)  # Their gradients too.
-    return limits.equal_share(limit, needs + [rest] * (rest > _NEGLIGIBLE * limit))
+    return limits.equal_share(limit, _loop_bytes(graph) + [rest] * (rest > _NEGLIGIBLE * limit))
 
 
 def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_split: bool) -> Run | None:
@@ -92,9 +96,7 @@ def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_spli
                 f"memory_limit cannot count the tensor at {source.line_of(joint.tensors[guess].op)}, whose "
                 "shape is unknown while tracing. Give it a fixed shape."
             )
-    loops = sum(
-        found.site.working_bytes for found in call_sites.find(joint.forward.get_operations()) if found.site
-    )
+    loops = sum(_loop_bytes(joint.forward))
     room, results = max(limit - loops, int(_NEGLIGIBLE * limit)), [*own_results, *joint.guessed]
     # The caller has to fit its own tensors in too.
     found = _unlimited(joint) if budget.is_nested else None

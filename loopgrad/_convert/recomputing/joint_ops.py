@@ -21,7 +21,7 @@ from loopgrad._ir.program import Gradient, Node, Program
 from loopgrad._planner import costs
 from loopgrad._schedules.recomputing.run import Op, Repeat, Run
 from loopgrad._tracing import reader
-from loopgrad._transforms.sampling import Sample
+from loopgrad._transforms.sampling import FOLDED_ENTRIES, Sample
 
 # On a call, or on the graph that it runs: the bytes that it holds meanwhile.
 HELD = Note[int]()
@@ -82,8 +82,8 @@ class JointOps:
         made = {id(tensor) for op in chosen for tensor in op.outputs}
         taken = (self.captured.get(tensor.op, tensor) for op in chosen for tensor in op.inputs)
         given = {id(tensor): tensor for tensor in taken if id(tensor) not in made}.values()
-        constants = [t.op for t in given if t.op.type == "Const" and sizes.entries(t) <= 64]
-        inputs = [t for t in given if t.op.type != "Const" or sizes.entries(t) > 64]
+        constants = [t.op for t in given if t.op.type == "Const" and sizes.entries(t) <= FOLDED_ENTRIES]
+        inputs = [t for t in given if t.op.type != "Const" or sizes.entries(t) > FOLDED_ENTRIES]
         nodes = list(map(self._node, constants + chosen))
         return Program.of(nodes, list(map(self._name, inputs)), map(spec_of, inputs), ())
 
@@ -143,8 +143,19 @@ class JointOps:
             if has_effects(op):  # TensorFlow will put these in the order in which they were made.
                 after, last_effect = after + last_effect, (number,)
             overwrites = not is_view and (ops.has(op, ops.ELEMENTWISE) or op.type == "BiasAdd")
-            entry = Op(number, inputs, outputs, seconds, repeat, op in backward, scratch, after)
-            found.append(entry._replace(overwrites=True) if overwrites else entry)
+            found.append(
+                Op(
+                    number,
+                    inputs,
+                    outputs,
+                    seconds,
+                    repeat,
+                    op in backward,
+                    scratch,
+                    after,
+                    overwrites=overwrites,
+                )
+            )
         ties = {maximum: other for maximum, other in ties.items() if self.tensors[maximum].op not in backward}
         return Run(self._with_early_shapes(_outermost(found)), buffers, held, results, self.pinned, ties)
 

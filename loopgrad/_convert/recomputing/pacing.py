@@ -24,10 +24,8 @@ _SLACK = 1 / 10
 class Pacing:
     """Follows a schedule while it is written. It may put other `tensors` in place of those of the values."""
 
-    def __init__(
-        self, joint: JointOps, run: Run, tensors: dict[int, tf.Tensor], wanted: Collection[int]
-    ) -> None:
-        self.joint, self.run, self.tensors, self.wanted = joint, run, tensors, wanted
+    def __init__(self, joint: JointOps, run: Run, tensors: dict[int, tf.Tensor]) -> None:
+        self.joint, self.run, self.tensors = joint, run, tensors
         self.room, self._least = int(run.peak * _SLACK), joint.run.typical_bytes // _SMALL
         self.last_reads = {value: i for i, op in enumerate(run.ops) for value in op.inputs}
 
@@ -49,7 +47,7 @@ class GraphPacing(Pacing):
     def __init__(
         self, joint: JointOps, run: Run, tensors: dict[int, tf.Tensor], wanted: Collection[int]
     ) -> None:
-        super().__init__(joint, run, tensors, wanted)
+        super().__init__(joint, run, tensors)
         self._groups: dict[tuple[tf.Graph, str], _Groups] = {}
         # The positions of the ops that the `wanted` values need.
         needed, self._needed = set(wanted), set[int]()

@@ -36,8 +36,11 @@ class Rewiring:
         self.copies: copying.Copies = {t.ref(): op.outputs[0] for op, t in joint.captured.items()}
         self._constants: dict[tuple[str, bytes], tf.Tensor] = {}
         self._given = {tensor.op for tensor in self.forward.internal_captures}
-        self._pacing = (XlaPacing if in_xla else GraphPacing)(joint, run, self.tensors, wanted)
+        self._pacing = (
+            XlaPacing(joint, run, self.tensors) if in_xla else GraphPacing(joint, run, self.tensors, wanted)
+        )
         self._token: Any = None
+        self._puts = sum(op.role is Role.PUT for op in run.ops)
         # For each offloaded value, its place among them, and a scalar that depends on it.
         self._stored: dict[int, tuple[int, tf.Tensor]] = {}
 
@@ -103,14 +106,14 @@ class Rewiring:
 
     def _put(self, op: Op, source: tf.Operation) -> tf.Operation:
         assert self.offload
-        tensor, count = self.tensors[op.inputs[0]], sum(each.role is Role.PUT for each in self.run.ops)
+        tensor = self.tensors[op.inputs[0]]
         with self.forward.as_default():
             self._token = tokens.put(
-                tokens.none() if self._token is None else self._token, self.offload, count, [tensor]
+                tokens.none() if self._token is None else self._token, self.offload, self._puts, [tensor]
             )
             witness = tf.reduce_sum(tf.reshape(tensor, [-1])[:0]) if is_inexact(tensor.dtype) else self._token
             self._stored[op.inputs[0]] = len(self._stored), witness
-            if len(self._stored) == count:
+            if len(self._stored) == self._puts:
                 self._token = tokens.settled(self._token)
             with tf.control_dependencies([witness]):
                 return tf.identity(self._token).op

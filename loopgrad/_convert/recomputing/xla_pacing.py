@@ -1,7 +1,6 @@
 """Has XLA follow a schedule. It ignores control dependencies, so this makes the data depend on the order."""
 
 import math
-from collections.abc import Collection
 
 import tensorflow as tf
 
@@ -19,10 +18,8 @@ from loopgrad._transforms.sampling import FOLDED_ENTRIES
 class XlaPacing(Pacing):
     """Parts the gradient into rounds. A barrier ends each, and what is older passes a gate to enter one."""
 
-    def __init__(
-        self, joint: JointOps, run: Run, tensors: dict[int, tf.Tensor], wanted: Collection[int]
-    ) -> None:
-        super().__init__(joint, run, tensors, wanted)
+    def __init__(self, joint: JointOps, run: Run, tensors: dict[int, tf.Tensor]) -> None:
+        super().__init__(joint, run, tensors)
         self._waiting = set(filter(self.is_large, run.waiting))
         # The large forward values since the last barrier behind them all.
         self._unheld = list[int]()
