@@ -383,3 +383,14 @@ def test_xla_compiles_a_jacobian_and_a_range_of_unknown_length():
         return compiled(X, W), tf.function(jacobian, jit_compile=True)(wrap(deep), X, W)
 
     assert_close(results(loopgrad.convert), results(tf.function))
+
+
+@pytest.mark.slow
+def test_a_second_gradient_that_passes_the_limit_says_so():
+    def fn(x, w):
+        return deep(x, w, depth=30)
+
+    converted = loopgrad.convert(fn, memory_limit=least_limit(fn, X, W))
+    expected = taped(converted)(X, W)
+    with pytest.warns(loopgrad.LoopgradWarning, match="memory_limit cannot be kept"):
+        assert_close(tf.function(taped(converted))(X, W), expected)

@@ -116,7 +116,7 @@ def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_spli
     return found
 
 
-def planned_again(joint: JointOps, budget: Budget, first: Recomputation) -> Run:
+def planned_again(joint: JointOps, budget: Budget, own_results: Iterable[int], first: Recomputation) -> Run:
     """Choose a schedule for a function that has its checkpoints among its results by now.
 
     For a second derivative, TensorFlow derives a function again and again, until that adds no results.
@@ -126,7 +126,15 @@ def planned_again(joint: JointOps, budget: Budget, first: Recomputation) -> Run:
             "memory_limit is passed, since only the first gradient that is derived of a function offloads. "
             "Two tapes or a persistent one derive another, and so does a call both eagerly and in a graph."
         )
-    return recomputation.from_results(_ordered(joint))
+    found = recomputation.from_results(_ordered(joint))
+    needed = found.uncounted([*own_results, *joint.guessed]).peak
+    if budget.limit and needed > (1 + _NEGLIGIBLE) * budget.limit and not first.offloaded_bytes:
+        budget.warn(
+            f"memory_limit cannot be kept by this gradient, which needs {format_bytes(needed)}. It is the "
+            "second that is derived of the function, as under two tapes or a persistent one, or for calls "
+            "both eagerly and in a graph. Convert the function once for each kind of call."
+        )
+    return found
 
 
 def _unlimited(joint: JointOps) -> Run | None:

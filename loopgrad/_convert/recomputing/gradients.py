@@ -143,7 +143,7 @@ def _rewired(
     graph, values = tf.compat.v1.get_default_graph(), joint.values_of(results)
     is_split = graph is not joint.forward
     run = (
-        budgets.planned_again(joint, budget, first)
+        budgets.planned_again(joint, budget, values, first)
         if first
         else budgets.planned(joint, budget, values, is_split)
     )
