@@ -71,7 +71,7 @@ def scratch_bytes(node: Node, program: Program, target: Target) -> int:
     if target.on_gpu or not node.type.startswith("Conv2DBackprop"):
         return 0
     _, kernel, result = sizes.convolved(node, program)
-    if not (kernel.shape.is_fully_defined() and kernel.shape[:2].num_elements() > 1):
+    if not kernel.shape.is_fully_defined():
         return 0
     return min(sizes.size(result) * kernel.shape[:3].num_elements() // (kernel.shape[3] or 1), _PATCH_BYTES)
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -29,7 +30,7 @@ SLICED_BYTES = 2**18
 # The loops may take this many times the work of the ops that they replace. If they save all but a sixteenth
 # they may take the second factor, and if one tensor has a gigabyte too, the third.
 _WORK, _WORK_FOR_MUCH, _WORK_FOR_HUGE = 1.5, 3.2, 32
-_MUCH, _HUGE_BYTES, _MANY_LOOPS = 16, 2**30, 8
+_MUCH, _HUGE_BYTES, _MANY_LOOPS, _MANY_PEERS = 16, 2**30, 8, 12
 # How many bounds are tried for the size from which a tensor counts as large, and how deep loops nest.
 _MOST_BOUNDS, _MOST_DEPTH = 5, 3
 # What an entry counts for if its tensor squares an unknown length, as a mask does.
@@ -200,8 +201,10 @@ class Planner:
         )
         has_sink = any(not large.issuperset(node.outputs) for node in nodes)
         has_sink &= not (is_symbolic and self.is_step) or self._is_square(specs[seed])
-        # Many tensors of one unknown size are recomputed, which needs no choice at run time.
-        has_sink &= not is_symbolic or 2 * sizes.size(specs[seed]) >= SPLIT_GAIN * widest
+        # Many tensors of one size are recomputed. That needs no choice at run time, and drops those too that
+        # would pass between the loops, as the states of a simulation do.
+        if 2 * sizes.size(specs[seed]) < SPLIT_GAIN * widest:
+            has_sink &= not is_symbolic and (self.depth > 0 or not _has_many_peers(seed, flow, large))
         if not has_sink or whole < max(least, SPLIT_GAIN * border, 1):
             raise _RefusedError(None, _TOO_LITTLE)
         cost = functools.cache(lambda node: costs.node_seconds(node, flow.program, self.options.target))
@@ -384,6 +387,14 @@ def is_large(spec: tf.TensorSpec, symbols: Symbols) -> bool:
         return False
     is_open = spec.shape.rank > 1 and symbols.within(list(spec.shape))
     return sizes.size(spec) * (8 if is_open else 1) >= SLICED_BYTES
+
+
+def _has_many_peers(seed: str, flow: Flow, large: set[str]) -> bool:
+    """Tell whether many tensors of at least the size of `seed` would stay whole."""
+    others = (x for x, weight in flow.weights.items() if weight >= flow.weights[seed] and x not in large)
+    makers = filter(None, map(flow.program.producers.get, others))
+    peers = (node for node in makers if node.inputs and node.type not in ops.VIEWS | {"ReadVariableOp"})
+    return any(True for _ in itertools.islice(peers, _MANY_PEERS, None))
 
 
 def _is_better(new: Splitting, old: Splitting) -> bool:

@@ -394,3 +394,10 @@ def test_a_second_gradient_that_passes_the_limit_says_so():
     expected = taped(converted)(X, W)
     with pytest.warns(loopgrad.LoopgradWarning, match="memory_limit cannot be kept"):
         assert_close(tf.function(taped(converted))(X, W), expected)
+
+
+def test_a_simulation_on_a_large_grid_is_recomputed_and_not_split_step_by_step():
+    with forced():
+        report = loopgrad.explain(loopgrad.convert(lambda x: wave(x, 16)), tf.TensorSpec([2048, 2048]))
+    (plan,) = report.recomputations
+    assert plan.predicted_bytes < 0.6 * plan.plain_bytes and not any(each.slices for each in report.splits)

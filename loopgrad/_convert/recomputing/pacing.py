@@ -74,10 +74,10 @@ class GraphPacing(Pacing):
         if (key := (graph, operation.device)) not in self._groups:
             cotangents = [] if graph is self.joint.forward else graph.get_operations()[:1]
             self._groups[key] = _Groups(*key, self.room, cotangents)
-        op = run.ops[position]
-        is_in_place = op.overwrites and run.memory[position] <= run.memory[position - 1]
-        made = {x: 0 if is_in_place else run.sizes[x] for x in op.outputs if run.buffers[x] == x}
-        self._groups[key].add(operation, [run.buffers[x] for x in taken], made, position in self._needed)
+        op, groups = run.ops[position], self._groups[key]
+        made = {x: run.sizes[x] for x in op.outputs if run.buffers[x] == x}
+        groups.make_room(sum(made.values()) + op.scratch, run.overwritten.get(position))
+        groups.add(operation, [run.buffers[x] for x in taken], made, position in self._needed)
 
     def _parted(self, op: Op, operation: tf.Operation) -> bool:
         """Keep oneDNN from merging a bias's gradient with its kernel's, if a gate might come between them."""
@@ -113,12 +113,17 @@ class _Groups:
         self._gates: dict[bool, Sequence[tf.Operation]] = dict.fromkeys((False, True), first)
         self._ends = collections.defaultdict[bool, dict[tf.Operation, None]](dict)
         self._makers: dict[int, tf.Operation] = {}
-        self._bytes = 0
+        self._read, self._bytes = set[int](), 0
 
-    def add(self, op: tf.Operation, taken: Iterable[int], made: dict[int, int], is_needed: bool) -> None:
-        """Add an op that takes these buffers, and makes those of these sizes."""
-        if self._bytes and self._bytes + sum(made.values()) > self.room:
-            self.close()
+    def make_room(self, size: int, overwritten: int | None) -> None:
+        """Prepare for an op that takes so many bytes, unless it can write over that buffer."""
+        if overwritten is None or overwritten in self._read:
+            if (self._ends or self._bytes) and self._bytes + size > self.room:
+                self.close()
+            self._bytes += size
+
+    def add(self, op: tf.Operation, taken: Collection[int], made: Iterable[int], is_needed: bool) -> None:
+        """Add an op that takes these buffers, and makes those."""
         makers = [self._makers[buffer] for buffer in taken if buffer in self._makers]
         if not makers:
             tf_graphs.add_controls(op, self._gates[is_needed])
@@ -127,7 +132,7 @@ class _Groups:
                 self._ends[kind].pop(maker, None)
             self._ends[kind][op] = None
         self._makers |= dict.fromkeys(made, op)
-        self._bytes += sum(made.values())
+        self._read.update(taken)
 
     def close(self) -> None:
         """Have all the later ops wait for this group."""
@@ -138,7 +143,7 @@ class _Groups:
         else:
             self._gates = {kind: self._gate([*self._ends[kind], *gate]) for kind, gate in self._gates.items()}
         self._ends.clear()
-        self._makers, self._bytes = {}, 0
+        self._makers, self._read, self._bytes = {}, set(), 0
 
     def _gate(self, awaited: Sequence[tf.Operation]) -> Sequence[tf.Operation]:
         if len(awaited) < 2:

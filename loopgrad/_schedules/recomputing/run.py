@@ -89,18 +89,27 @@ class Run:
         return last | {buffers[value]: len(self.ops) - 1 for value in self.results}
 
     @functools.cached_property
+    def overwritten(self) -> dict[int, int]:
+        """For the position of each op that writes over one of its inputs, the buffer of that."""
+        found, results = dict[int, int](), {self.buffers[value] for value in self.results}
+        for buffer, last in self.last_uses.items():
+            op = self.ops[last]
+            is_free = op.overwrites and self.births[buffer] < last and not self._is_held(buffer)
+            if is_free and self.sizes[buffer] == self.sizes[op.outputs[0]] and buffer not in results:
+                found.setdefault(last, buffer)
+        return found
+
+    def _is_held(self, buffer: int) -> bool:
+        return self.is_held and any(self.births[buffer] < x <= self.last_uses[buffer] for x in self.turns[:1])
+
+    @functools.cached_property
     def memory(self) -> list[int]:
         """The bytes that are held while each op runs."""
-        changes, births, sizes = [0] * (len(self.ops) + 1), self.births, self.sizes
-        turn = self.turns[0] if self.is_held and self.turns else 0
-        overwritten, results = set[int](), {self.buffers[value] for value in self.results}
+        changes = [0] * (len(self.ops) + 1)
         for buffer, last in self.last_uses.items():
-            changes[births[buffer]] += sizes[buffer]
-            op, end = self.ops[last], -1 if births[buffer] < turn <= last else last + 1
-            is_free = end > 0 and op.overwrites and births[buffer] < last and last not in overwritten
-            if is_free and sizes[buffer] == sizes[op.outputs[0]] and buffer not in results:
-                overwritten.add(end := last)
-            changes[end] -= sizes[buffer]
+            end = -1 if self._is_held(buffer) else last + (self.overwritten.get(last) != buffer)
+            changes[self.births[buffer]] += self.sizes[buffer]
+            changes[end] -= self.sizes[buffer]
         return [held + op.scratch for held, op in zip(itertools.accumulate(changes), self.ops)]
 
     @functools.cached_property
