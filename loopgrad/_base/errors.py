@@ -1,5 +1,6 @@
 """The errors that loopgrad raises. Each is also the built-in that a caller would catch."""
 
+import re
 import warnings
 
 
@@ -12,6 +13,15 @@ class LoopgradError(Exception):
 
 class LoopgradValueError(LoopgradError, ValueError):
     """An argument or a result has the right type and an unusable value or shape."""
+
+
+class LimitError(LoopgradValueError):
+    """`memory_limit` cannot be met."""
+
+    @property
+    def needed(self) -> int:
+        """The least limit that would do. It is read from the message, since AutoGraph keeps only that."""
+        return int(re.findall(r"would do is (\d+)", str(self))[-1])
 
 
 class LoopgradTypeError(LoopgradError, TypeError):

@@ -53,6 +53,10 @@ class Conversion:
     strict: bool
     # Whether huge tensors are split too, and stretches recomputed.
     splits: bool = False
+    # Whether the limit is to make slices smaller, and more tensors worth splitting.
+    limits_slices: bool = True
+    # Whether the trace only serves to try a limit. Its warnings are then noted, and not given.
+    is_trial: bool = False
     # The warnings that have been given. A function may be traced many times.
     warned: set[str] = field(default_factory=set, compare=False)
 
@@ -69,22 +73,26 @@ class Conversion:
         if not scope.is_wanted(graph):
             return results
         outputs, own = rewriting_scope.tensors_of(results), len(graph.get_operations())
-        found = outputs
-        if splitting.may_split(start, self.memory_limit):
-            found = self._split(start, outputs, scope)
+        found = self.split(start, outputs, scope)
         made = (tensor for op in graph.get_operations() for tensor in op.outputs)
         if not (scope.is_step or tf_graphs.in_control_flow()) and (
             self.memory_limit or budgets.may_hold(made)
         ):
-            place = Target.current(), tf_xla.in_xla_context(), scope.is_nested
-            budget = Budget(self.memory_limit, self.offload, *place, self.warn)
-            recompute = functools.partial(gradients.recompute, found, own, budget)
+            recompute = functools.partial(gradients.recompute, found, own, self.budget(scope))
             outcome = f"The gradient in {graph.name} keeps all its tensors"
             found = rewriting_scope.attempt(recompute, found, outcome, self.warn)
         return rewriting_scope.replaced(results, outputs, found)
 
-    def _split(self, start: int, outputs: list[tf.Tensor], scope: Scope) -> list[tf.Tensor]:
-        options = Options("slices", self.jit_compile, self.memory_limit, Target.current())
+    def budget(self, scope: Scope) -> Budget:
+        place = Target.current(), tf_xla.in_xla_context(), scope.is_nested
+        return Budget(self.memory_limit, self.offload, *place, self.warn)
+
+    def split(self, start: int, outputs: list[tf.Tensor], scope: Scope) -> list[tf.Tensor]:
+        """Split the current graph from position `start` on. Give the `outputs` as they are then."""
+        limit = self.memory_limit if self.limits_slices else None
+        if not splitting.may_split(start, limit):
+            return outputs
+        options = Options("slices", self.jit_compile, limit, Target.current())
         found, done = splitting.split(start, outputs, options, scope, self.warn)
         split_reports.note(done)
         for each in done if self.strict or self.memory_limit else ():
@@ -94,9 +102,11 @@ class Conversion:
         return found
 
     def warn(self, message: str, if_strict: str = "") -> None:
-        if self.strict:
+        if self.is_trial:
+            self.warned.add(message)
+        elif self.strict:
             raise UnsupportedError(if_strict or message)
-        if message not in self.warned:
+        elif message not in self.warned:
             self.warned.add(message)
             warn(message)
 

@@ -1,4 +1,4 @@
-"""Traces a whole function under a conversion, and shares a memory limit among its loops."""
+"""Traces a whole function under a conversion."""
 
 import functools
 from collections.abc import Callable
@@ -8,11 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base import source
-from loopgrad._base.errors import LoopgradError, LoopgradWarning, UnsupportedError
-from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_settings, tf_tapes
+from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes
+from loopgrad._convert import shares
 from loopgrad._convert.interception import Conversion, converting
 from loopgrad._convert.plain_loops import FIRST_VARIABLE, PlainLoop, why_left
-from loopgrad._convert.recomputing import budgets
 from loopgrad._convert.split_plans import Scope
 from loopgrad._planner import call_sites
 from loopgrad._planner.call_sites import LEFT, Left
@@ -31,7 +30,8 @@ def run_function(call: Callable[[], Any], conversion: Conversion) -> Any:
         return run_converted(call, conversion)
     conversion = replace(conversion, splits=True)
     scope = Scope(call_sites.expects_gradient(), may_fuse=tf_tapes.tape_is_active())
-    return conversion.rewritten(functools.partial(run_converted, call, conversion), scope)
+    whole, run = shares.shared(functools.partial(_run, call), call, conversion, scope)
+    return whole.rewritten(run, scope)
 
 
 def run_converted(
@@ -40,8 +40,10 @@ def run_converted(
     """`call()` in the current graph. To share a limit, it or else `rehearse` is traced apart first."""
     if tf.executing_eagerly():  # As after tf.config.run_functions_eagerly.
         return call()
-    if conversion.memory_limit is not None:
-        conversion = replace(conversion, memory_limit=_share(rehearse or call, conversion))
+    return shares.shared(functools.partial(_run, call), rehearse or call, conversion, None)[1]()
+
+
+def _run(call: Callable[[], Any], conversion: Conversion) -> Any:
     graph = tf.compat.v1.get_default_graph()
     earlier = len(graph.get_operations())
     with converting(conversion):
@@ -62,22 +64,3 @@ def _report_earlier(found: call_sites.Found, conversion: Conversion) -> None:
         left = why_left(plain) or _FROZEN
         # The function itself is shared with other callers.
         conversion.report(LEFT.put(found.callers[0], left._replace(line=source.line_of(found.callers[0]))))
-
-
-def _share(call: Callable[[], Any], conversion: Conversion) -> int:
-    """The limit for each loop. Those that need less leave the rest to the others."""
-
-    def rehearsal() -> None:
-        with converting(replace(conversion, memory_limit=None)):
-            call()
-
-    try:
-        graph = tf_functions.traced(rehearsal).graph
-    except (LoopgradError, LoopgradWarning):
-        raise
-    except Exception as error:
-        raise UnsupportedError(
-            "To share memory_limit, the function is first traced in a tf.function of its own, and there it "
-            f"fails with {type(error).__name__}. Set checkpoints instead.\n\n{error}"
-        ) from error
-    return budgets.share_of_a_loop(conversion.memory_limit or 0, graph)

@@ -38,7 +38,7 @@ def _may_hold(least: int, operations: Sequence[tf.Operation], given: Sequence[tf
     if any(not t.shape.is_fully_defined() and t.shape.rank not in (0, 1) for t in made):
         return True
     large = [size for size in map(sizes.size, made) if size >= splits.SLICED_BYTES]
-    return sum(large) >= least and max(large, default=0) >= least // _MOST_TENSORS
+    return bool(large) and sum(large) >= least and max(large) >= least // _MOST_TENSORS
 
 
 def is_worth_inlining(graph: tf.Graph) -> bool:

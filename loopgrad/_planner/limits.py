@@ -6,7 +6,7 @@ from typing import Any
 
 from loopgrad._base import context
 from loopgrad._base.cache import Cache
-from loopgrad._base.errors import LoopgradValueError, warn
+from loopgrad._base.errors import LimitError, LoopgradValueError, warn
 from loopgrad._base.tensors import Values
 from loopgrad._base.units import format_bytes
 from loopgrad._engines.loop import Loop, Options
@@ -42,12 +42,16 @@ def decided(site: CallSite, question: Hashable, decide: Callable[[], Any]) -> An
     return _decisions.get(key, decide)
 
 
+def exceeded(limit: int, name: str, needed: int, detail: str = "") -> LimitError:
+    return LimitError(
+        f"memory_limit is {format_bytes(limit)}, but {name} needs {format_bytes(needed)}{detail}. "
+        f"The least limit that would do is {needed}."
+    )
+
+
 def enforce(options: Options, needed: int, plan: str) -> None:
     if options.memory_limit is not None and needed > options.memory_limit:
-        raise LoopgradValueError(
-            f"memory_limit is {format_bytes(options.memory_limit)}, but {options.name} needs "
-            f"{format_bytes(needed)} {plan}. The least limit that would do is {needed}."
-        )
+        raise exceeded(options.memory_limit, options.name, needed, f" {plan}")
 
 
 def has_limit(site: CallSite) -> bool:

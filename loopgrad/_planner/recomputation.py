@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
@@ -33,10 +33,12 @@ def unlimited(run: Run) -> Run:
     return _fastest(each for each in plans if each.peak <= _AS_SMALL * least)
 
 
-def from_results(run: Run) -> Run:
-    """Pick a schedule whose checkpoints are among the results already."""
-    plain = Dropping(run)
-    return min(plain.bare(), plain.cheap().bare(), key=lambda each: each.peak)
+def from_results(run: Run, levels: Iterable[Collection[int]] = ()) -> Run:
+    """Pick a schedule whose checkpoints are among the results already, since these `levels` were dropped."""
+    plain = same = Dropping(run)
+    for dropped in levels:
+        same = Dropping(same.bare(dropped))
+    return min((base.bare() for base in dict.fromkeys([plain, plain.cheap(), same])), key=lambda x: x.peak)
 
 
 def _searched(base: Dropping, budget: float) -> list[Run]:

@@ -386,14 +386,15 @@ def test_xla_compiles_a_jacobian_and_a_range_of_unknown_length():
 
 
 @pytest.mark.slow
-def test_a_second_gradient_that_passes_the_limit_says_so():
+def test_a_later_gradient_of_the_function_keeps_the_least_limit_too():
     def fn(x, w):
         return deep(x, w, depth=30)
 
     converted = loopgrad.convert(fn, memory_limit=least_limit(fn, X, W))
-    expected = taped(converted)(X, W)
-    with pytest.warns(loopgrad.LoopgradWarning, match="memory_limit cannot be kept"):
-        assert_close(tf.function(taped(converted))(X, W), expected)
+    expected = taped(tf.function(fn))(X, W)
+    # One that passed the limit would warn.
+    for later in taped(converted), tf.function(taped(converted)), taped(converted, persistent=True):
+        assert_close(later(X, W), expected)
 
 
 def test_a_simulation_on_a_large_grid_is_recomputed_and_not_split_step_by_step():

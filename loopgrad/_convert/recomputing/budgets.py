@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from loopgrad._base import source
-from loopgrad._base.errors import LoopgradValueError
+from loopgrad._base.notes import Note
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import is_inexact
 from loopgrad._base.tf_private import tf_graphs, tf_settings
@@ -26,9 +26,13 @@ _SUMMED_BYTES, _SUMMED_SHARE = 2**22, 1 / 16
 # What an unknown length is taken to be. It may be far more, so a part of the usual bytes is worth a plan.
 _UNKNOWN_LENGTH, _IF_UNKNOWN = 2**10, 4
 # The loops need not leave anything to the other ops if those hold at most this share of the limit.
-_NEGLIGIBLE = 0.1
+NEGLIGIBLE = 0.1
 # A vector of unknown length is guessed to have no more bytes than this.
 _SMALL_GUESS = 2**16
+
+
+# On a function's graph, under a limit: the tensors that its first gradient has dropped, level by level.
+DROPPED = Note[list[list[tf.Tensor]]]()
 
 
 class Budget(NamedTuple):
@@ -64,15 +68,14 @@ def made_bytes(graph: tf.Graph) -> int:
     return sizes.total(_computed(own)) + sum(made_bytes(*tf_graphs.subgraphs(op)) for op in calls)
 
 
-def _loop_bytes(graph: tf.Graph) -> list[int]:
+def loop_bytes(graph: tf.Graph) -> list[int]:
     """List the working memory of each loop in a function."""
     return [found.site.working_bytes for found in call_sites.find(graph.get_operations()) if found.site]
 
 
-def share_of_a_loop(limit: int, graph: tf.Graph) -> int:
-    """Give the limit for each loop in a function. Its other ops count as one more."""
-    rest = 2 * made_bytes(graph)  # Their gradients too.
-    return limits.equal_share(limit, _loop_bytes(graph) + [rest] * (rest > _NEGLIGIBLE * limit))
+def room(limit: int, loops: int) -> int:
+    """Give what the other ops may hold if the loops take so many bytes."""
+    return max(limit - loops, int(NEGLIGIBLE * limit))
 
 
 def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_split: bool) -> Run | None:
@@ -91,29 +94,37 @@ def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_spli
             )
         return found
     for guess in sorted(joint.guessed, key=plain.sizes.__getitem__)[-1:]:
-        if plain.sizes[guess] > max(_NEGLIGIBLE * limit, _SMALL_GUESS):
+        if plain.sizes[guess] > max(NEGLIGIBLE * limit, _SMALL_GUESS):
             budget.warn(
                 f"memory_limit cannot count the tensor at {source.line_of(joint.tensors[guess].op)}, whose "
                 "shape is unknown while tracing. Give it a fixed shape."
             )
-    loops = sum(_loop_bytes(joint.forward))
-    room, results = max(limit - loops, int(_NEGLIGIBLE * limit)), [*own_results, *joint.guessed]
+    loops = sum(loop_bytes(joint.forward))
+    left, results = room(limit, loops), [*own_results, *joint.guessed]
     # The caller has to fit its own tensors in too.
     found = _unlimited(joint) if budget.is_nested else None
-    if found and replace(found.uncounted(results), is_held=is_split).peak <= room:
+    if found and replace(found.uncounted(results), is_held=is_split).peak <= left:
         return found
-    if sum(plain.sizes) + max(op.scratch for op in plain.ops) <= room:
+    if sum(plain.sizes) + max(op.scratch for op in plain.ops) <= left:
         return None
     run = replace(_ordered(joint).uncounted(results), is_held=is_split)
-    found = recomputation.within(run, room, _seconds_per_moved_byte(budget), budget.in_xla)
-    if found.peak > room:
-        needed = found.peak + loops
+    found = recomputation.within(run, left, _seconds_per_moved_byte(budget), budget.in_xla)
+    if found.peak > left:
         with_loops = f", of which its loops take {format_bytes(loops)}" * bool(loops)
-        raise LoopgradValueError(
-            f"memory_limit is {format_bytes(limit)}, but the gradient needs {format_bytes(needed)}"
-            f"{with_loops}. The least limit that {'may' if loops else 'would'} do is {needed}."
-        )
+        raise limits.exceeded(limit, "the gradient", found.peak + loops, with_loops)
     return found
+
+
+def needs(joint: JointOps, budget: Budget, own_results: Iterable[int], is_split: bool) -> tuple[int, int]:
+    """Give what a gradient holds without its loops, at least and as it would be planned with no limit.
+
+    If the second fits the limit beside the loops, no lower figure is sought for the first.
+    """
+    results = [*own_results, *joint.guessed]
+    run = replace(_ordered(joint).uncounted(results), is_held=is_split)
+    ample = (recomputation.unlimited(run) if _is_worth_planning(joint) else run).peak
+    enough = ample if ample + sum(loop_bytes(joint.forward)) <= (budget.limit or 0) else 0
+    return recomputation.within(run, enough, _seconds_per_moved_byte(budget), budget.in_xla).peak, ample
 
 
 def planned_again(joint: JointOps, budget: Budget, own_results: Iterable[int], first: Recomputation) -> Run:
@@ -126,9 +137,9 @@ def planned_again(joint: JointOps, budget: Budget, own_results: Iterable[int], f
             "memory_limit is passed, since only the first gradient that is derived of a function offloads. "
             "Two tapes or a persistent one derive another, and so does a call both eagerly and in a graph."
         )
-    found = recomputation.from_results(_ordered(joint))
+    found = recomputation.from_results(_ordered(joint), map(joint.values_of, DROPPED.of(joint.forward) or ()))
     needed = found.uncounted([*own_results, *joint.guessed]).peak
-    if budget.limit and needed > (1 + _NEGLIGIBLE) * budget.limit and not first.offloaded_bytes:
+    if budget.limit and needed > (1 + NEGLIGIBLE) * budget.limit and not first.offloaded_bytes:
         budget.warn(
             f"memory_limit cannot be kept by this gradient, which needs {format_bytes(needed)}. It is the "
             "second that is derived of the function, as under two tapes or a persistent one, or for calls "
@@ -137,12 +148,15 @@ def planned_again(joint: JointOps, budget: Budget, own_results: Iterable[int], f
     return found
 
 
+def _is_worth_planning(joint: JointOps) -> bool:
+    return joint.run.waiting_bytes * (1 if joint.is_known else _IF_UNKNOWN) >= recomputation.RECOMPUTED_BYTES
+
+
 def _unlimited(joint: JointOps) -> Run | None:
-    plain = joint.run
-    if plain.waiting_bytes * (1 if joint.is_known else _IF_UNKNOWN) < recomputation.RECOMPUTED_BYTES:
+    if not _is_worth_planning(joint):
         return None
     found = recomputation.unlimited(_ordered(joint))
-    return found if found.peak <= (1 - recomputation.LEAST_SAVING) * plain.peak else None
+    return found if found.peak <= (1 - recomputation.LEAST_SAVING) * joint.run.peak else None
 
 
 def _seconds_per_moved_byte(budget: Budget) -> float | None:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base import source
-from loopgrad._base.errors import LoopgradError
+from loopgrad._base.errors import LimitError, LoopgradError
 from loopgrad._base.notes import Note
 from loopgrad._base.tensors import is_differentiable
 from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_tapes
@@ -38,6 +38,10 @@ def noting_gradient(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return gradients
 
 
+def takes_gradient(graph: tf.Graph) -> bool:
+    return bool(_DERIVED.of(graph))
+
+
 def _is_derived(op: tf.Operation) -> bool:
     return any(each in (_DERIVED.of(each.graph) or ()) for each in (op, source.COPY_OF.of(op) or op))
 
@@ -50,16 +54,34 @@ def recompute(outputs: list[tf.Tensor], own: int, budget: Budget) -> list[tf.Ten
     graph = tf.compat.v1.get_default_graph()
     BUDGET.put(graph, budget)
     tf_gradients.follow_backward_functions(_rewire_backward)
+    joint = _within(outputs, own, budget)
+    return _rewired(joint, outputs, outputs, outputs, budget) if joint else outputs
+
+
+def needs(outputs: list[tf.Tensor], own: int, budget: Budget) -> tuple[int, int] | None:
+    """Give `budgets.needs` for the current graph, if it has a gradient whose shapes are known."""
+    graph = tf.compat.v1.get_default_graph()
+    if joint := _within(outputs, own, budget):
+        results = outputs
+    elif (found := _with_scratch_gradient(graph, outputs, budget)) is not None:
+        joint, results = found[0], [*outputs, *found[1]]
+    if not (joint and joint.run.turns and joint.is_known):
+        return None
+    return budgets.needs(joint, budget, joint.values_of(results), is_split=results is not outputs)
+
+
+def _within(outputs: list[tf.Tensor], own: int, budget: Budget) -> JointOps | None:
+    """Read the current graph, if it takes a gradient that may be worth a plan."""
+    graph = tf.compat.v1.get_default_graph()
     operations = graph.get_operations()
     backward = set(filter(_is_derived, operations[:own]))
     waiting = (tensor for op in backward for tensor in op.inputs if tensor.op not in backward)
     if not (backward and (budget.limit or budgets.may_hold(waiting))):
-        return outputs
+        return None
     order, late = _in_order(graph, outputs), set(operations[own:])
     for op, following in zip(order[-2::-1], order[::-1]):
         backward.update([op] if op in late and following in backward else ())
-    joint = JointOps(order, backward, outputs, {}, budget.target)
-    return _rewired(joint, outputs, outputs, outputs, budget)
+    return JointOps(order, backward, outputs, {}, budget.target)
 
 
 def _rewire_backward(forward: tf.Graph, gradients: list[Any]) -> list[Any]:
@@ -77,7 +99,7 @@ def _rewire_backward(forward: tf.Graph, gradients: list[Any]) -> list[Any]:
 
     def rewired() -> list[Any]:
         outputs = rewriting_scope.tensors_of(gradients)
-        joint, results = _joined(forward, outputs, budget)
+        joint, results = _joined(forward, forward.outputs, outputs, budget), [*_own(forward), *outputs]
         found = _rewired(joint, outputs, wanted, results, budget, FORWARD.of(forward))
         used = set(_in_order(graph, found))
         tf_graphs.forget_captures(graph, [outer for inner, outer in captured.items() if inner not in used])
@@ -92,31 +114,44 @@ def _captured(forward: tf.Graph) -> dict[tf.Operation, tf.Tensor]:
     return {inner.op: outer for outer, inner in captures if getattr(outer, "graph", None) is forward}
 
 
+def _own(forward: tf.Graph) -> list[tf.Tensor]:
+    return forward.outputs[: copying.own_results(forward)]
+
+
 def _joined(
-    forward: tf.Graph, gradients: list[tf.Tensor], budget: Budget
-) -> tuple[JointOps, list[tf.Tensor]]:
-    """Read a function and the current graph, which is its gradient. Give the user's results too."""
+    forward: tf.Graph, outputs: list[tf.Tensor], gradients: list[tf.Tensor], budget: Budget
+) -> JointOps:
+    """Read a function and the current graph, which is its gradient."""
     backward, captured = _in_order(tf.compat.v1.get_default_graph(), gradients), _captured(forward)
     taken = [captured[op] for op in backward if op in captured]
-    order = [*_in_order(forward, [*forward.outputs, *taken]), *backward]
-    joint = JointOps(order, set(backward), [*forward.outputs, *gradients], captured, budget.target)
-    return joint, [*forward.outputs[: copying.own_results(forward)], *gradients]
+    order = [*_in_order(forward, [*outputs, *taken]), *backward]
+    return JointOps(order, set(backward), [*outputs, *gradients], captured, budget.target)
+
+
+def _with_scratch_gradient(
+    graph: tf.Graph, outputs: list[tf.Tensor], budget: Budget
+) -> tuple[JointOps, list[tf.Tensor]] | None:
+    """Read a function with a gradient of its `outputs` that never runs. Give the results of that too."""
+    targets = [tensor for tensor in outputs if is_differentiable(tensor.dtype)]
+    try:
+        scratch, gradients = tf_gradients.scratch_gradient(graph, targets, graph.inputs)
+    except LimitError:
+        raise
+    except (LookupError, LoopgradError):  # Whoever asks for this gradient will get the error then.
+        return None
+    with scratch.as_default():
+        return (_joined(graph, outputs, gradients, budget), gradients) if gradients else None
 
 
 def predicted(graph: tf.Graph) -> Recomputation | None:
     """Give the plan for a function's gradient. If none has been taken, plan for that of all its results."""
     budget, made = BUDGET.of(graph), (t for op in graph.get_operations() for t in op.outputs)
     done = WITHIN.of(graph) or FORWARD.of(graph)
-    if done or _DERIVED.of(graph) or budget is None or not budgets.may_hold(made):
+    if done or takes_gradient(graph) or budget is None or not budgets.may_hold(made):
         return done
-    outputs = [tensor for tensor in graph.outputs if is_differentiable(tensor.dtype)]
-    try:
-        scratch, gradients = tf_gradients.scratch_gradient(graph, outputs, graph.inputs)
-    except (LookupError, LoopgradError):  # Whoever asks for this gradient will get the error then.
+    if (found := _with_scratch_gradient(graph, graph.outputs, budget)) is None:
         return None
-    with scratch.as_default():
-        joint, results = _joined(graph, gradients, budget)
-    values = joint.values_of(results)
+    joint, values = found[0], found[0].values_of([*_own(graph), *found[1]])
     run = budgets.planned(joint, budget, values, is_split=True) if joint.run.turns else None
     return reports.described(joint, run, values) if run else None
 
@@ -155,5 +190,7 @@ def _rewired(
     rewiring.write(paces_forward=first is None)
     if not (note := FORWARD if is_split else WITHIN).of(joint.forward):
         note.put(joint.forward, reports.described(joint, run, values))
+        levels = ([joint.tensors[x] for x in level if x < len(joint.tensors)] for level in run.levels)
+        budgets.DROPPED.put(joint.forward, list(levels) if is_split and budget.limit else [])
     pairs = ((tensor, joint.value_of(tensor)) for tensor in outputs)
     return [old if x is None or old.op in joint.captured else rewiring.tensors[x] for old, x in pairs]

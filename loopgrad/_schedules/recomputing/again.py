@@ -9,7 +9,7 @@ from loopgrad._schedules.recomputing.run import Op, Repeat, Role, Run, Stretch
 
 def without(run: Run, dropped: Collection[int], stretches: Iterable[Stretch] = ()) -> Run:
     """Give each gradient copies of the ops that make the `dropped` buffers, right before their first use."""
-    return _rewritten(run, dropped, None, stretches)
+    return replace(_rewritten(run, dropped, None, stretches), levels=(*run.levels, frozenset(dropped)))
 
 
 def offloaded(run: Run, moved: Collection[int], seconds_per_byte: float) -> Run:

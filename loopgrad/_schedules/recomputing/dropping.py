@@ -53,10 +53,10 @@ class Dropping:
             run = again.without(self.before[0], self._untied(self.before[1] - crossing), run.stretches)
         return again.without(run, dropped, stretches) if stretches else run
 
-    def bare(self) -> Run:
-        """Drop all that can be made again. The results of the run are the only checkpoints."""
+    def bare(self, among: Collection[int] | None = None) -> Run:
+        """Drop all that can be made again, or all of these buffers. The results of the run stay."""
         made = {x for each in self.passes for buffers in each.made for x in buffers if x not in each.kept}
-        return again.without(self.run, self._untied(made))
+        return again.without(self.run, self._untied(made if among is None else made.intersection(among)))
 
     def offloaded(self, seconds_per_byte: float) -> Run:
         run = self.run

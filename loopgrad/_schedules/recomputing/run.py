@@ -69,6 +69,8 @@ class Run:
     # Whether all that the backward pass takes from the forward pass lasts until its end, as in an eager call.
     is_held: bool = False
     stretches: tuple[Stretch, ...] = ()
+    # The buffers that have been dropped, level by level. Each level has checkpoints of the one before.
+    levels: tuple[frozenset[int], ...] = ()
 
     @functools.cached_property
     def turns(self) -> list[int]:
