@@ -75,16 +75,14 @@ class Conversion:
         outputs, own = rewriting_scope.tensors_of(results), len(graph.get_operations())
         found = self.split(start, outputs, scope)
         made = (tensor for op in graph.get_operations() for tensor in op.outputs)
-        if not (scope.is_step or tf_graphs.in_control_flow()) and (
-            self.memory_limit or budgets.may_hold(made)
-        ):
+        if not scope.is_step and (self.memory_limit or budgets.may_hold(made)):
             recompute = functools.partial(gradients.recompute, found, own, self.budget(scope))
             outcome = f"The gradient in {graph.name} keeps all its tensors"
             found = rewriting_scope.attempt(recompute, found, outcome, self.warn)
         return rewriting_scope.replaced(results, outputs, found)
 
     def budget(self, scope: Scope) -> Budget:
-        place = Target.current(), tf_xla.in_xla_context(), scope.is_nested
+        place = Target.current(), tf_xla.in_xla_context(), scope.is_nested, self.strict
         return Budget(self.memory_limit, self.offload, *place, self.warn)
 
     def split(self, start: int, outputs: list[tf.Tensor], scope: Scope) -> list[tf.Tensor]:
@@ -267,11 +265,12 @@ def _may_inline() -> bool:
 def _trace_function(
     original: Callable[..., Any], name: str, python_func: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Split a `tf.function` that a converted one calls, unless it can be inlined and split there."""
-    conversion, may_inline = _splitting(), _may_inline()
+    """Rewrite a `tf.function` that cannot be inlined in its caller, or a branch that takes a gradient."""
+    conversion, may_inline, is_step = _splitting(), _may_inline(), bool(context.now().plain_loop)
+    is_function, is_branch = "create_placeholders" in kwargs, "op_return_value" in kwargs and not is_step
     if (
         conversion is None
-        or "create_placeholders" not in kwargs
+        or not (is_function or is_branch)
         or Mark.KERNEL.value in name
         or context.now().in_body
     ):
@@ -280,7 +279,8 @@ def _trace_function(
     def is_apart(graph: tf.Graph) -> bool:
         return tf_xla.in_xla_context() or not (may_inline and copying.has_plain_ops(graph))
 
-    scope = Scope(True, is_step=bool(context.now().plain_loop), is_wanted=is_apart, is_nested=True)
+    is_wanted = is_apart if is_function else gradients.takes_gradient
+    scope = Scope(is_function, is_step=is_step, is_wanted=is_wanted, is_nested=True)
 
     def traced(*given: Any, **named: Any) -> Any:
         return conversion.rewritten(functools.partial(python_func, *given, **named), scope)

@@ -11,7 +11,7 @@ from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Values, are_known, spec_of
 from loopgrad._base.tf_private import tf_functions, tf_graphs
 from loopgrad._convert.copying import Definition
-from loopgrad._convert.recomputing.joint_ops import HELD
+from loopgrad._convert.recomputing.nested_bytes import HELD
 from loopgrad._engines.loop import Options
 from loopgrad._engines.slices import Slices
 from loopgrad._ir.program import Node, Program

@@ -402,3 +402,37 @@ def test_a_simulation_on_a_large_grid_is_recomputed_and_not_split_step_by_step()
         report = loopgrad.explain(loopgrad.convert(lambda x: wave(x, 16)), tf.TensorSpec([2048, 2048]))
     (plan,) = report.recomputations
     assert plan.predicted_bytes < 0.6 * plan.plain_bytes and not any(each.slices for each in report.splits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("around", [as_it_is, taped])
+def test_a_branch_that_takes_a_gradient_is_recomputed(around):
+    def either(x, w):
+        return tf.cond(x[0, 0] > -9, lambda: taped(deep)(x, w), lambda: taped(tf.multiply)(x, w))
+
+    assert_close(around(loopgrad.convert(either))(X, W), around(tf.function(either))(X, W))
+    assert any(plan.extra_passes for plan in plans(loopgrad.convert(either), X, W))
+
+
+def in_a_branch(x):
+    return tf.cond(x[0, 0] > 0, lambda: deep(x, x, depth=20), lambda: x)[0]
+
+
+def test_a_limit_counts_what_a_conditional_keeps():
+    assert least_limit(in_a_branch, X) > 2 * 20 * X.numpy().nbytes
+
+
+def test_saving_nothing_of_a_large_gradient_names_what_holds_it():
+    def traced(side, **options):
+        function = tf.function(taped(loopgrad.convert(in_a_branch, **options)))
+        return function.get_concrete_function(tf.TensorSpec([side, side]))
+
+    line = f"{__file__}:{in_a_branch.__code__.co_firstlineno + 1}"
+    with forced():
+        traced(512)
+        with pytest.raises(loopgrad.LoopgradError, match="saves next to nothing"):
+            traced(512, strict=True)
+        with pytest.warns(
+            loopgrad.LoopgradWarning, match=f"MB from {line} are kept, because their StatelessIf"
+        ):
+            traced(1024)

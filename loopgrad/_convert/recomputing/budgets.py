@@ -12,6 +12,7 @@ from loopgrad._base.target import Target
 from loopgrad._base.tensors import is_inexact
 from loopgrad._base.tf_private import tf_graphs, tf_settings
 from loopgrad._base.units import format_bytes
+from loopgrad._convert.recomputing import nested_bytes, reports
 from loopgrad._convert.recomputing.joint_ops import JointOps
 from loopgrad._convert.recomputing.reports import Recomputation
 from loopgrad._ir import ops, sizes
@@ -27,6 +28,8 @@ _SUMMED_BYTES, _SUMMED_SHARE = 2**22, 1 / 16
 _UNKNOWN_LENGTH, _IF_UNKNOWN = 2**10, 4
 # The loops need not leave anything to the other ops if those hold at most this share of the limit.
 NEGLIGIBLE = 0.1
+# With no `strict=True`, saving nothing is reported from so many bytes on.
+_REPORTED_BYTES = 2**27
 # A vector of unknown length is guessed to have no more bytes than this.
 _SMALL_GUESS = 2**16
 
@@ -44,6 +47,7 @@ class Budget(NamedTuple):
     in_xla: bool
     # Whether the graph is only a part of the function that the limit is for.
     is_nested: bool
+    is_strict: bool
     # Warns once, or raises under `strict=True`.
     warn: Callable[[str], None]
 
@@ -55,8 +59,11 @@ def _computed(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
 
 def may_hold(tensors: Iterable[tf.Tensor]) -> bool:
     """Tell quickly whether these tensors may be worth recomputing."""
+    tensors = list(tensors)
     weights = ((t, 1 if t.shape.is_fully_defined() else _IF_UNKNOWN) for t in _computed(tensors))
     held = sum(sizes.entries(t, _UNKNOWN_LENGTH) * t.dtype.size * weight for t, weight in weights)
+    branching = {tensor.op for tensor in tensors if ops.has(tensor.op, ops.BRANCH)}
+    held += sum(max(map(made_bytes, tf_graphs.subgraphs(op))) for op in branching)
     return held >= recomputation.RECOMPUTED_BYTES
 
 
@@ -146,6 +153,24 @@ def planned_again(joint: JointOps, budget: Budget, own_results: Iterable[int], f
             "both eagerly and in a graph. Convert the function once for each kind of call."
         )
     return found
+
+
+def report_if_large(joint: JointOps, budget: Budget) -> None:
+    """Say what a gradient holds that has no plan, unless it is small or something else has saved memory."""
+    run, least = joint.run, recomputation.RECOMPUTED_BYTES if budget.is_strict else _REPORTED_BYTES
+    if (
+        budget.limit
+        or budget.is_nested
+        or not joint.is_known
+        or run.waiting_bytes < max(least, run.peak // 2, 1)
+    ):
+        return
+    calls = (op for op in joint.operations if ops.has(op, ops.CALL))
+    if not (any(map(nested_bytes.held_by, calls)) or any(call_sites.find(joint.operations))):
+        budget.warn(
+            f"convert saves next to nothing of a gradient that holds {format_bytes(run.peak)}. "
+            + " ".join(reports.holders(joint, run, run.waiting))
+        )
 
 
 def _is_worth_planning(joint: JointOps) -> bool:

@@ -15,7 +15,7 @@ from loopgrad._base.notes import Note
 from loopgrad._base.tensors import is_differentiable
 from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_tapes
 from loopgrad._convert import copying, rewriting_scope
-from loopgrad._convert.recomputing import budgets, joint_ops, reports
+from loopgrad._convert.recomputing import budgets, nested_bytes, reports
 from loopgrad._convert.recomputing.budgets import Budget
 from loopgrad._convert.recomputing.joint_ops import JointOps
 from loopgrad._convert.recomputing.reports import FORWARD, WITHIN, Recomputation
@@ -183,8 +183,9 @@ def _rewired(
         else budgets.planned(joint, budget, values, is_split)
     )
     working = (run or joint.run).uncounted(values)
-    joint_ops.HELD.put(graph, max(working.peak - working.waiting_bytes * is_split, 0))
+    nested_bytes.HELD.put(graph, max(working.peak - working.waiting_bytes * is_split, 0))
     if run is None:
+        budgets.report_if_large(joint, budget)
         return outputs
     rewiring = Rewiring(joint, run, joint.values_of(wanted), budget.offload, budget.in_xla)
     rewiring.write(paces_forward=first is None)

@@ -9,11 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.cache import FrozenDict
-from loopgrad._base.notes import Mark, Note
+from loopgrad._base.notes import Mark
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import spec_of
-from loopgrad._base.tf_private import tf_graphs
 from loopgrad._convert import copying
+from loopgrad._convert.recomputing import nested_bytes
 from loopgrad._convert.traced_ops import has_effects
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.ops import Kind
@@ -23,8 +23,6 @@ from loopgrad._schedules.recomputing.run import Op, Repeat, Run
 from loopgrad._tracing import reader
 from loopgrad._transforms.sampling import FOLDED_ENTRIES, Sample
 
-# On a call, or on the graph that it runs: the bytes that it holds meanwhile.
-HELD = Note[int]()
 _GIVEN = "Const", "Placeholder"
 
 
@@ -121,8 +119,12 @@ class JointOps:
                     buffers[value] = buffers[source]
                     if repeat is Repeat.NEVER and value in used:
                         self.pinned[buffers[value]] = op
-                elif not (is_view or op.type == "ReadVariableOp" or _is_checkpoint(op, position)):
+                elif not (is_view or op.type == "ReadVariableOp" or nested_bytes.is_checkpoint(op, position)):
                     held[value] = self._size(value, read)
+            for value, size in (
+                zip(outputs, nested_bytes.wrapped_bytes(op)) if ops.has(op, ops.BRANCH) else ()
+            ):
+                held[value] += size
             written = sum(held[value] for value in outputs)
             compared = {ties.get(buffers[value]) for value in inputs}
             if ops.has(op, ops.EXTREME) and edges[0] is not None:
@@ -133,7 +135,7 @@ class JointOps:
                 self.target.seconds_per_op
                 + self.target.seconds_per_byte * (read * (not is_view) + written) / 2
             )
-            scratch = _held_by(op)
+            scratch = nested_bytes.held_by(op)
             if _is_costly(op):
                 program = self._sample.program if self._sample else self._program([number])
                 node = program.producers[self._name(op.outputs[0])]
@@ -216,21 +218,3 @@ def _repeat(op: tf.Operation) -> Repeat:
     if origin.is_custom or (origin is Gradient.TRUSTED and not copying.can_be_copied(op)):
         return Repeat.NEVER
     return Repeat.COSTLY if _is_costly(op) or op.type not in ops.FACTS else Repeat.CHEAP
-
-
-def _is_checkpoint(op: tf.Operation, position: int) -> bool:
-    """Tell whether a result is one that a loop counts as its own working memory."""
-    if not ops.has(op, ops.CALL):
-        return False
-    graph = tf_graphs.called_function(op).graph
-    stored = getattr(getattr(graph, "structured_outputs", None), "checkpoints", None)
-    if not stored:
-        return False
-    returned = tf.nest.flatten(graph.structured_outputs)
-    return position < len(returned) and any(returned[position] is each for each in tf.nest.flatten(stored))
-
-
-def _held_by(op: tf.Operation) -> int:
-    if not ops.has(op, ops.CALL):
-        return 0
-    return HELD.of(op) or HELD.of(tf_graphs.called_function(op).graph) or 0

@@ -15,8 +15,6 @@ from loopgrad._ir import ops
 from loopgrad._schedules.recomputing.run import Op, Role, Run
 from loopgrad._transforms import views
 
-# A tensor is large unless the typical one is so many times its size.
-_SMALL = 16
 # The ops that may run side by side make at most this share of the peak.
 _SLACK = 1 / 10
 
@@ -26,7 +24,7 @@ class Pacing:
 
     def __init__(self, joint: JointOps, run: Run, tensors: dict[int, tf.Tensor]) -> None:
         self.joint, self.run, self.tensors = joint, run, tensors
-        self.room, self._least = int(run.peak * _SLACK), joint.run.typical_bytes // _SMALL
+        self.room, self._least = int(run.peak * _SLACK), joint.run.large_bytes
         self.last_reads = {value: i for i, op in enumerate(run.ops) for value in op.inputs}
 
     def is_large(self, value: int) -> bool:
@@ -81,10 +79,10 @@ class GraphPacing(Pacing):
 
     def _parted(self, op: Op, operation: tf.Operation) -> bool:
         """Keep oneDNN from merging a bias's gradient with its kernel's, if a gate might come between them."""
-        if not self.run.ops[self.last_reads.get(op.outputs[0], 0)].is_backward:
+        cotangent, user = operation.inputs[0], self.run.ops[self.last_reads.get(op.outputs[0], 0)]
+        if not user.is_backward or cotangent.shape.rank is None:
             return False
         with tf.device(operation.device or None):
-            cotangent = operation.inputs[0]
             tf_graphs.replace_input(operation, 0, tf.ensure_shape(cotangent, [None] * cotangent.shape.rank))
         return True
 

@@ -1,6 +1,7 @@
 """What `explain` says of a gradient that is recomputed."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -13,6 +14,7 @@ from loopgrad._schedules.recomputing.run import Repeat, Role, Run
 from loopgrad._tracing import reader
 
 _LARGEST_SHOWN = 3
+_TOO_FEW = "making them again would hold as much"
 
 
 @dataclass(frozen=True)
@@ -70,20 +72,29 @@ def described(joint: JointOps, run: Run, results: Sequence[int]) -> Recomputatio
         Stretch(line(each.first), line(each.last), known(each.dropped), known(each.kept), each.is_cheap)
         for each in run.stretches
     ]
-    fixed: dict[tuple[str, str], int] = {}
-    for buffer in (x for x in run.waiting if run.sizes[x] * 16 >= joint.run.typical_bytes):
-        if (op := run.ops[run.births[buffer]]).repeat is Repeat.NEVER or buffer in run.pinned:
-            key = _reason(joint.pinned.get(buffer, joint.operations[op.number])), line(op.number)
-            fixed[key] = fixed.get(key, 0) + run.sizes[buffer]
-    notes = [
-        f"{format_bytes(known(fixed[reason, place]))} from {place} are kept, because {reason}."
-        for reason, place in sorted(fixed, key=fixed.__getitem__, reverse=True)[:_LARGEST_SHOWN]
-    ]
+    notes = holders(joint, run, (x for x in run.waiting if _is_fixed(run, x)))
     moved = sum(run.sizes[op.inputs[0]] for op in run.ops if op.role is Role.PUT)
     peaks = (known(each.uncounted(results).peak) for each in (joint.run, run))
     return Recomputation(
         next(peaks), next(peaks), run.extra_seconds / run.forward_seconds, stretches, moved, (*notes,)
     )
+
+
+def _is_fixed(run: Run, buffer: int) -> bool:
+    return run.ops[run.births[buffer]].repeat is Repeat.NEVER or buffer in run.pinned
+
+
+def holders(joint: JointOps, run: Run, buffers: Iterable[int]) -> list[str]:
+    """Name the lines that make most of these bytes, and say why they are kept."""
+    found = collections.Counter[tuple[str, str]]()
+    for buffer in filter(lambda x: run.sizes[x] >= joint.run.large_bytes, buffers):
+        op = joint.operations[run.ops[run.births[buffer]].number]
+        reason = _reason(joint.pinned.get(buffer, op)) if _is_fixed(run, buffer) else _TOO_FEW
+        found[source.line_of(op), reason] += run.sizes[buffer]
+    return [
+        f"{format_bytes(size if joint.is_known else None)} from {line} are kept, because {reason}."
+        for (line, reason), size in found.most_common(_LARGEST_SHOWN)
+    ]
 
 
 def _reason(op: tf.Operation) -> str:

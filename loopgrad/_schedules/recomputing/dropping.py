@@ -60,7 +60,7 @@ class Dropping:
 
     def offloaded(self, seconds_per_byte: float) -> Run:
         run = self.run
-        large = {x for x in run.waiting if run.sizes[x] * _SHARED >= run.typical_bytes}
+        large = {x for x in run.waiting if run.sizes[x] >= max(run.large_bytes, 1)}
         return again.offloaded(run, large - self.pinned, seconds_per_byte)
 
     def _joined(self, found: list[tuple[set[int], Stretch]]) -> tuple[set[int], list[Stretch]]:

@@ -145,6 +145,11 @@ class Run:
         """The size of the buffer in which a waiting byte lies, on average."""
         return sum(self.sizes[buffer] ** 2 for buffer in self.waiting) // (self.waiting_bytes or 1)
 
+    @property
+    def large_bytes(self) -> int:
+        """The size from which a buffer matters."""
+        return self.typical_bytes // 16
+
     def uncounted(self, values: Collection[int]) -> "Run":
         """Leave the bytes of these values out of the count."""
         free = {self.buffers[value] for value in values}
