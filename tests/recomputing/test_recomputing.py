@@ -12,6 +12,7 @@ from harness import MODES, assert_close, normal, tangent, taped
 from tensorflow.python.eager import context
 
 import loopgrad
+from loopgrad._base.tf_private import tf_xla
 
 pytestmark = pytest.mark.filterwarnings("error::loopgrad.LoopgradWarning")
 X, W = normal(4, 4), normal(4, 4, seed=1) / 2
@@ -436,3 +437,18 @@ def test_saving_nothing_of_a_large_gradient_names_what_holds_it():
             loopgrad.LoopgradWarning, match=f"MB from {line} are kept, because their StatelessIf"
         ):
             traced(1024)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", [lambda x: wave(x, 40), lambda x: deep(x, x[:, ::-1] / 99, depth=24)[0]])
+def test_xla_allocates_no_more_than_the_least_limit(fn):
+
+    def compiled(limit):
+        converted = loopgrad.convert(fn, memory_limit=limit)
+        gradient = tf.function(lambda x: tf.gradients(converted(x) ** 2, x), jit_compile=True)
+        return gradient.get_concrete_function(tf.TensorSpec([128, 128], tf.float64))
+
+    with pytest.raises(loopgrad.LoopgradError) as raised:
+        compiled(1000)
+    least = int(re.search(r"do is (\d+)", str(raised.value))[1])
+    assert tf_xla.scratch_bytes(compiled(least)) <= 1.15 * least

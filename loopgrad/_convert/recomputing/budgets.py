@@ -1,6 +1,6 @@
 """Plans a gradient for its budget, which it shares with its loops and its slices."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,6 +30,9 @@ _UNKNOWN_LENGTH, _IF_UNKNOWN = 2**10, 4
 NEGLIGIBLE = 0.1
 # With no `strict=True`, saving nothing is reported from so many bytes on.
 _REPORTED_BYTES = 2**27
+# XLA copies a result that passes a barrier. It makes a roll of a tensor twice as long, and holds those of the
+# several steps that it fuses. So it takes as many more of these tensors, on a CPU with TensorFlow 2.22.
+_RESULTS_IN_XLA, _ROLLS_IN_XLA = 2, 8
 # A vector of unknown length is guessed to have no more bytes than this.
 _SMALL_GUESS = 2**16
 
@@ -85,7 +88,19 @@ def room(limit: int, loops: int) -> int:
     return max(limit - loops, int(NEGLIGIBLE * limit))
 
 
-def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_split: bool) -> Run | None:
+def _counted(run: Run, joint: JointOps, budget: Budget, own_results: Sequence[int], is_split: bool) -> Run:
+    """Give a schedule the sizes that count against a limit."""
+    if budget.in_xla:
+        rolled = (op.outputs[0] for op in run.ops if joint.operations[op.number].type == "Roll")
+        result, roll = (
+            max((run.sizes[run.buffers[x]] for x in each), default=0) for each in (own_results, rolled)
+        )
+        more = _RESULTS_IN_XLA * result + _ROLLS_IN_XLA * roll
+        run = replace(run, ops=[op._replace(scratch=op.scratch + more) for op in run.ops])
+    return replace(run.uncounted([*own_results, *joint.guessed]), is_held=is_split)
+
+
+def planned(joint: JointOps, budget: Budget, own_results: Sequence[int], is_split: bool) -> Run | None:
     """Choose a schedule, or none if the gradient is better left as it is.
 
     If it `is_split` into two functions, their caller may hold all that passes between them.
@@ -107,14 +122,14 @@ def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_spli
                 "shape is unknown while tracing. Give it a fixed shape."
             )
     loops = sum(loop_bytes(joint.forward))
-    left, results = room(limit, loops), [*own_results, *joint.guessed]
+    left = room(limit, loops)
     # The caller has to fit its own tensors in too.
     found = _unlimited(joint) if budget.is_nested else None
-    if found and replace(found.uncounted(results), is_held=is_split).peak <= left:
+    if found and _counted(found, joint, budget, own_results, is_split).peak <= left:
         return found
     if sum(plain.sizes) + max(op.scratch for op in plain.ops) <= left:
         return None
-    run = replace(_ordered(joint).uncounted(results), is_held=is_split)
+    run = _counted(_ordered(joint), joint, budget, own_results, is_split)
     found = recomputation.within(run, left, _seconds_per_moved_byte(budget), budget.in_xla)
     if found.peak > left:
         with_loops = f", of which its loops take {format_bytes(loops)}" * bool(loops)
@@ -122,19 +137,18 @@ def planned(joint: JointOps, budget: Budget, own_results: Iterable[int], is_spli
     return found
 
 
-def needs(joint: JointOps, budget: Budget, own_results: Iterable[int], is_split: bool) -> tuple[int, int]:
+def needs(joint: JointOps, budget: Budget, own_results: Sequence[int], is_split: bool) -> tuple[int, int]:
     """Give what a gradient holds without its loops, at least and as it would be planned with no limit.
 
     If the second fits the limit beside the loops, no lower figure is sought for the first.
     """
-    results = [*own_results, *joint.guessed]
-    run = replace(_ordered(joint).uncounted(results), is_held=is_split)
+    run = _counted(_ordered(joint), joint, budget, own_results, is_split)
     ample = (recomputation.unlimited(run) if _is_worth_planning(joint) else run).peak
     enough = ample if ample + sum(loop_bytes(joint.forward)) <= (budget.limit or 0) else 0
     return recomputation.within(run, enough, _seconds_per_moved_byte(budget), budget.in_xla).peak, ample
 
 
-def planned_again(joint: JointOps, budget: Budget, own_results: Iterable[int], first: Recomputation) -> Run:
+def planned_again(joint: JointOps, budget: Budget, own_results: Sequence[int], first: Recomputation) -> Run:
     """Choose a schedule for a function that has its checkpoints among its results by now.
 
     For a second derivative, TensorFlow derives a function again and again, until that adds no results.

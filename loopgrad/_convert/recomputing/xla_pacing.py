@@ -39,6 +39,8 @@ class XlaPacing(Pacing):
         self._waiting -= self._static
         # Of this round: the values that it has made, the tensors that have entered it, and their bytes.
         self._own, self._entered, self._bytes = set[int](), dict[int, tf.Tensor](), math.inf
+        # Those of its values that cannot be computed before it begins.
+        self._late = set[int]()
 
     def before(self, position: int) -> None:
         run, op = self.run, self.run.ops[position]
@@ -50,7 +52,7 @@ class XlaPacing(Pacing):
                 self._tick, *held = _held([self._ticked(ended[0]), *(self.tensors[x] for x in ended)])
                 self.tensors |= dict(zip(ended, held))
                 self._flag = never(self._tick)
-                self._own, self._entered, self._bytes = set(), {}, 0
+                self._own, self._late, self._entered, self._bytes = set(), set(), {}, 0
         self._bytes += sum(run.sizes[x] for x in (op.outputs if op.role is Role.COPY else taken))
 
     def _ticked(self, fallback: int) -> tf.Tensor:
@@ -68,11 +70,14 @@ class XlaPacing(Pacing):
         free = [tensor for tensor in operands if _can_pass(tensor) and id(tensor) not in static]
         # XLA would prepare an operand as soon as it is there, and merge a copy with its original.
         old = [self.tensors[x] for x in op.inputs if x not in self._own and self.is_large(x)]
-        if op.role is Role.COPY and self._own.isdisjoint(op.inputs):
+        is_early = self._late.isdisjoint(op.inputs)
+        if is_early and (op.role is Role.COPY or (not old and any(map(self.is_large, op.outputs)))):
             old += sorted(free, key=lambda t: sizes.entries(t, sizes.ASSUMED_LENGTH))[-1:]
-        for tensor in (tensor for tensor in old if any(tensor is each for each in free)):
+        entering = [tensor for tensor in old if any(tensor is each for each in free)]
+        for tensor in entering:
             if id(tensor) not in self._entered:
                 self._entered[id(tensor)] = tf.where(self._flag, tf.zeros([], tensor.dtype), tensor)
+        self._late.update(op.outputs if entering or not is_early else ())
         return [self._entered.get(id(tensor), tensor) for tensor in operands]
 
     def after(self, position: int, operation: tf.Operation) -> None:
