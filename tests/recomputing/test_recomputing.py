@@ -452,3 +452,26 @@ def test_xla_allocates_no_more_than_the_least_limit(fn):
         compiled(1000)
     least = int(re.search(r"do is (\d+)", str(raised.value))[1])
     assert tf_xla.scratch_bytes(compiled(least)) <= 1.15 * least
+
+
+@pytest.mark.slow
+def test_a_second_derivative_finds_the_tensor_that_only_it_needs():
+    @tf.custom_gradient
+    def layer(x):
+        spare = tf.cos(tf.sin(x))
+
+        def gradient(dy):
+            late = 2 * spare
+
+            @tf.custom_gradient
+            def inner(dy):
+                return 3 * dy, lambda ddy: ddy * late
+
+            return inner(dy)
+
+        return 3 * x + spare / 9, gradient
+
+    def fn(x, w):
+        return deep(x, w, layer, depth=4)
+
+    assert_close(*(taped(wrap(fn), order=2)(X, W) for wrap in (loopgrad.convert, tf.function)))

@@ -4,6 +4,9 @@ If the function takes the gradient itself, its graph is rewired when its trace e
 derives a backward function as it always does, and that is rewired before the two are joined.
 """
 
+import collections
+import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +24,7 @@ from loopgrad._convert.recomputing.joint_ops import JointOps
 from loopgrad._convert.recomputing.reports import FORWARD, WITHIN, Recomputation
 from loopgrad._convert.recomputing.rewiring import Rewiring
 from loopgrad._convert.traced_ops import has_effects
+from loopgrad._ir.program import Gradient
 from loopgrad._tracing import reader
 
 # On a graph: the ops that its own gradients have made, and its budget.
@@ -98,15 +102,29 @@ def _rewire_backward(forward: tf.Graph, gradients: list[Any]) -> list[Any]:
     wanted = rewriting_scope.tensors_of([g for g, x in zip(gradients, forward.inputs) if id(x) not in frozen])
 
     def rewired() -> list[Any]:
-        outputs = rewriting_scope.tensors_of(gradients)
+        outputs, closed_over = rewriting_scope.tensors_of(gradients), _closed_over(graph)
         joint, results = _joined(forward, forward.outputs, outputs, budget), [*_own(forward), *outputs]
         found = _rewired(joint, outputs, wanted, results, budget, FORWARD.of(forward))
-        used = set(_in_order(graph, found))
+        used = set(_in_order(graph, [*found, *closed_over]))
         tf_graphs.forget_captures(graph, [outer for inner, outer in captured.items() if inner not in used])
         return rewriting_scope.replaced(gradients, outputs, found)
 
     outcome = f"The gradient of {forward.name} keeps all its tensors"
     return rewriting_scope.attempt(rewired, gradients, outcome, budget.warn)
+
+
+def _closed_over(backward: tf.Graph) -> list[tf.Tensor]:
+    """List the tensors that a custom gradient in a backward function may need for a second derivative.
+
+    They are those of the gradient function that has made it, which has a name scope of its own.
+    """
+    scopes = collections.defaultdict[str, list[tf.Operation]](list)
+    for op in backward.get_operations():
+        scopes[re.split(r"(?<=_grad)(_\d+)?/", op.name)[0]] += [op] * bool(op.inputs)
+    is_custom = (
+        any(reader.gradient_of(op) is not Gradient.BUILT_IN for op in each) for each in scopes.values()
+    )
+    return [t for each in itertools.compress(scopes.values(), is_custom) for op in each for t in op.outputs]
 
 
 def _captured(forward: tf.Graph) -> dict[tf.Operation, tf.Tensor]:

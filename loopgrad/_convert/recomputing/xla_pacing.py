@@ -14,6 +14,9 @@ from loopgrad._schedules.recomputing.run import Op, Role, Run
 from loopgrad._tracing.reader import GradientRule
 from loopgrad._transforms.sampling import FOLDED_ENTRIES
 
+# A round ends when what XLA cannot fuse in it has so many times the bytes that may run side by side.
+_STORED_ROOMS = 3
+
 
 class XlaPacing(Pacing):
     """Parts the gradient into rounds. A barrier ends each, and what is older passes a gate to enter one."""
@@ -41,11 +44,17 @@ class XlaPacing(Pacing):
         self._own, self._entered, self._bytes = set[int](), dict[int, tf.Tensor](), math.inf
         # Those of its values that cannot be computed before it begins.
         self._late = set[int]()
+        # The bytes of those that XLA does not fuse. It may fuse all their users, and so hold them all at once.
+        self._stored = 0
 
     def before(self, position: int) -> None:
         run, op = self.run, self.run.ops[position]
         taken = {run.buffers[x] for x in op.inputs} & self._waiting if op.is_backward else set()
-        if (taken or op.role is Role.COPY) and self._bytes > self.room:
+        is_fused = op.overwrites or self.joint.operations[op.number].type in ops.VIEWS
+        is_stored = op.is_backward and op.role is Role.ORIGINAL and not is_fused
+        stored = sum(run.sizes[x] for x in op.outputs if self.is_large(x)) * is_stored
+        is_full = stored and self._stored and self._stored + stored > _STORED_ROOMS * self.room
+        if is_full or ((taken or op.role is Role.COPY) and self._bytes > self.room):
             floats = [x for x in sorted(self._own - self._static) if self.tensors[x].dtype.is_floating]
             live = [x for x in floats if self.last_reads.get(x, 0) >= position or x in run.results]
             if ended := list(filter(self.is_large, live)) or (live or floats)[-1:]:
@@ -53,6 +62,8 @@ class XlaPacing(Pacing):
                 self.tensors |= dict(zip(ended, held))
                 self._flag = never(self._tick)
                 self._own, self._late, self._entered, self._bytes = set(), set(), {}, 0
+                self._stored = 0
+        self._stored += stored
         self._bytes += sum(run.sizes[x] for x in (op.outputs if op.role is Role.COPY else taken))
 
     def _ticked(self, fallback: int) -> tf.Tensor:
