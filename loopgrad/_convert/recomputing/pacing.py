@@ -4,10 +4,12 @@ TensorFlow runs an op as soon as its inputs are there, and merges equal ops. A g
 """
 
 import collections
+import functools
 from collections.abc import Collection, Iterable, Sequence
 
 import tensorflow as tf
 
+from loopgrad._base.notes import Note
 from loopgrad._base.tf_private import tf_graphs
 from loopgrad._convert.recomputing.joint_ops import JointOps
 from loopgrad._convert.traced_ops import has_effects
@@ -17,6 +19,8 @@ from loopgrad._transforms import views
 
 # The ops that may run side by side make at most this share of the peak.
 _SLACK = 1 / 10
+# On the graph of a function: a constant that waits for all its large ops.
+_END = Note[tf.Tensor]()
 
 
 class Pacing:
@@ -70,12 +74,21 @@ class GraphPacing(Pacing):
     def _add(self, position: int, operation: tf.Operation, taken: Iterable[int]) -> None:
         run, graph = self.run, operation.graph
         if (key := (graph, operation.device)) not in self._groups:
-            cotangents = [] if graph is self.joint.forward else graph.get_operations()[:1]
-            self._groups[key] = _Groups(*key, self.room, cotangents)
+            self._groups[key] = _Groups(*key, self.room, [] if graph is self.joint.forward else self._start)
         op, groups = run.ops[position], self._groups[key]
         made = {x: run.sizes[x] for x in op.outputs if run.buffers[x] == x}
         groups.make_room(sum(made.values()) + op.scratch, run.overwritten.get(position))
         groups.add(operation, [run.buffers[x] for x in taken], made, position in self._needed)
+
+    @functools.cached_property
+    def _start(self) -> list[tf.Operation]:
+        """What a backward function waits for. Its first cotangent is not enough, as it may be constant."""
+        forward, backward = self.joint.forward, tf.compat.v1.get_default_graph()
+        if _END.of(forward) is None:
+            gates = [op for (graph, _), x in self._groups.items() if graph is forward for op in x.close()]
+            with forward.as_default(), forward.control_dependencies(gates):
+                _END.put(forward, tf.constant(True, name="ended"))
+        return [backward.get_operations()[0], tf.identity(_END.of(forward)).op]
 
     def _parted(self, op: Op, operation: tf.Operation) -> bool:
         """Keep oneDNN from merging a bias's gradient with its kernel's, if a gate might come between them."""
@@ -132,8 +145,8 @@ class _Groups:
         self._makers |= dict.fromkeys(made, op)
         self._read.update(taken)
 
-    def close(self) -> None:
-        """Have all the later ops wait for this group."""
+    def close(self) -> Sequence[tf.Operation]:
+        """Have all the later ops wait for this group. Give what the needed ones will wait for."""
         if self._ends[False] == self._ends[True] and self._gates[False] == self._gates[True]:
             self._gates = dict.fromkeys(
                 (False, True), self._gate(list(self._ends[True]) or self._gates[True])
@@ -142,6 +155,7 @@ class _Groups:
             self._gates = {kind: self._gate([*self._ends[kind], *gate]) for kind, gate in self._gates.items()}
         self._ends.clear()
         self._makers, self._read, self._bytes = {}, set(), 0
+        return self._gates[True]
 
     def _gate(self, awaited: Sequence[tf.Operation]) -> Sequence[tf.Operation]:
         if len(awaited) < 2:

@@ -44,7 +44,7 @@ class XlaPacing(Pacing):
         self._own, self._entered, self._bytes = set[int](), dict[int, tf.Tensor](), math.inf
         # Those of its values that cannot be computed before it begins.
         self._late = set[int]()
-        # The bytes of those that XLA does not fuse. It may fuse all their users, and so hold them all at once.
+        # The bytes of those that XLA does not fuse. It may fuse their users, and so hold them all at once.
         self._stored = 0
 
     def before(self, position: int) -> None:
