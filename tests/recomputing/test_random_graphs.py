@@ -101,14 +101,11 @@ def results(seed, wrap):
 def test_a_random_graph(seed):
     expected, limit = results(seed, tf.function), None
     with forced("recomputing", *["splitting"] * (seed % 10 == 9)):
-        # The least limit gives the longest schedule. Another limit may split otherwise, and need more.
-        for _ in range(6 * (seed % 2 == 0)):
-            asked = limit
+        # The least limit gives the longest schedule. A function that is derived twice has two of them.
+        for _ in range(2 * (seed % 2 == 0)):
             try:
-                results(seed, lambda fn, x=limit: loopgrad.convert(fn, memory_limit=x or 1, strict=not x))
+                results(seed, lambda fn, x=limit: loopgrad.convert(fn, memory_limit=x or 1))
             except loopgrad.LoopgradError as error:
-                limit = next(map(int, re.findall(r"gradient needs.* would do is (\d+)", str(error))), limit)
-            if limit == asked:
-                break
+                limit = int(re.findall(r"would do is (\d+)", str(error))[0])
         found = results(seed, lambda fn: loopgrad.convert(fn, memory_limit=limit))
     assert_close(found, expected, 1e-5)
