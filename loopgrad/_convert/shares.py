@@ -108,7 +108,8 @@ class _Trials:
         except Exception as error:
             raise UnsupportedError(
                 "To share memory_limit, the function is first traced in a tf.function of its own, and there "
-                f"it fails with {type(error).__name__}. Set checkpoints instead.\n\n{error}"
+                f"it fails with {type(error).__name__}. Make its variables beforehand, or drop the limit."
+                f"\n\n{error}"
             ) from error
 
     def conversions(self, limit: int, **changes: Any) -> tuple[Conversion, Conversion]:

@@ -204,7 +204,10 @@ class Planner:
         # Many tensors of one size are recomputed. That needs no choice at run time, and drops those too that
         # would pass between the loops, as the states of a simulation do.
         if 2 * sizes.size(specs[seed]) < SPLIT_GAIN * widest:
-            has_sink &= not is_symbolic and (self.depth > 0 or not _has_many_peers(seed, flow, large))
+            given = (name for node in nodes for name in node.outputs if name not in large)
+            passes_on = any(flow.weights[name] >= flow.weights[seed] for name in given)
+            is_chained = passes_on and not (self.depth or self.is_step) and _has_many_peers(seed, flow, large)
+            has_sink &= not (is_symbolic or is_chained)
         if not has_sink or whole < max(least, SPLIT_GAIN * border, 1):
             raise _RefusedError(None, _TOO_LITTLE)
         cost = functools.cache(lambda node: costs.node_seconds(node, flow.program, self.options.target))

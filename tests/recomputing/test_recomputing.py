@@ -475,3 +475,35 @@ def test_a_second_derivative_finds_the_tensor_that_only_it_needs():
         return deep(x, w, layer, depth=4)
 
     assert_close(*(taped(wrap(fn), order=2)(X, W) for wrap in (loopgrad.convert, tf.function)))
+
+
+def test_a_limit_counts_what_waits_for_a_gradient_in_a_branch():
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.reduce_sum(deep(x, x, depth=20))
+        return tf.cond(tf.math.is_finite(y), lambda: x - tape.gradient(y, x), lambda: x)
+
+    assert_close(loopgrad.convert(step)(X / 4), tf.function(step)(X / 4))
+    with pytest.raises(loopgrad.LoopgradError, match="least limit"):
+        loopgrad.convert(step, memory_limit=20 * X.numpy().nbytes)(X)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", [True, False])
+def test_the_least_limit_does_for_a_function_within(compiled):
+    inner = tf.function(lambda x: deep(x, x, depth=20), jit_compile=compiled)
+
+    def fn(x):
+        return inner(x) if compiled else tf.cond(x[0, 0] > -9, lambda: inner(x), lambda: x)
+
+    agrees(fn, X / 4, memory_limit=least_limit(fn, X))
+
+
+@pytest.mark.slow
+def test_a_function_in_a_branch_saves_and_so_gives_no_warning():
+    inner = tf.function(lambda x: wave(x, 30))
+    function = loopgrad.convert(lambda x: tf.cond(x[0, 0] > 0, lambda: inner(x), lambda: x[:30]), strict=True)
+    with forced():
+        (plan,) = plans(taped(function), tf.TensorSpec([1024, 1024]))
+    assert plan.predicted_bytes < plan.plain_bytes / 2

@@ -572,3 +572,13 @@ def test_a_length_that_depends_on_the_data_compiles():
 
     with splitting():
         assert_close(tf.function(loopgrad.convert(fn), jit_compile=True)(X, Y), fn(X, Y))
+
+
+@pytest.mark.slow
+def test_many_terms_of_one_size_are_split_if_none_leads_to_the_next():
+    def terms(x):
+        return sum(tf.reduce_sum(tf.tanh(tf.exp(tf.sin(tf.cos(tf.sin(x * k)) + k)) * k)) for k in range(2, 9))
+
+    with forced():
+        report = loopgrad.explain(loopgrad.convert(terms), tf.TensorSpec([4096, 4096]))
+    assert sum(bool(each.slices) for each in report.splits) == 7

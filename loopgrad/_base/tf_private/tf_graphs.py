@@ -42,9 +42,9 @@ DEFAULT_GRAPH_SEED = random_seed.DEFAULT_GRAPH_SEED
 FIRST_NOTED_SEED = 1_870_659_301
 
 
-def in_control_flow() -> bool:
-    """Tell whether the graph being built is a branch of a conditional, or part of a plain loop."""
-    return getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+def in_control_flow(graph: tf.Graph | None = None) -> bool:
+    """Tell whether a graph, or the one being built, is a branch of a conditional or part of a plain loop."""
+    return getattr(graph or tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
 
 
 def is_gradient_loop(op: tf.Operation) -> bool:

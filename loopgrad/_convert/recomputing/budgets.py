@@ -33,6 +33,8 @@ _REPORTED_BYTES = 2**27
 # XLA copies a result that passes a barrier. It makes a roll of a tensor twice as long, and holds those of the
 # several steps that it fuses. So it takes as many more of these tensors, on a CPU with TensorFlow 2.22.
 _RESULTS_IN_XLA, _ROLLS_IN_XLA = 2, 8
+# Under a limit, a function within the converted one gets a plan for so many times fewer bytes.
+_SOONER_IF_NESTED = 128
 # A vector of unknown length is guessed to have no more bytes than this.
 _SMALL_GUESS = 2**16
 
@@ -73,9 +75,9 @@ def may_hold(tensors: Iterable[tf.Tensor]) -> bool:
 def made_bytes(graph: tf.Graph) -> int:
     """Count the bytes that the ops of a function make, outside its loops."""
     operations = graph.get_operations()
-    calls = (op for op in operations if ops.has(op, ops.CALL) and reader.is_transparent(op))
+    calls = (op for op in operations if ops.has(op, ops.CALL | ops.BRANCH) and reader.is_transparent(op))
     own = (t for op in operations if op.type not in ops.VIEWS for t in op.outputs)
-    return sizes.total(_computed(own)) + sum(made_bytes(*tf_graphs.subgraphs(op)) for op in calls)
+    return sizes.total(_computed(own)) + sum(max(map(made_bytes, tf_graphs.subgraphs(op))) for op in calls)
 
 
 def loop_bytes(graph: tf.Graph) -> list[int]:
@@ -108,6 +110,9 @@ def planned(joint: JointOps, budget: Budget, own_results: Sequence[int], is_spli
     plain, limit = joint.run, budget.limit
     if limit is None:
         return _unlimited(joint)
+    # Its caller counts it. If its plan depended on the limit, the caller could not name one that would do.
+    if budget.is_nested:
+        return _unlimited(joint, _SOONER_IF_NESTED)
     if not joint.is_known:
         if found := _unlimited(joint):
             budget.warn(
@@ -123,10 +128,6 @@ def planned(joint: JointOps, budget: Budget, own_results: Sequence[int], is_spli
             )
     loops = sum(loop_bytes(joint.forward))
     left = room(limit, loops)
-    # The caller has to fit its own tensors in too.
-    found = _unlimited(joint) if budget.is_nested else None
-    if found and _counted(found, joint, budget, own_results, is_split).peak <= left:
-        return found
     if sum(plain.sizes) + max(op.scratch for op in plain.ops) <= left:
         return None
     run = _counted(_ordered(joint), joint, budget, own_results, is_split)
@@ -160,7 +161,8 @@ def planned_again(joint: JointOps, budget: Budget, own_results: Sequence[int], f
         )
     found = recomputation.from_results(_ordered(joint), map(joint.values_of, DROPPED.of(joint.forward) or ()))
     needed = found.uncounted([*own_results, *joint.guessed]).peak
-    if budget.limit and needed > (1 + NEGLIGIBLE) * budget.limit and not first.offloaded_bytes:
+    left = budget.limit and not budget.is_nested and room(budget.limit, sum(loop_bytes(joint.forward)))
+    if left and needed > (1 + NEGLIGIBLE) * left and not first.offloaded_bytes:
         budget.warn(
             f"memory_limit cannot be kept by this gradient, which needs {format_bytes(needed)}. It is the "
             "second that is derived of the function, as under two tapes or a persistent one, or for calls "
@@ -179,20 +181,20 @@ def report_if_large(joint: JointOps, budget: Budget) -> None:
         or run.waiting_bytes < max(least, run.peak // 2, 1)
     ):
         return
-    calls = (op for op in joint.operations if ops.has(op, ops.CALL))
-    if not (any(map(nested_bytes.held_by, calls)) or any(call_sites.find(joint.operations))):
+    if not (any(map(nested_bytes.has_plan, joint.operations)) or any(call_sites.find(joint.operations))):
         budget.warn(
             f"convert saves next to nothing of a gradient that holds {format_bytes(run.peak)}. "
             + " ".join(reports.holders(joint, run, run.waiting))
         )
 
 
-def _is_worth_planning(joint: JointOps) -> bool:
-    return joint.run.waiting_bytes * (1 if joint.is_known else _IF_UNKNOWN) >= recomputation.RECOMPUTED_BYTES
+def _is_worth_planning(joint: JointOps, weight: int = 1) -> bool:
+    weight *= 1 if joint.is_known else _IF_UNKNOWN
+    return joint.run.waiting_bytes * weight >= recomputation.RECOMPUTED_BYTES
 
 
-def _unlimited(joint: JointOps) -> Run | None:
-    if not _is_worth_planning(joint):
+def _unlimited(joint: JointOps, weight: int = 1) -> Run | None:
+    if not _is_worth_planning(joint, weight):
         return None
     found = recomputation.unlimited(_ordered(joint))
     return found if found.peak <= (1 - recomputation.LEAST_SAVING) * joint.run.peak else None

@@ -24,11 +24,14 @@ from loopgrad._convert.recomputing.joint_ops import JointOps
 from loopgrad._convert.recomputing.reports import FORWARD, WITHIN, Recomputation
 from loopgrad._convert.recomputing.rewiring import Rewiring
 from loopgrad._convert.traced_ops import has_effects
+from loopgrad._ir import ops
 from loopgrad._ir.program import Gradient
 from loopgrad._tracing import reader
 
 # On a graph: the ops that its own gradients have made, and its budget.
 _DERIVED, BUDGET = Note[set[tf.Operation]](), Note[Budget]()
+# On a branch: whether it takes the gradient of ops outside it.
+_IS_BACKWARD = Note[bool]()
 
 
 def noting_gradient(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -38,8 +41,23 @@ def noting_gradient(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         return original(*args, **kwargs)
     start = len(graph.get_operations())
     gradients = original(*args, **kwargs)
-    (_DERIVED.of(graph) or _DERIVED.put(graph, set())).update(graph.get_operations()[start:])
+    branches = _branches_to(next(filter(tf.is_symbolic_tensor, tf.nest.flatten(args[:2])), None), graph)
+    for branch in branches:
+        _IS_BACKWARD.put(branch, True)
+    owner = branches[-1].outer_graph if branches else graph
+    _DERIVED.put(owner, _DERIVED.of(owner) or set()).update(graph.get_operations()[start:])
     return gradients
+
+
+def _branches_to(target: tf.Tensor | None, graph: tf.Graph) -> list[tf.Graph]:
+    """List the branches and loop bodies that lie between a gradient and its target, from the inside out."""
+    found = list[tf.Graph]()
+    while target is not None and graph is not target.graph:
+        if not tf_graphs.in_control_flow(graph):
+            return []
+        found.append(graph)
+        graph = graph.outer_graph
+    return found
 
 
 def takes_gradient(graph: tf.Graph) -> bool:
@@ -47,6 +65,8 @@ def takes_gradient(graph: tf.Graph) -> bool:
 
 
 def _is_derived(op: tf.Operation) -> bool:
+    if ops.has(op, ops.BRANCH) and any(map(_IS_BACKWARD.of, tf_graphs.subgraphs(op))):
+        return True
     return any(each in (_DERIVED.of(each.graph) or ()) for each in (op, source.COPY_OF.of(op) or op))
 
 

@@ -5,6 +5,7 @@ import tensorflow as tf
 from loopgrad._base.notes import Note
 from loopgrad._base.tf_private import tf_graphs
 from loopgrad._ir import ops, sizes
+from loopgrad._tracing import reader
 
 # On a call, or on the graph that it runs: the bytes that it holds meanwhile.
 HELD = Note[int]()
@@ -15,10 +16,22 @@ _LIVE_TENSORS = 2
 def held_by(op: tf.Operation) -> int:
     """Give the bytes that an op holds only while it runs."""
     if ops.has(op, ops.BRANCH):
-        return max(HELD.of(graph) or _LIVE_TENSORS * _largest(graph) for graph in tf_graphs.subgraphs(op))
+        return max(HELD.of(x) or _LIVE_TENSORS * _largest(x) + _held_in(x) for x in tf_graphs.subgraphs(op))
     if not ops.has(op, ops.CALL):
         return 0
-    return HELD.of(op) or HELD.of(tf_graphs.called_function(op).graph) or 0
+    graph = tf_graphs.called_function(op).graph
+    return HELD.of(op) or HELD.of(graph) or (_held_in(graph) if reader.is_transparent(op) else 0)
+
+
+def _held_in(graph: tf.Graph) -> int:
+    return max(map(held_by, graph.get_operations()), default=0)
+
+
+def has_plan(op: tf.Operation) -> bool:
+    """Tell whether an op runs slices, or a gradient that has been planned."""
+    is_open = ops.has(op, ops.CALL | ops.BRANCH) and reader.is_transparent(op)
+    graphs = tf_graphs.subgraphs(op) if is_open else ()
+    return bool(HELD.of(op)) or any(HELD.of(x) or any(map(has_plan, x.get_operations())) for x in graphs)
 
 
 def _largest(graph: tf.Graph) -> int:

@@ -76,7 +76,7 @@ def described(joint: JointOps, run: Run, results: Sequence[int]) -> Recomputatio
     moved = sum(run.sizes[op.inputs[0]] for op in run.ops if op.role is Role.PUT)
     peaks = (known(each.uncounted(results).peak) for each in (joint.run, run))
     return Recomputation(
-        next(peaks), next(peaks), run.extra_seconds / run.forward_seconds, stretches, moved, (*notes,)
+        next(peaks), next(peaks), run.extra_seconds / (run.forward_seconds or 1), stretches, moved, (*notes,)
     )
 
 
