@@ -12,7 +12,7 @@ from loopgrad._api.options import checked_jit_compile, parsed_offload
 from loopgrad._base import arguments, units
 from loopgrad._base.arguments import checked_count, require_flags
 from loopgrad._base.tf_private import tf_functions, tf_settings
-from loopgrad._convert.interception import Conversion
+from loopgrad._convert.conversion import Conversion
 from loopgrad._convert.running import run_function
 from loopgrad._runtime.offloading.conditions import usable
 

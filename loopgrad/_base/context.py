@@ -2,8 +2,8 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -28,6 +28,10 @@ class Context:
     is_adopting: bool = False
     # The eager call of a converted Keras model.
     keras_call: Any = None
+    # The converted Keras model whose training step is being traced.
+    keras_step: Any = None
+    # The attention layers that build no scores, each with its `jit_compile`.
+    spared_layers: Mapping[Any, bool | str] = field(default_factory=dict)
     # For tests: whether each hit of a cache builds its entry again, and raises if the two differ.
     verifies_caches: bool = False
 

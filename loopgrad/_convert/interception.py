@@ -3,33 +3,31 @@
 TensorFlow's functions are replaced only while some thread converts. For other graphs they act as before.
 """
 
+import collections
 import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._base import context
-from loopgrad._base.errors import LoopgradError, LoopgradValueError, UnsupportedError, warn
+from loopgrad._base.errors import LimitError, LoopgradError, LoopgradValueError
 from loopgrad._base.notes import Mark, Note
 from loopgrad._base.target import Target
 from loopgrad._base.tf_private import tf_functions, tf_gradients, tf_graphs, tf_settings, tf_tapes, tf_xla
-from loopgrad._base.units import format_bytes
 from loopgrad._convert import (
     adoption,
     copying,
     plain_loops,
-    rewriting_scope,
-    split_reports,
     splitting,
 )
+from loopgrad._convert.conversion import Conversion
 from loopgrad._convert.plain_loops import PlainLoop
 from loopgrad._convert.recomputing import budgets, gradients
-from loopgrad._convert.recomputing.budgets import Budget
 from loopgrad._convert.split_plans import Scope
 from loopgrad._engines.loop import Options
 from loopgrad._ir import sizes
@@ -38,75 +36,6 @@ from loopgrad._planner.call_sites import LEFT, Left
 from loopgrad._planner.carried import is_compiled
 from loopgrad._planner.schedules import DEFAULT_CHECKPOINTS
 from loopgrad._runtime.offloading.conditions import usable
-from loopgrad._schedules.schedule import Offload
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """How to convert. It is part of the key of each `tf.function` trace that is made under it."""
-
-    checkpoints: int | str
-    # For the whole gradient. While the function is traced, it is the share of each loop.
-    memory_limit: int | None
-    offload: Offload | None
-    jit_compile: bool | str
-    strict: bool
-    # Whether huge tensors are split too, and stretches recomputed.
-    splits: bool = False
-    # Whether the limit is to make slices smaller, and more tensors worth splitting.
-    limits_slices: bool = True
-    # Whether the trace only serves to try a limit. Its warnings are then noted, and not given.
-    is_trial: bool = False
-    # The warnings that have been given. A function may be traced many times.
-    warned: set[str] = field(default_factory=set, compare=False)
-
-    def report(self, left: Left) -> None:
-        message = f"The loop at {left.line} cannot be converted, and stays as it is. {left.reason}"
-        if left.is_loss:
-            self.warn(message, message.replace(", and stays as it is", "", 1))
-
-    def rewritten(self, call: Callable[[], Any], scope: Scope) -> Any:
-        """Trace `call()` as all of the current graph, split its huge tensors, and plan its gradient."""
-        graph = tf.compat.v1.get_default_graph()
-        start = len(graph.get_operations())
-        results = call()
-        if not scope.is_wanted(graph):
-            return results
-        outputs, own = rewriting_scope.tensors_of(results), len(graph.get_operations())
-        found = self.split(start, outputs, scope)
-        made = (tensor for op in graph.get_operations() for tensor in op.outputs)
-        if not scope.is_step and (self.memory_limit or budgets.may_hold(made)):
-            recompute = functools.partial(gradients.recompute, found, own, self.budget(scope))
-            outcome = f"The gradient in {graph.name} keeps all its tensors"
-            found = rewriting_scope.attempt(recompute, found, outcome, self.warn)
-        return rewriting_scope.replaced(results, outputs, found)
-
-    def budget(self, scope: Scope) -> Budget:
-        place = Target.current(), tf_xla.in_xla_context(), scope.is_nested, self.strict
-        return Budget(self.memory_limit, self.offload, *place, self.warn)
-
-    def split(self, start: int, outputs: list[tf.Tensor], scope: Scope) -> list[tf.Tensor]:
-        """Split the current graph from position `start` on. Give the `outputs` as they are then."""
-        limit = self.memory_limit if self.limits_slices else None
-        if not splitting.may_split(start, limit):
-            return outputs
-        options = Options("slices", self.jit_compile, limit, Target.current())
-        found, done = splitting.split(start, outputs, options, scope, self.warn)
-        split_reports.note(done)
-        for each in done if self.strict or self.memory_limit else ():
-            if each.reason and (each.whole_bytes or 0) >= (self.memory_limit or _STRICT_BYTES):
-                size = format_bytes(each.whole_bytes)
-                self.warn(f"The tensor of {size} at {each.line} cannot be computed in slices. {each.reason}")
-        return found
-
-    def warn(self, message: str, if_strict: str = "") -> None:
-        if self.is_trial:
-            self.warned.add(message)
-        elif self.strict:
-            raise UnsupportedError(if_strict or message)
-        elif message not in self.warned:
-            self.warned.add(message)
-            warn(message)
 
 
 @dataclass
@@ -123,15 +52,20 @@ class _Call:
 
     def options(self, name: str = "") -> Options:
         limit = None if self.is_nested else self.conversion.memory_limit
+        if limit and self.conversion.is_unshared:
+            limit = max((limit - self.taken_bytes) // 2, 1)
         return Options(name, self.conversion.jit_compile, limit, Target.current(), gives_zeros=True)
+
+    @functools.cached_property
+    def taken_bytes(self) -> int:
+        """What the earlier loops of the graph hold."""
+        return sum(budgets.loop_bytes(self.graph))
 
 
 class _AbandonedError(Exception):
     """Converting failed after it had changed the loop's graphs."""
 
 
-# Under `strict=True`, a tensor of this size that stays whole raises.
-_STRICT_BYTES = 2**25
 # A loop within another offloads only if it would otherwise store this much.
 _OFFLOADED_INNER_BYTES = 2**24
 _CONVERSIONS = Note[list[Conversion]]()
@@ -139,7 +73,39 @@ _CONVERSIONS = Note[list[Conversion]]()
 _IS_INLINING = Note[bool]()
 # On a function's graph, the bytes that it makes. On its caller's, the bytes that all its calls have made.
 _MADE, _CALLED = Note[int](), Note[int]()
-_lock, _originals, _users = threading.Lock(), dict[Any, Any](), list[object]()
+_lock, _originals, _users = threading.Lock(), dict[Any, Any](), collections.Counter[Any]()
+# Wraps the Python function of each graph that is traced under no conversion, if anything does.
+_followers = list[Callable[[Callable[..., Any]], Callable[..., Any]]]()
+
+
+def _hold(places: Collection[Any], count: int) -> None:
+    """Count the users of some replacements. The first puts each in its place, and the last takes it out."""
+    with _lock:
+        for place in places:
+            if not _users[place]:
+                _originals[place] = getattr(*place)
+                bound = functools.partial(_REPLACEMENTS[place], _originals[place])
+                setattr(*place, functools.partialmethod(bound) if isinstance(place[0], type) else bound)
+            _users[place] += count
+            if not _users[place]:
+                setattr(place[0], place[1], _originals[place])
+
+
+@contextlib.contextmanager
+def hooked() -> Iterator[None]:
+    """Have the replacements in place. By themselves they only note which ops belong to a gradient."""
+    _hold(_REPLACEMENTS, 1)
+    try:
+        yield
+    finally:
+        _hold(_REPLACEMENTS, -1)
+
+
+def follow_traces(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on, trace `wrap(f)` in place of each function, branch or loop body `f` that is not converted."""
+    if wrap not in _followers:
+        _followers.append(wrap)
+        _hold([tf_functions.FUNCTION_TRACER], 1)
 
 
 @contextlib.contextmanager
@@ -148,36 +114,31 @@ def converting(conversion: Conversion) -> Iterator[None]:
     # A strategy's replicas are threads that take turns on one graph.
     graph = tf.compat.v1.get_default_graph()
     stack = _CONVERSIONS.put(graph, _CONVERSIONS.of(graph) or [])
-    with _lock:
-        for place, replacement in () if _users else _REPLACEMENTS.items():
-            _originals[place] = getattr(*place)
-            bound = functools.partial(replacement, _originals[place])
-            setattr(*place, functools.partialmethod(bound) if isinstance(place[0], type) else bound)
-        _users.append(conversion)
     stack.append(conversion)
     # tf.scan and its like set this for the whole thread, and do not put it back if their loop raises.
     scope = tf.compat.v1.get_variable_scope()
     caching_device = scope.caching_device
     try:
-        with context.changed(for_gradient=True):
+        with hooked(), context.changed(for_gradient=context.now().for_gradient or not conversion.needs_tape):
             yield
     finally:
         scope.set_caching_device(caching_device)
         stack.pop()
-        with _lock:
-            _users.pop()
-            for place, original in () if _users else _originals.items():
-                setattr(place[0], place[1], original)
 
 
-def _current() -> Conversion | None:
-    """That of the nearest graph which has one. loopgrad's own loops are not converted."""
+def _nearest() -> Conversion | None:
+    """Find the conversion of the nearest graph that has one. loopgrad's own loops are not converted."""
     graph = None if context.now().is_adopting else tf.compat.v1.get_default_graph()
     while graph is not None and not getattr(graph, "name", "").startswith(Mark.KERNEL.value):
         if conversions := _CONVERSIONS.of(graph):
             return conversions[-1]
         graph = getattr(graph, "outer_graph", None)
     return None
+
+
+def _current() -> Conversion | None:
+    conversion = _nearest()
+    return conversion if conversion and (not conversion.needs_tape or tf_tapes.tape_is_active()) else None
 
 
 def _exemption() -> Left | None:
@@ -188,8 +149,8 @@ def _exemption() -> Left | None:
 
 
 def _trace_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    key, conversion = original(*args, **kwargs), _current()
-    return key if conversion is None else tf_functions.extended_trace_key(key, (conversion, _exemption()))
+    key, more = original(*args, **kwargs), _nearest() and (_current(), _exemption())
+    return tf_functions.extended_trace_key(key, more) if more and any(more) else key
 
 
 def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -236,7 +197,12 @@ def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
         if not call.is_nested or carry_bytes * DEFAULT_CHECKPOINTS >= _OFFLOADED_INNER_BYTES:
             options = replace(options, offload=usable(call.conversion.offload))
         results, is_limited = adoption.adopted(plain, options, call.conversion.checkpoints)
-    except LoopgradValueError:  # The user's own options cannot be met.
+    except LoopgradValueError as error:  # The user's own options cannot be met.
+        if isinstance(error, LimitError) and call.conversion.is_unshared:
+            needed = call.taken_bytes + 2 * error.needed
+            raise limits.exceeded(
+                call.conversion.memory_limit or 0, f"the loop at {plain.line}", needed
+            ) from error
         raise
     except Exception as error:
         reason = str(error) if isinstance(error, LoopgradError) else f"{type(error).__name__}: {error}"
@@ -251,7 +217,8 @@ def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
     return results
 
 
-def _splitting() -> Conversion | None:
+def splitting_conversion() -> Conversion | None:
+    """Give the conversion that will split and recompute the ops being made, if there is one."""
     conversion = _current()
     return conversion if conversion and conversion.splits and not _exemption() else None
 
@@ -266,26 +233,27 @@ def _trace_function(
     original: Callable[..., Any], name: str, python_func: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Rewrite a `tf.function` that cannot be inlined in its caller, or a branch that takes a gradient."""
-    conversion, may_inline, is_step = _splitting(), _may_inline(), bool(context.now().plain_loop)
-    is_function, is_branch = "create_placeholders" in kwargs, "op_return_value" in kwargs and not is_step
-    if (
-        conversion is None
-        or not (is_function or is_branch)
-        or Mark.KERNEL.value in name
-        or context.now().in_body
-    ):
+    is_function, is_branch = "create_placeholders" in kwargs, "op_return_value" in kwargs
+    is_own = Mark.KERNEL.value in name or context.now().in_body or context.now().is_adopting
+    if is_own or not (is_function or is_branch or tf_graphs.is_loop_body(kwargs.get("func_graph"))):
         return original(name, python_func, *args, **kwargs)
+    conversion, may_inline, is_step = splitting_conversion(), _may_inline(), bool(context.now().plain_loop)
 
     def is_apart(graph: tf.Graph) -> bool:
         return tf_xla.in_xla_context() or not (may_inline and copying.has_plain_ops(graph))
 
-    is_wanted = is_apart if is_function else gradients.takes_gradient
-    scope = Scope(is_function, is_step=is_step, is_wanted=is_wanted, is_nested=True)
-
     def traced(*given: Any, **named: Any) -> Any:
+        assert conversion
+        is_wanted = is_apart if is_function else gradients.takes_gradient
+        scope = Scope(is_function, is_step=is_step, is_wanted=is_wanted, is_nested=True)
         return conversion.rewritten(functools.partial(python_func, *given, **named), scope)
 
-    return original(name, functools.wraps(python_func)(traced), *args, **kwargs)
+    chosen = python_func
+    if conversion and (is_function or (is_branch and not is_step)):
+        chosen = functools.wraps(python_func)(traced)
+    elif not (conversion or is_step) and _followers and not _exemption():
+        chosen = _followers[0](python_func)
+    return original(name, chosen, *args, **kwargs)
 
 
 def _is_worth_inlining(function: tf.Graph, caller: tf.Graph) -> bool:
@@ -300,7 +268,12 @@ def _plan_call(
 ) -> Any:
     """Have a function that may hold much inlined, so that it is split and recomputed with its caller."""
     graph = tf.compat.v1.get_default_graph()
-    is_wanted = not is_eager and _splitting() and _may_inline() and _is_worth_inlining(function.graph, graph)
+    is_wanted = (
+        not is_eager
+        and splitting_conversion()
+        and _may_inline()
+        and _is_worth_inlining(function.graph, graph)
+    )
     if (
         is_wanted
         and copying.can_be_inlined(function.inference_fn)

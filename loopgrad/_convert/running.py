@@ -8,9 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base import source
+from loopgrad._base.notes import Note
 from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes
 from loopgrad._convert import shares
-from loopgrad._convert.interception import Conversion, converting
+from loopgrad._convert.conversion import Conversion
+from loopgrad._convert.interception import converting
 from loopgrad._convert.plain_loops import FIRST_VARIABLE, PlainLoop, why_left
 from loopgrad._convert.split_plans import Scope
 from loopgrad._planner import call_sites
@@ -23,12 +25,20 @@ _FROZEN = Left(
 )
 
 
+_REWRITTEN = Note[Conversion]()
+
+
+def is_rewritten(graph: tf.Graph) -> bool:
+    """Tell whether a graph is that of a function from `convert`."""
+    return _REWRITTEN.of(graph) is not None
+
+
 def run_function(call: Callable[[], Any], conversion: Conversion) -> Any:
     """Trace `call()` as all of a function, with its loops converted and its huge tensors split."""
     # A tape in this graph has recorded the ops as they are.
     if tf.executing_eagerly() or tf_settings.is_vectorizing() or tf_tapes.has_tape_within_function():
         return run_converted(call, conversion)
-    conversion = replace(conversion, splits=True)
+    conversion = _REWRITTEN.put(tf.compat.v1.get_default_graph(), replace(conversion, splits=True))
     scope = Scope(call_sites.expects_gradient(), may_fuse=tf_tapes.tape_is_active())
     whole, run = shares.shared(functools.partial(_run, call), call, conversion, scope)
     return whole.rewritten(run, scope)
@@ -41,6 +51,11 @@ def run_converted(
     if tf.executing_eagerly():  # As after tf.config.run_functions_eagerly.
         return call()
     return shares.shared(functools.partial(_run, call), rehearse or call, conversion, None)[1]()
+
+
+def shared_by_step(call: Callable[[], Any], conversion: Conversion) -> tuple[Conversion, Callable[[], Any]]:
+    """Give the conversion for a graph that runs `call` and little else, and `call` with its loops converted."""
+    return shares.shared(functools.partial(_run, call), call, conversion, Scope(is_differentiated=False))
 
 
 def _run(call: Callable[[], Any], conversion: Conversion) -> Any:

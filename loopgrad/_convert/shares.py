@@ -17,7 +17,8 @@ import tensorflow as tf
 from loopgrad._base.errors import LimitError, LoopgradError, LoopgradWarning, UnsupportedError
 from loopgrad._base.tf_private import tf_functions
 from loopgrad._convert import rewriting_scope, split_reports, splitting
-from loopgrad._convert.interception import Conversion, converting
+from loopgrad._convert.conversion import Conversion
+from loopgrad._convert.interception import converting
 from loopgrad._convert.recomputing import budgets, gradients
 from loopgrad._convert.recomputing.budgets import NEGLIGIBLE
 from loopgrad._convert.split_plans import Scope

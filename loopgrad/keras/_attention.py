@@ -3,8 +3,9 @@
 Both replace two methods: the one that joins the masks, and the one that makes the scores.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -16,7 +17,8 @@ from loopgrad._base import context
 from loopgrad._base.tensors import shape_of
 from loopgrad._base.tf_private import tf_settings
 from loopgrad._engines.attention.blocks import Band, Dropout
-from loopgrad.keras._stock import Patch, is_stock, require_tensorflow, runs_stock_methods
+from loopgrad.keras._patches import Patch
+from loopgrad.keras._stock import is_stock, require_tensorflow, runs_stock_methods
 
 _STOCK = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
 # A layer that has its own version of any of these may need the scores.
@@ -139,13 +141,28 @@ def _as_sequence(tensor: tf.Tensor, attended_axes: int) -> tf.Tensor:
     return tf.reshape(tensor, [*(functools.reduce(lambda a, b: a * b, part) for part in parts), heads, size])
 
 
-def spare_scores(layer: Any, jit_compile: bool | str) -> bool:
-    """Change one of Keras's attention layers. Returns whether that could be done."""
-    if not _is_unchanged(layer):
-        return False
-    Patch(layer, "_compute_attention", functools.partial(_compute_attention, jit_compile))
-    Patch(layer, "_compute_attention_mask", _compute_mask)
-    return True
+def _if_sparing(
+    method: Callable[..., Any], layer: Any, plain: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run a replacement only in the call of a converted model. Another model may share the layer."""
+    is_sparing = layer in context.now().spared_layers
+    return method(layer, plain, *args, **kwargs) if is_sparing else plain(*args, **kwargs)
+
+
+def _compute_spared(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _compute_attention(context.now().spared_layers[layer], layer, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def without_scores(model: Any, jit_compile: bool | str) -> Iterator[bool]:
+    """Have the stock attention layers that a model has by now build no scores. Tell whether there are any."""
+    layers = [x for x in model._flatten_layers() if isinstance(x, _STOCK) and _is_unchanged(x)]
+    for layer in layers:
+        if not isinstance(layer, MultiHeadAttention) and "_compute_attention" not in vars(layer):
+            Patch(layer, "_compute_attention", functools.partial(_if_sparing, _compute_spared))
+            Patch(layer, "_compute_attention_mask", functools.partial(_if_sparing, _compute_mask))
+    with context.changed(spared_layers={**context.now().spared_layers, **dict.fromkeys(layers, jit_compile)}):
+        yield bool(layers)
 
 
 @keras.saving.register_keras_serializable(package="loopgrad")

@@ -1,26 +1,25 @@
-"""`loopgrad.keras.convert`."""
+"""`loopgrad.keras.convert`. It imports no Keras but that of the model."""
 
+import contextlib
 import functools
+import inspect
 import os
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
-import keras
 import tensorflow as tf
 
 from loopgrad._api.convert import checked_conversion
+from loopgrad._base import context
 from loopgrad._base.errors import LoopgradTypeError
-from loopgrad._base.tensors import are_known
-from loopgrad._base.tf_private import tf_settings
-from loopgrad._convert.interception import Conversion
-from loopgrad._convert.plain_loops import CONVERTED_BYTES
-from loopgrad._convert.running import run_converted
-from loopgrad._ir import sizes
+from loopgrad._base.tf_private import tf_settings, tf_tapes
+from loopgrad._convert import enclosing, interception, running
+from loopgrad._convert.conversion import Conversion
 from loopgrad._planner import call_sites
-from loopgrad.keras import _eager_loops, _effects
-from loopgrad.keras._attention import spare_scores
-from loopgrad.keras._recompute import recomputed
-from loopgrad.keras._stock import Patch, require_tensorflow
+from loopgrad.keras import _effects
+from loopgrad.keras._patches import Patch, is_layer_of
 
 Model = TypeVar("Model")
 
@@ -34,11 +33,10 @@ def convert(
     jit_compile: bool | str = "auto",
     strict: bool = False,
 ) -> Model:
-    """Have every loop in the model's calls store little for its gradient, in `fit` and in a custom step.
+    """Convert the training step of a model, as `loopgrad.convert` would a function.
 
-    Its `MultiHeadAttention` and `GroupQueryAttention` layers also stop building their scores. If it has
-    such layers, they and its norms are also recomputed. An eager call stays eager: it converts only
-    Keras's own recurrent and attention layers.
+    That is all of the step of `fit` and `train_on_batch`, and any `tf.function` of yours that calls the model
+    under a tape. An eager call stays eager: it converts only Keras 3's own recurrent and attention layers.
 
     Examples:
       >>> import keras
@@ -46,79 +44,104 @@ def convert(
       >>> model(tf.ones([2, 100, 3])).shape
       TensorShape([2, 8])
 
-    It returns the model or layer that it was given. Weights, config and saved files stay Keras's own, so a
-    model that has been loaded or cloned is not converted. The options are those of `loopgrad.convert`.
+    It takes a model or a layer of Keras 3 or of tf_keras, before or after `compile`, and returns it. Weights,
+    config and saved files stay Keras's own, so a model that has been loaded or cloned is not converted. The
+    options are those of `loopgrad.convert`.
     """
-    require_tensorflow("convert")
-    if not isinstance(model, keras.Layer):
-        raise LoopgradTypeError(
-            f"model must be a Keras model or layer, but is {model!r}. For a function, use loopgrad.convert."
-        )
+    if not is_layer_of("tf_keras", model):
+        if not is_layer_of("keras", model):
+            raise LoopgradTypeError(
+                f"model must be a Keras model or layer, but is {model!r}. For a function, use loopgrad.convert."
+            )
+        from loopgrad.keras._stock import require_tensorflow
+
+        require_tensorflow("convert")
     conversion = checked_conversion(checkpoints, memory_limit, offload, jit_compile, strict)
+    enclosing.follow()
     Patch(model, "call", functools.partial(_call, conversion))
-    if offload is not None:
-        model.supports_jit = False
+    if hasattr(model, "train_step"):
+        Patch(model, "train_step", functools.partial(_train_step, conversion))
+    if offload is not None and hasattr(model, "supports_jit"):
+        model.supports_jit = False  # type: ignore[attr-defined]
     # Keras keeps what it has traced.
     for name in {"train_function", "test_function", "predict_function"}.intersection(vars(model)):
         setattr(model, name, None)
     return model
 
 
+def _train_step(
+    conversion: Conversion, model: Any, plain: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    call = functools.partial(plain, *args, **kwargs)
+    if tf.executing_eagerly() or tf_settings.is_vectorizing():
+        return call()
+    step = replace(conversion, splits=True, needs_tape=True)
+    if conversion.memory_limit and tf.distribute.has_strategy():
+        # A step that waits for other replicas cannot be traced apart. The model's call shares the limit.
+        enclosing.request(_for_replicas(step))
+        return running.run_converted(call, replace(step, memory_limit=None))
+    with context.changed(keras_step=model):
+        whole, run = running.shared_by_step(call, step)
+        enclosing.request(whole)
+        return run()
+
+
+def _for_replicas(conversion: Conversion) -> Conversion:
+    """Give the conversion for a graph that runs all the replicas, each of which has the limit."""
+    is_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    count = len(tf.distribute.get_strategy().extended.worker_devices) if is_replica else 1
+    return replace(conversion, memory_limit=conversion.memory_limit and conversion.memory_limit * count)
+
+
 def _call(conversion: Conversion, model: Any, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    has_attention = slim(model, conversion.jit_compile)  # It may have built more layers.
     call = functools.partial(plain, *args, **kwargs)
     if tf.executing_eagerly():
-        return _eager_loops.run(model, call, conversion, has_attention)
-    if not _may_be_differentiated(conversion):
+        return _eager_call(conversion, model, call)
+    if not _may_be_differentiated(conversion, model):
+        with _without_scores(model, conversion):
+            return call()
+    if context.now().keras_step is model and interception.splitting_conversion():
         return call()
 
     def rehearse() -> None:
         with _effects.withheld(model):
             call()
 
-    return run_converted(call, conversion, rehearse)
+    if tf_settings.is_vectorizing() or not (interception.splitting_conversion() or enclosing.may_request()):
+        with _without_scores(model, conversion):
+            return running.run_converted(call, conversion, rehearse)
+    enclosing.request(_for_replicas(conversion))
+    return running.run_converted(call, replace(conversion, splits=True), rehearse)
 
 
-def _may_be_differentiated(conversion: Conversion) -> bool:
+def _without_scores(model: Any, conversion: Conversion) -> contextlib.AbstractContextManager[bool]:
+    """Change the model's attention layers for a call that will not be split."""
+    if not is_layer_of("keras", model):
+        return contextlib.nullcontext(False)
+    from loopgrad.keras._attention import without_scores
+
+    return without_scores(model, conversion.jit_compile)
+
+
+def _eager_call(conversion: Conversion, model: Any, call: Callable[[], Any]) -> Any:
+    if is_layer_of("keras", model):
+        from loopgrad.keras import _eager_loops
+
+        with _without_scores(model, conversion) as has_attention:
+            return _eager_loops.run(model, call, conversion, has_attention)
+    if tf_tapes.tape_is_active() and (conversion.strict or conversion.memory_limit):
+        conversion.warn("An eager call of a tf_keras model saves nothing. Make the step a tf.function.")
+    return call()
+
+
+def _may_be_differentiated(conversion: Conversion, model: Any) -> bool:
     """Judge a call in a graph. With no tape in sight, only a user who counts on the saving gets it."""
     # There Keras only finds out shapes.
-    if getattr(tf.compat.v1.get_default_graph(), "name", "") == "scratch_graph":
+    if getattr(tf.compat.v1.get_default_graph(), "name", "").endswith(("scratch_graph", "build_graph")):
         return False
     if call_sites.expects_gradient():
         return True
-    steps = keras.Model.predict_step, keras.Model.test_step, keras.Model.export
+    stock = sys.modules["keras" if is_layer_of("keras", model) else "tf_keras"].Model
+    steps = map(inspect.unwrap, (stock.predict_step, stock.test_step, stock.export))
     is_inference = tf_settings.is_exporting() or any(map(tf_settings.frame_of, steps))
     return not is_inference and (conversion.strict or conversion.memory_limit is not None)
-
-
-_NORMS = [getattr(keras.layers, name, None) for name in ("LayerNormalization", "RMSNormalization")]
-_ATTENTION = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
-
-
-def slim(model: Any, jit_compile: bool | str) -> bool:
-    """Change the layers that a model with attention has by now. Tell whether any now builds no scores.
-
-    Half of what is then left is in the norms, queries, keys and values, which are cheap to make again.
-    """
-    layers = model._flatten_layers()
-    if not any(isinstance(layer, _ATTENTION) for layer in layers):
-        return False
-    spared = [layer for layer in layers if isinstance(layer, _ATTENTION) and spare_scores(layer, jit_compile)]
-    for layer in (*spared, *(layer for layer in layers if type(layer) in _NORMS)):
-        if "call" not in vars(layer):
-            Patch(layer, "call", _recomputed_call)
-    return bool(spared)
-
-
-def _recomputed_call(layer: Any, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    tensors = [leaf for leaf in tf.nest.flatten((args, kwargs)) if isinstance(leaf, tf.Tensor)]
-    if are_known(tensors):
-        pays = max(map(sizes.size, tensors), default=0) >= CONVERTED_BYTES
-    else:
-        # Within `recompute`, a loop of unknown shapes is not compiled.
-        pays = not isinstance(layer, _ATTENTION)
-    # An op of loopgrad's loses its gradient when it is vectorized, as by `TimeDistributed`.
-    is_possible = not (tf.executing_eagerly() or tf_settings.is_vectorizing())
-    if pays and is_possible and call_sites.expects_gradient() and not kwargs.get("return_attention_scores"):
-        return recomputed(layer, plain, args, kwargs)
-    return plain(*args, **kwargs)

@@ -13,11 +13,12 @@ import tensorflow as tf
 from loopgrad._base import context
 from loopgrad._base.target import Target
 from loopgrad._base.tf_private import tf_tapes
-from loopgrad._convert.interception import Conversion
+from loopgrad._convert.conversion import Conversion
 from loopgrad._convert.plain_loops import CONVERTED_BYTES
 from loopgrad._ir import sizes
+from loopgrad.keras._patches import Patch
 from loopgrad.keras._rnn import Steps
-from loopgrad.keras._stock import Patch, is_stock
+from loopgrad.keras._stock import is_stock
 
 _ADVICE = "Wrap the whole training step in loopgrad.convert."
 # About how many tensors of the size of its states a cell stores for the gradient of a step.

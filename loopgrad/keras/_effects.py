@@ -5,12 +5,15 @@ Keras has no public way to take a loss back, hence the private names.
 """
 
 import contextlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
 import tensorflow as tf
+
+from loopgrad._api.recompute import recompute
+from loopgrad.keras._patches import is_layer_of
 
 
 @dataclass
@@ -22,6 +25,8 @@ class Effects:
 
 
 def _stateless_scope() -> Any:
+    import keras
+
     with keras.StatelessScope(initialize_variables=False) as scope:
         return scope.original_scope
 
@@ -29,10 +34,12 @@ def _stateless_scope() -> Any:
 @contextlib.contextmanager
 def withheld(layer: Any) -> Iterator[Effects]:
     """Take back what `layer` and its sublayers record in the block. The result is filled in at its end."""
-    effects, scope = Effects(), _stateless_scope()
+    is_legacy = is_layer_of("tf_keras", layer)
+    effects, scope = Effects(), None if is_legacy else _stateless_scope()
 
     def holders() -> list[tuple[Any, list[tf.Tensor]]]:
-        return [(layer, scope.losses)] if scope else [(x, x._losses) for x in layer._flatten_layers()]
+        parts = ((x, x._eager_losses if is_legacy else x._losses) for x in layer._flatten_layers())
+        return [(layer, scope.losses)] if scope else list(parts)
 
     def owner(holder: Any, loss: tf.Tensor) -> Any:
         parts = holder._flatten_layers() if scope else ()
@@ -53,6 +60,23 @@ def withheld(layer: Any) -> Iterator[Effects]:
             scope.state_mapping = values
 
 
-def apply_updates(updates: dict[int, tf.Tensor]) -> None:
+def recomputed(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run `call`, which runs `layer`, under `recompute`."""
+
+    @tf.autograph.experimental.do_not_convert
+    def body(args: Any, kwargs: Any) -> Any:
+        with withheld(layer) as effects:
+            outputs = call(*args, **kwargs)
+        owners[:] = [owner for owner, _ in effects.losses]
+        return outputs, [loss for _, loss in effects.losses], effects.updates
+
+    owners: list[Any] = []
+    outputs, losses, updates = recompute(body)(args, kwargs)
     if updates:
         _stateless_scope().state_mapping.update(updates)
+    for owner, loss in zip(owners, losses, strict=True):
+        if is_layer_of("tf_keras", owner):
+            owner._eager_losses.append(loss)
+        else:
+            sys.modules["keras"].Layer.add_loss(owner, loss)  # A functional model's own method refuses.
+    return outputs

@@ -2,34 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from loopgrad._api.recompute import recompute
 from loopgrad._base.errors import LoopgradTypeError
 from loopgrad.keras import _effects
+from loopgrad.keras._patches import is_layer_of
 from loopgrad.keras._stock import require_tensorflow
-
-
-def recomputed(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Run `call`, which runs `layer`, under `recompute`."""
-
-    @tf.autograph.experimental.do_not_convert
-    def body(args: Any, kwargs: Any) -> Any:
-        with _effects.withheld(layer) as effects:
-            outputs = call(*args, **kwargs)
-        owners[:] = [owner for owner, _ in effects.losses]
-        return outputs, [loss for _, loss in effects.losses], effects.updates
-
-    owners: list[Any] = []
-    outputs, losses, updates = recompute(body)(args, kwargs)
-    _effects.apply_updates(updates)
-    for owner, loss in zip(owners, losses, strict=True):
-        keras.Layer.add_loss(owner, loss)  # A functional model's own method refuses.
-    return outputs
 
 
 @keras.saving.register_keras_serializable(package="loopgrad")
@@ -46,9 +27,16 @@ class Recompute(keras.layers.Wrapper):
       TensorShape([2, 3])
 
     Args:
-      layer: Any layer or model, built or not.
+      layer: Any layer or model, built or not. For one of tf_keras, the result is a layer of tf_keras.
       **kwargs: As for `keras.Layer`.
     """
+
+    def __new__(cls, layer: Any = None, **kwargs: Any) -> Any:
+        if is_layer_of("tf_keras", layer):
+            from loopgrad.keras import _legacy
+
+            return _legacy.Recompute(layer, **kwargs)
+        return super().__new__(cls, layer, **kwargs)
 
     def __init__(self, layer: Any, **kwargs: Any) -> None:
         require_tensorflow("Recompute")
@@ -72,7 +60,7 @@ class Recompute(keras.layers.Wrapper):
         return super().__call__(*args, **kwargs)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        return recomputed(self.layer, self.layer, args, kwargs)
+        return _effects.recomputed(self.layer, self.layer, args, kwargs)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         return self.layer(*args, **kwargs)

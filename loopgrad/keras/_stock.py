@@ -2,34 +2,18 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from loopgrad._base.arguments import signature_of
 from loopgrad._base.errors import UnsupportedError
+from loopgrad.keras._patches import Patch
 
 _FOLDERS = tuple(os.path.dirname(module.__file__) + os.sep for module in (keras, tf))
 # Keras wraps these methods on every object. They do not run in the call of a built layer.
 _WRAPPED = {"build", "quantize"}
-
-
-class Patch:
-    """A method that loopgrad has put on one layer. It calls `function(layer, plain, ...)`."""
-
-    def __init__(self, layer: Any, name: str, function: Callable[..., Any]) -> None:
-        method = getattr(layer, name)
-        self.layer, self.function = layer, function
-        self.plain: Callable[..., Any] = method.plain if isinstance(method, Patch) else method
-        # Keras reads the signature of `call` to decide where `training` and masks go.
-        self.__name__, self.__signature__ = name, signature_of(self.plain)
-        vars(layer)[name] = self  # Past Keras's tracking of attributes.
-
-    @tf.autograph.experimental.do_not_convert
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.layer, self.plain, *args, **kwargs)
 
 
 def is_library_function(function: Any) -> bool:

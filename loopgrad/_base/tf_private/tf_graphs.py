@@ -28,7 +28,9 @@ random_seed = private("framework.random_seed", "DEFAULT_GRAPH_SEED _graph_to_see
 cond_v2 = private("ops.cond_v2", "get_func_graphs")
 while_v2 = private("ops.while_v2", "_get_graph _WhileBodyGradFuncGraph")
 vectorizer = private("ops.parallel_for.pfor", "_fallback_converter PFor.pfor_converter")
-private("ops.control_flow_v2_func_graphs", "ControlFlowFuncGraph.is_control_flow_graph")
+control_flow_graphs = private(
+    "ops.control_flow_v2_func_graphs", "ControlFlowFuncGraph.is_control_flow_graph WhileBodyFuncGraph"
+)
 private("eager.polymorphic_function.concrete_function", "ConcreteFunction.set_external_captures")
 private("eager.polymorphic_function.atomic_function", "AtomicFunction.call_flat")
 private("tensorflow.core.function.capture.capture_container", "FunctionCaptures.control FunctionCaptures.pop")
@@ -45,6 +47,10 @@ FIRST_NOTED_SEED = 1_870_659_301
 def in_control_flow(graph: tf.Graph | None = None) -> bool:
     """Tell whether a graph, or the one being built, is a branch of a conditional or part of a plain loop."""
     return getattr(graph or tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+
+
+def is_loop_body(graph: Any) -> bool:
+    return type(graph) is control_flow_graphs.WhileBodyFuncGraph
 
 
 def is_gradient_loop(op: tf.Operation) -> bool:

@@ -14,7 +14,7 @@ from loopgrad._base import context
 from loopgrad._base.tf_private.names import private
 
 ag_ctx = private("autograph.core.ag_ctx", "ControlStatusCtx Status")
-autograph = private("autograph.impl.api", "convert")
+autograph = private("autograph.impl.api", "convert autograph_artifact")
 parser = private("autograph.pyct.parser", "parse_entity")
 config = private("framework.config", "is_op_determinism_enabled")
 eager = private(
@@ -92,6 +92,11 @@ def promotion(as_set: bool) -> Iterator[None]:
 def own_code(fn: Callable[..., Any]) -> Callable[..., Any]:
     """For a public function: neither AutoGraph nor NumPy's promotion rules apply to it."""
     return tf.autograph.experimental.do_not_convert(promotion(False)(fn))
+
+
+def without_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep AutoGraph from converting `fn`. Unlike `do_not_convert`, this leaves it on for what `fn` calls."""
+    return autograph.autograph_artifact(functools.partial(fn))
 
 
 def current_device() -> str:
