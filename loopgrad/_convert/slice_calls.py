@@ -11,7 +11,7 @@ from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Values, are_known, spec_of
 from loopgrad._base.tf_private import tf_functions, tf_graphs
 from loopgrad._convert.copying import Definition
-from loopgrad._convert.recomputing.nested_bytes import HELD
+from loopgrad._convert.recomputing.nested_bytes import HELD, LIKELY_SHAPES
 from loopgrad._engines.loop import Options
 from loopgrad._engines.slices import Slices
 from loopgrad._ir.program import Node, Program
@@ -24,6 +24,9 @@ from loopgrad._runtime.plan import Operands, Plan
 from loopgrad._transforms import unknown_lengths, windows
 from loopgrad._transforms.sampling import Sample
 from loopgrad._xla.passes import Mode
+
+# If a tensor that is worth slicing has only so many units, each of them fills a slice.
+_FEW_UNITS = 16
 
 
 class Worth(NamedTuple):
@@ -75,6 +78,8 @@ class SliceCall:
         with tf_graphs.unfolded():
             results = tf_graphs.call_without_effects(function, list(inputs.values()))
         HELD.put(results[0].op, self.loop.slice_bytes)
+        shapes = self.program.shapes(self.loop.results)
+        LIKELY_SHAPES.put(results[0].op, [[None if self.symbols.within(n) else n for n in x] for x in shapes])
         return results
 
     def _lengths(self, values: Values) -> tuple[dict[int, Any], tf.Tensor]:
@@ -113,6 +118,8 @@ class SliceCall:
         split = self.loop.nodes[0].split
         if self.loop.nested is None or split is None:
             return self._sliced(self.loop.nodes, values, lengths)
+        if split.units <= _FEW_UNITS:
+            return self._sliced(self.loop.nested, values, lengths)
         unit_bytes, room, _ = self.symbols.slices[split.size]
         branches = (
             functools.partial(self._sliced, x, values, lengths) for x in (self.loop.nested, self.loop.nodes)

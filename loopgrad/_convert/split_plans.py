@@ -62,7 +62,8 @@ def planned(start: int, outputs: list[tf.Tensor], options: Options, scope: Scope
     plan = _planned(rewired.read(start), options, scope)
     # A softmax needs its classes whole, which may leave no axis to cut.
     is_stuck = plan.left or any(each.is_coarse for each in plan.splittings)
-    if is_stuck and (steps := softmaxes.in_steps(plan.traced, _large(plan.traced))):
+    settled = {name for each in plan.splittings if not each.is_coarse for name in each.large}
+    if is_stuck and (steps := softmaxes.in_steps(plan.traced, _large(plan.traced) - settled)):
         first = _Rewiring(plan.traced, steps)
         second = _Rewiring(stepwise := first.read(start), _stand_ins(stepwise))
         other = _planned(second.read(start), options, scope)

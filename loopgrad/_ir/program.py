@@ -317,7 +317,7 @@ class Program:
                 node.type,
                 attrs,
                 [hashes[name] for name in node.inputs],
-                [body.digest for body in node.bodies],
+                [(body.by_position if node.split else body).digest for body in node.bodies],
                 [_spec_key(spec) for spec in node.specs],
                 [known.get(name) for name in node.outputs],
                 [_hash_attr(function.definition) for function in node.functions],
@@ -331,6 +331,11 @@ class Program:
             hashes[node.name] = own
             hashes |= {name: f"{own}:{index}" for index, name in enumerate(node.outputs) if name}
         return hashes
+
+    @functools.cached_property
+    def by_position(self) -> "Program":
+        """The program with numbers for labels. Equal layers then share the kernel of their slices."""
+        return replace(self, labels=tuple(map(str, range(len(self.inputs)))))
 
     @functools.cached_property
     def hashes(self) -> dict[str, str]:

@@ -33,6 +33,8 @@ _WORK, _WORK_FOR_MUCH, _WORK_FOR_HUGE = 1.5, 3.2, 32
 _MUCH, _HUGE_BYTES, _MANY_LOOPS, _MANY_PEERS = 16, 2**30, 8, 12
 # How many bounds are tried for the size from which a tensor counts as large, and how deep loops nest.
 _MOST_BOUNDS, _MOST_DEPTH = 5, 3
+# A good split is compared only with regions that have at most about so many times as many tensors.
+_GROWTH = 6
 # What an entry counts for if its tensor squares an unknown length, as a mask does.
 _SQUARE_WEIGHT = 2**12
 # XLA would take long over a slice of more ops.
@@ -106,6 +108,7 @@ class Planner:
     left: dict[str, tuple[Node | None, str]] = field(default_factory=dict)
     # What a slice holds under each option, once it has been split in turn.
     _slices: dict[Option, int] = field(default_factory=dict)
+    _large: dict[str, bool] = field(default_factory=dict, init=False)
 
     def plan(self, program: Program) -> tuple[Program, list[Splitting]]:
         """Give the program with loops in place of the ops that are split, and those splits."""
@@ -133,6 +136,11 @@ class Planner:
                 flow = Flow(replace(program, nodes=nodes), self.whole, known, self._weight)
         return flow.program, found
 
+    def _is_large(self, flow: Flow, name: str) -> bool:
+        if name not in self._large:
+            self._large[name] = is_large(flow.program.value_specs[name], self.symbols)
+        return self._large[name]
+
     def _is_square(self, spec: tf.TensorSpec) -> bool:
         primes = self.symbols.factors(sizes.entries(spec))[1]
         return len(set(primes)) < len(primes)
@@ -146,16 +154,14 @@ class Planner:
         best, least = None, flow.weights[seed]
 
         def may_join(least: int, name: str) -> bool:
-            return (
-                flow.weights[name] >= least
-                and is_large(flow.program.value_specs[name], self.symbols)
-                and flow.may_be_sliced(name)
-            )
+            return flow.weights[name] >= least and self._is_large(flow, name) and flow.may_be_sliced(name)
 
         for number in range(_MOST_BOUNDS - 3 * bool(self.depth)):
             near, border = flow.connected(seed, functools.partial(may_join, least))
             large, dropped = flow.sliceable(near)
             large = flow.connected(seed, large.__contains__)[0] if seed in large else set()
+            if best and _is_outgrown(best, large):
+                break
             if large and frozenset(large) not in refused:
                 try:
                     found = self._split(seed, flow, large)
@@ -250,7 +256,7 @@ class Planner:
     ) -> tuple[list[Option], float]:
         """Pick the loops one by one, until all the sinks have one or the work has grown `most` times."""
         # If the fastest axes do not agree on a value that must be cut alike everywhere, the first ones may.
-        for key in (lambda option: option.seconds(cost)), (lambda option: option.axis):
+        for key in (lambda x: (round(x.seconds(cost), 9), x.axis)), (lambda x: (0, x.axis)):
             region, chosen, work = Region(flow, large), list[Option](), 0.0
             replaced, reached = set(region.nodes), set[Node]()
             while region.pending and work <= most * sum(map(cost, replaced)):
@@ -398,6 +404,12 @@ def _has_many_peers(seed: str, flow: Flow, large: set[str]) -> bool:
     makers = filter(None, map(flow.program.producers.get, others))
     peers = (node for node in makers if node.inputs and node.type not in ops.VIEWS | {"ReadVariableOp"})
     return any(True for _ in itertools.islice(peers, _MANY_PEERS, None))
+
+
+def _is_outgrown(best: Splitting, large: set[str]) -> bool:
+    """Tell whether a region has spread over the rest of a deep network, from a split that leaves little."""
+    is_settled = not (best.is_coarse or best.squares) and _MUCH * best.border_bytes <= best.whole_bytes
+    return is_settled and len(large) > _GROWTH * (len(best.large) + _GROWTH)
 
 
 def _is_better(new: Splitting, old: Splitting) -> bool:

@@ -219,7 +219,9 @@ class Sample:
         if not any(self.symbols.within(each) for each in operands if each is not None):
             self.symbols.avoid(length for shape in found for length in shape)
             return not any(self.symbols.within(list(shape)) for shape in found)
-        if node.type in KEEP_SHAPES | _MULTIPLY or ops.has(node, ops.ELEMENTWISE | ops.REDUCES):
+        if node.type in KEEP_SHAPES | _MULTIPLY | {"IdentityN"} or ops.has(
+            node, ops.ELEMENTWISE | ops.REDUCES
+        ):
             return True
         if node.type in ("MatrixDiagV3", "MatrixDiagPartV3"):
             sides = (found[0] if node.type == "MatrixDiagV3" else self._spec(node.inputs[0]).shape)[-2:]

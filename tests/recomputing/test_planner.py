@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -135,3 +136,9 @@ def test_a_gradient_made_breadth_first_is_put_in_order_and_summed_as_it_comes():
     found = ordering.ordered(plain, {120})
     assert plain.peak > 60 and found.peak <= 35
     assert sum(op.role is Role.PARTIAL_SUM for op in found.ops) == 29
+
+
+def test_little_waits_while_a_last_forward_op_takes_much():
+    plain = network([1] * 100, [1] * 100)
+    plain = replace(plain, ops=[op._replace(scratch=50 * (op.number == 99)) for op in plain.ops])
+    assert recomputation.unlimited(plain).peak <= 50 + 7

@@ -88,7 +88,8 @@ class JointOps:
     def _node(self, op: tf.Operation) -> Node:
         inputs, outputs = (tuple(map(self._name, tensors)) for tensors in (op.inputs, op.outputs))
         if ops.facts_of(op.type).kind is Kind.NESTED or op.type not in reader.RAW_OPS:
-            specs = tuple(map(spec_of, op.outputs))
+            shapes = nested_bytes.LIKELY_SHAPES.of(op) or [tensor.shape for tensor in op.outputs]
+            specs = tuple(tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(shapes, op.outputs))
             return Node(str(id(op)), op.type, Kind.NESTED, FrozenDict(), inputs, outputs, specs)
         attrs = FrozenDict({name: attr for name, attr in op.node_def.attr.items() if name[0] != "_"})
         kind = ops.kind_of(op.type, op.op_def.is_stateful)

@@ -9,6 +9,8 @@ from loopgrad._tracing import reader
 
 # On a call, or on the graph that it runs: the bytes that it holds meanwhile.
 HELD = Note[int]()
+# On a call of slices: the shapes that were planned for its results. TensorFlow may know less of them.
+LIKELY_SHAPES = Note[list[list[int | None]]]()
 # A branch that has no plan is taken to hold so many of its largest tensors at once.
 _LIVE_TENSORS = 2
 

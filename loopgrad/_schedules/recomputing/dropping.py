@@ -165,7 +165,11 @@ class _Forward:
                 others[position], previous = max(others[position], rest), last + 1
                 held -= 0 if run.is_held else run.sizes[x]
         totals = np.cumsum([0, *(a + b for a, b in zip(droppable, kept))], dtype=float)
-        most = np.maximum.accumulate((totals + [0, *others])[::-1])[::-1]
+        # The forward pass may have the peak, as where a loop over slices takes the loss and its gradient.
+        passing = np.array(run.memory[self.start : self.turn]) - np.cumsum(
+            [self._bytes(self.waiting.intersection(x)) for x in self.made]
+        )
+        most = np.maximum.accumulate((totals + [0, *np.maximum(others, passing)])[::-1])[::-1]
         return droppable, kept, others, (np.append(most[1:], totals[-1]) - totals).tolist()
 
     def stretches(self, room: float, tapers: bool, crossing: set[int]) -> Iterator[tuple[set[int], Stretch]]:
