@@ -1,12 +1,16 @@
 """With no command, a demo: the forces in a cloud of points, by `tf.while_loop` and by `reduce_loop`."""
 
 import argparse
+import os
+import subprocess
 import sys
 from collections.abc import Callable
 
 import tensorflow as tf
 
 import loopgrad
+from loopgrad._base import units
+from loopgrad._tools.running import launcher
 from loopgrad._tools.selfcheck import cases
 from loopgrad._tools.selfcheck.run import check
 
@@ -43,18 +47,44 @@ def _gradient(energy: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor],
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m loopgrad", description=__doc__)
     parser.add_argument("--points", type=int, default=8192, help="the plain loop takes 20 bytes a pair")
-    purpose = "compare each function with plain TensorFlow, on each device"
-    parser.add_argument("command", nargs="?", choices=["check"], help=purpose)
+    commands = parser.add_subparsers(dest="command")
+    commands.add_parser("check", help="compare each function with plain TensorFlow, on each device")
+    purpose = "run a script or a module, with every tf.function that takes a gradient converted"
+    usage = "%(prog)s [--memory-limit BYTES] (script.py | -m module) [arguments]"
+    run = commands.add_parser(
+        "run", help=purpose, description=purpose, usage=usage, prog=f"{parser.prog} run"
+    )
+    run.add_argument("--memory-limit", metavar="BYTES", help="for each gradient, such as 500MB")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
     arguments = parser.parse_args()
     if arguments.points < 1:
         parser.error("--points must be positive")
     if arguments.command is None:
         _demonstrate(arguments.points)
-        return
-    from loopgrad.keras import _selfcheck  # The demo needs no Keras.
+    elif arguments.command == "run":
+        _run(run, arguments)
+    else:
+        from loopgrad.keras import _selfcheck  # The demo needs no Keras.
 
-    if not check(cases.CASES | _selfcheck.CASES, loopgrad.__version__):
-        sys.exit(1)
+        sys.exit(not check(cases.CASES | _selfcheck.CASES, loopgrad.__version__))
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    """Go on in a new interpreter, which has not imported TensorFlow."""
+    program = [*(arguments.module or ()), *arguments.script]
+    if not program or not (arguments.module or os.path.exists(program[0])):
+        parser.error(f"there is no file {program[0]}" if program else "give a script, or -m and a module")
+    try:
+        limit = units.parse(int(text) if (text := arguments.memory_limit) and text.isdigit() else text)
+    except loopgrad.LoopgradError as error:
+        parser.error(str(error))
+    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) - 1]
+    program = [launcher.__file__, str(limit or 0), *["-m"] * bool(arguments.module), *program]
+    command = [sys.executable, *(options if sys.orig_argv[len(options) + 1] == "-m" else ()), *program]
+    if os.name == "nt":  # There `exec` would not wait for the exit status.
+        sys.exit(subprocess.call(command))
+    os.execv(sys.executable, command)
 
 
 def _demonstrate(count: int) -> None:

@@ -1,6 +1,7 @@
 """Finds the line of the user's code that made an op."""
 
 import os
+from typing import Any
 
 import tensorflow as tf
 
@@ -11,18 +12,30 @@ library_folders = ["tensorflow"]
 # The op that the user's code made, on loopgrad's copy of it.
 COPY_OF = Note[tf.Operation]()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY, _INSTALLED = os.path.dirname(os.__file__) + os.sep, {"site-packages", "dist-packages"}
+_GENERATED = "__autograph_generated_file"
 
 
 def is_user_file(filename: str) -> bool:
-    inside = filename.startswith((_PACKAGE, "<frozen"))
-    inside |= any(f"{os.sep}{name}{os.sep}" in filename for name in library_folders)
-    return not inside and os.path.basename(filename) not in ("contextlib.py", "functools.py")
+    """Tell whether a file is not loopgrad's, TensorFlow's or Keras's, nor written by AutoGraph."""
+    inside, name = filename.startswith((_PACKAGE, "<frozen")), os.path.basename(filename)
+    inside |= any(f"{os.sep}{folder}{os.sep}" in filename for folder in library_folders)
+    return not (inside or name in ("contextlib.py", "functools.py") or name.startswith(_GENERATED))
+
+
+def is_installed(filename: str) -> bool:
+    return filename.startswith(_STANDARD_LIBRARY) or bool(_INSTALLED.intersection(filename.split(os.sep)))
+
+
+def frames_of(op: tf.Operation) -> list[Any]:
+    """List the frames of the user's code that made `op`, from the outermost on."""
+    frames = [frame for frame in (COPY_OF.of(op) or op).traceback or () if is_user_file(frame.filename)]
+    # Generated op wrappers have no file, but then neither has a program given on the command line.
+    return [frame for frame in frames if frame.filename != "<string>"] or frames
 
 
 def line_of(op: tf.Operation) -> str:
-    """The line of the user's code that made `op`."""
-    op = COPY_OF.of(op) or op
-    frames = [frame for frame in op.traceback or () if is_user_file(frame.filename)]
-    # Generated op wrappers have no file, but then neither has a program given on the command line.
-    frames = [frame for frame in frames if frame.filename != "<string>"] or frames
-    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else f"'{op.name}'"
+    """Give the line of the user's code that made `op`. It is a library's only if the user has none."""
+    frames = frames_of(op)
+    frames = [frame for frame in frames if not is_installed(frame.filename)] or frames
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else f"'{(COPY_OF.of(op) or op).name}'"

@@ -37,7 +37,7 @@ class Conversion:
     splits: bool = False
     # Whether only what is traced under a tape is converted.
     needs_tape: bool = False
-    # Whether the limit is all of the function's even while it is traced. A loop then gets half of what is left.
+    # Whether the limit is the whole function's even while it is traced. A loop gets half of what is left.
     is_unshared: bool = False
     # Whether the limit is to make slices smaller, and more tensors worth splitting.
     limits_slices: bool = True

@@ -102,7 +102,7 @@ def hooked() -> Iterator[None]:
 
 
 def follow_traces(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """From now on, trace `wrap(f)` in place of each function, branch or loop body `f` that is not converted."""
+    """From now on, trace `wrap(f)` for each function, branch or loop body `f` that is not converted."""
     if wrap not in _followers:
         _followers.append(wrap)
         _hold([tf_functions.FUNCTION_TRACER], 1)

@@ -54,7 +54,7 @@ def run_converted(
 
 
 def shared_by_step(call: Callable[[], Any], conversion: Conversion) -> tuple[Conversion, Callable[[], Any]]:
-    """Give the conversion for a graph that runs `call` and little else, and `call` with its loops converted."""
+    """Give the conversion for a graph that runs little but `call`, and `call` with its loops converted."""
     return shares.shared(functools.partial(_run, call), call, conversion, Scope(is_differentiated=False))
 
 

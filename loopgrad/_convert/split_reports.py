@@ -10,7 +10,7 @@ from loopgrad._base.tensors import among, are_known, spec_of
 from loopgrad._convert import copying
 from loopgrad._convert.slice_calls import SliceCall
 from loopgrad._convert.traced_ops import TracedOps
-from loopgrad._ir import sizes
+from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Gradient
 from loopgrad._planner import splits
 from loopgrad._planner.splits import Planner, Splitting
@@ -64,7 +64,9 @@ def of_left(traced: TracedOps, planner: Planner) -> list[Done]:
         if (
             traced.sample.is_folded(name)
             or size < splits.SPLIT_GAIN * border
-            or (is_known and size < splits.SPLIT_BYTES // 4)
+            or size < splits.SPLIT_BYTES // 4
+            or tensor.op.type == "ReadVariableOp"
+            or (node and node.kind is ops.Kind.WRITE)
         ):
             continue
         op = node and operations.get(node.name)

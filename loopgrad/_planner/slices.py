@@ -17,6 +17,8 @@ _SLICE_BYTES = 2**28
 # The largest tensor of a slice has so many times the bytes that all the slices read or add to. An entry of a
 # matrix product takes longer to make than others, and so repays that sooner.
 _SHARED_TIMES_WITH_PRODUCTS, _SHARED_TIMES = 1, 4
+# On a CPU, a product of so many rows repays reading its other operand, however wide that is.
+_ENOUGH_ROWS = 128
 # Starting on a run of adjacent entries costs as much as so many of them.
 _ENTRIES_PER_RUN = 32
 # A sum over more slices than the first is kept in double precision if that costs little, and over more than
@@ -89,6 +91,8 @@ class Option:
         """The fewest units that repay the shared bytes, as far as the limit allows."""
         allowed = min(_SLICE_BYTES, (self.memory_limit or math.inf) / 2) // self.unit_bytes
         times = _SHARED_TIMES_WITH_PRODUCTS if self._has_products else _SHARED_TIMES
+        if self._has_products and not self.target.on_gpu:
+            allowed = min(allowed, _ENOUGH_ROWS)
         return int(max(min(times * self.shared_bytes // self.largest_bytes, allowed), 1))
 
     @functools.cached_property

@@ -150,8 +150,8 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     with context.changed(for_gradient=True):
         graph = tf.function(call).get_concrete_function(*args).graph
     notes = *_recomputed(graph), *tensorflow_loops.unrolled(graph)
-    loops, splits = list(_loops(graph)), [each for inner in _graphs(graph) for each in _splits(inner)]
-    return Explanation(loops, notes, splits, list(filter(None, map(gradients.predicted, _graphs(graph)))))
+    loops, splits = list(_loops(graph)), [each for inner in graphs_of(graph) for each in _splits(inner)]
+    return Explanation(loops, notes, splits, list(filter(None, map(gradients.predicted, graphs_of(graph)))))
 
 
 def _splits(graph: tf.Graph) -> Iterator[Split]:
@@ -162,14 +162,23 @@ def _splits(graph: tf.Graph) -> Iterator[Split]:
         )
 
 
-def _graphs(graph: tf.Graph) -> Iterator[tf.Graph]:
+def graphs_of(graph: tf.Graph) -> Iterator[tf.Graph]:
     """Yield a graph and all those that it runs."""
     yield graph
     for op in graph.get_operations():
         site, call = call_sites.SITE.of(op), TRACED_CALL.of(op)
         bodies = [site.loop.traced[0].trace.graph] if site else [call.graph] if call else []
         for inner in tf_graphs.subgraphs(op) if reader.is_transparent(op) else bodies:
-            yield from _graphs(inner)
+            yield from graphs_of(inner)
+
+
+def is_left(found: call_sites.Found) -> bool:
+    """Tell whether a loop is one of TensorFlow's that stores much for a gradient."""
+    if not found.is_plain_loop or tf_graphs.is_gradient_loop(found.op):
+        return False
+    body = tf_graphs.subgraphs(found.op)[1]
+    left = LEFT.of(body)
+    return left.is_loss if left else any(op.type == "TensorListPushBack" for op in body.get_operations())
 
 
 def _loops(graph: tf.Graph, compiled: bool = False) -> Iterator[Loop]:

@@ -1,7 +1,10 @@
 """What `explain` says of loops that are not loopgrad's: what they store, or that they were unrolled."""
 
+import ast
 import collections
+import linecache
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -65,16 +68,28 @@ _STRIDE = 13
 _REPEATS = 50
 
 
+def _is_in_own_loop(frame: Any) -> bool:
+    """Tell whether a line stands in a loop that the user can change. With no source, it is taken to."""
+    if source.is_installed(frame.filename):
+        return False
+    try:
+        nodes: Any = ast.walk(ast.parse(text := "".join(linecache.getlines(frame.filename))))
+    except SyntaxError:
+        return True
+    loops = (node for node in nodes if isinstance(node, (ast.For, ast.While, ast.ListComp, ast.GeneratorExp)))
+    return not text or any(node.lineno <= frame.lineno <= (node.end_lineno or 0) for node in loops)
+
+
 def unrolled(graph: tf.Graph) -> Iterator[str]:
     """Describe the Python loops that tracing has unrolled, found by the lines that made very many ops."""
     operations = graph.get_operations()
     if len(operations) >= _MANY_OPS and not BUDGET.of(graph):
-        places = collections.Counter(
-            (source.line_of(op), tuple((frame.filename, frame.lineno) for frame in op.traceback or ()))
-            for op in operations[::_STRIDE]
-        )
-        (line, _), count = places.most_common(1)[0]
-        if count * _STRIDE >= _REPEATS:
+        sample = operations[::_STRIDE]
+        stacks = [tuple((frame.filename, frame.lineno) for frame in op.traceback or ()) for op in sample]
+        stack, count = collections.Counter(stacks).most_common(1)[0]
+        frames = reversed(source.frames_of(sample[stacks.index(stack)]))
+        line = next((f"{each.filename}:{each.lineno}" for each in frames if _is_in_own_loop(each)), None)
+        if count * _STRIDE >= _REPEATS and line:
             yield (
                 f"A Python loop around {line} seems to have been unrolled: its function has "
                 f"{len(operations):,} ops. loopgrad.convert recomputes it as it is. It traces faster as "

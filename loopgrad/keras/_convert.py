@@ -51,7 +51,8 @@ def convert(
     if not is_layer_of("tf_keras", model):
         if not is_layer_of("keras", model):
             raise LoopgradTypeError(
-                f"model must be a Keras model or layer, but is {model!r}. For a function, use loopgrad.convert."
+                f"model must be a Keras model or layer, but is {model!r}. "
+                "For a function, use loopgrad.convert."
             )
         from loopgrad.keras._stock import require_tensorflow
 

@@ -189,7 +189,7 @@ def report_if_large(joint: JointOps, budget: Budget) -> None:
 
 
 def _is_worth_planning(joint: JointOps, weight: int = 1) -> bool:
-    weight *= 1 if joint.is_known else _IF_UNKNOWN
+    weight *= 1 if joint.is_known else _IF_UNKNOWN // 2
     return joint.run.waiting_bytes * weight >= recomputation.RECOMPUTED_BYTES
 
 

@@ -24,6 +24,8 @@ from loopgrad._tracing import reader
 from loopgrad._transforms.sampling import FOLDED_ENTRIES, Sample
 
 _GIVEN = "Const", "Placeholder"
+# A plan for unknown lengths should suit those at which memory runs out, which are more than their symbols.
+_ABOVE_SYMBOLS = 2
 
 
 class JointOps:
@@ -103,7 +105,8 @@ class JointOps:
             spec = self._sample.program.value_specs[self._name(self.tensors[value])]
             if spec.shape.rank is None or self._sample.symbols.within(list(spec.shape)):
                 self.guessed.add(value)
-        return largest_input if spec.shape.rank is None else sizes.size(spec)
+                return largest_input if spec.shape.rank is None else _ABOVE_SYMBOLS * sizes.size(spec)
+        return sizes.size(spec)
 
     def _run(self, backward: Collection[tf.Operation], results: set[int]) -> Run:
         buffers, held, ties = list(range(len(self.tensors))), [0] * len(self.tensors), dict[int, Any]()
@@ -208,12 +211,14 @@ def _repeat(op: tf.Operation) -> Repeat:
     """Tell whether an op may run again.
 
     A count might come out otherwise. A custom gradient on a copy would get its cotangent in two parts, were
-    it differentiated in turn.
+    it differentiated in turn. Reading a variable that has sparse updates copies it, and that copy would wait.
     """
     is_pure = ops.kind_of(op.type, op.op_def.is_stateful) is Kind.PURE and op.type in reader.RAW_OPS
     if not is_pure or op.type in ops.COUNTING or Mark.KEEP.is_on(op) or "PyFunc" in op.type:
         return Repeat.NEVER
     if any(tensor.dtype in (tf.variant, tf.resource, tf.string) for tensor in (*op.inputs, *op.outputs)):
+        return Repeat.NEVER
+    if op.type.startswith("Gather") and op.inputs[0].op.type == "ReadVariableOp":
         return Repeat.NEVER
     origin = reader.gradient_of(op)
     if origin.is_custom or (origin is Gradient.TRUSTED and not copying.can_be_copied(op)):

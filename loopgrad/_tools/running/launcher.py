@@ -1,0 +1,39 @@
+"""Runs a script or a module as Python would, and converts its functions once it has imported TensorFlow.
+
+This file runs in a new interpreter, outside the package. So the script can still set the environment
+variables that TensorFlow and Keras read when they are imported.
+"""
+
+import importlib
+import os
+import runpy
+import sys
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+def main(limit: str, *command: str) -> None:
+    def start() -> None:
+        sys.path.append(os.path.dirname(_PACKAGE))
+        importlib.import_module("loopgrad._tools.running.summary").start(int(limit) or None)
+        sys.path.pop()
+
+    after_import = runpy.run_path(os.path.join(_PACKAGE, "_base", "imports.py"))["after_import"]
+    after_import("tensorflow", start, within=("keras", "loopgrad", "tf_keras"))
+    try:
+        if command[0] == "-m":
+            sys.argv, sys.path[0] = list(command[1:]), os.getcwd()
+            runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv, sys.path[0] = list(command), os.path.dirname(os.path.realpath(command[0]))
+            runpy.run_path(command[0], run_name="__main__")
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
