@@ -55,7 +55,7 @@ def main() -> None:
         "run", help=purpose, description=purpose, usage=usage, prog=f"{parser.prog} run"
     )
     run.add_argument("--memory-limit", metavar="BYTES", help="for each gradient, such as 500MB")
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
     arguments = parser.parse_args()
     if arguments.points < 1:
@@ -72,15 +72,16 @@ def main() -> None:
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     """Go on in a new interpreter, which has not imported TensorFlow."""
-    program = [*(arguments.module or ()), *arguments.script]
-    if not program or not (arguments.module or os.path.exists(program[0])):
+    # argparse would drop a `--` that follows the script.
+    program = arguments.script and sys.argv[sys.argv.index(arguments.script[0], sys.argv.index("run") + 1) :]
+    if not program or not (arguments.is_module or os.path.exists(program[0])):
         parser.error(f"there is no file {program[0]}" if program else "give a script, or -m and a module")
     try:
         limit = units.parse(int(text) if (text := arguments.memory_limit) and text.isdigit() else text)
     except loopgrad.LoopgradError as error:
         parser.error(str(error))
     options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) - 1]
-    program = [launcher.__file__, str(limit or 0), *["-m"] * bool(arguments.module), *program]
+    program = [launcher.__file__, str(limit or 0), *["-m"] * arguments.is_module, *program]
     command = [sys.executable, *(options if sys.orig_argv[len(options) + 1] == "-m" else ()), *program]
     if os.name == "nt":  # There `exec` would not wait for the exit status.
         sys.exit(subprocess.call(command))

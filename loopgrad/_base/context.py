@@ -7,6 +7,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 
+@dataclass(frozen=True, eq=False)
+class Drawing:
+    """One trace for `Explanation.plot`."""
+
+    # Whether `convert` is to change nothing.
+    is_plain: bool
+    # Each gradient adds its ops and their schedule.
+    schedules: list[Any]
+
+
 @dataclass(frozen=True)
 class Context:
     # Whether NumPy's promotion rules count if they are set. They do for the user's code alone.
@@ -32,8 +42,13 @@ class Context:
     keras_step: Any = None
     # The attention layers that build no scores, each with its `jit_compile`.
     spared_layers: Mapping[Any, bool | str] = field(default_factory=dict)
+    drawing: Drawing | None = None
     # For tests: whether each hit of a cache builds its entry again, and raises if the two differ.
     verifies_caches: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return self.drawing is not None and self.drawing.is_plain
 
 
 _OUTERMOST = Context()

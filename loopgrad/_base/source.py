@@ -27,7 +27,7 @@ def is_installed(filename: str) -> bool:
     return filename.startswith(_STANDARD_LIBRARY) or bool(_INSTALLED.intersection(filename.split(os.sep)))
 
 
-def frames_of(op: tf.Operation) -> list[Any]:
+def _frames_of(op: tf.Operation) -> list[Any]:
     """List the frames of the user's code that made `op`, from the outermost on."""
     frames = [frame for frame in (COPY_OF.of(op) or op).traceback or () if is_user_file(frame.filename)]
     # Generated op wrappers have no file, but then neither has a program given on the command line.
@@ -36,6 +36,6 @@ def frames_of(op: tf.Operation) -> list[Any]:
 
 def line_of(op: tf.Operation) -> str:
     """Give the line of the user's code that made `op`. It is a library's only if the user has none."""
-    frames = frames_of(op)
+    frames = _frames_of(op)
     frames = [frame for frame in frames if not is_installed(frame.filename)] or frames
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else f"'{(COPY_OF.of(op) or op).name}'"

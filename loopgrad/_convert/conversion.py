@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._base import context
 from loopgrad._base.errors import UnsupportedError, warn
 from loopgrad._base.target import Target
 from loopgrad._base.tf_private import tf_xla
@@ -77,7 +78,7 @@ class Conversion:
     def split(self, start: int, outputs: list[tf.Tensor], scope: Scope) -> list[tf.Tensor]:
         """Split the current graph from position `start` on. Give the `outputs` as they are then."""
         limit = self.memory_limit if self.limits_slices else None
-        if not splitting.may_split(start, limit):
+        if context.now().is_plain or not splitting.may_split(start, limit):
             return outputs
         options = Options("slices", self.jit_compile, limit, Target.current())
         found, done = splitting.split(start, outputs, options, scope, self.warn)

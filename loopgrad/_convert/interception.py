@@ -149,12 +149,14 @@ def _exemption() -> Left | None:
 
 
 def _trace_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    key, more = original(*args, **kwargs), _nearest() and (_current(), _exemption())
+    key = original(*args, **kwargs)
+    more: Any = _nearest() and (_current(), _exemption())
+    more = (more, drawing) if (drawing := context.now().drawing) else more
     return tf_functions.extended_trace_key(key, more) if more and any(more) else key
 
 
 def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if (conversion := _current()) is None:
+    if (conversion := _current()) is None or context.now().is_plain:
         return original(*args, **kwargs)
     bound, outer = inspect.signature(original).bind(*args, **kwargs), context.now().plain_loop
     bound.apply_defaults()

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import source
+from loopgrad._base import context, source
 from loopgrad._base.notes import Note
 from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes
 from loopgrad._convert import shares
@@ -63,7 +63,7 @@ def _run(call: Callable[[], Any], conversion: Conversion) -> Any:
     earlier = len(graph.get_operations())
     with converting(conversion):
         result = call()
-    for found in call_sites.find(graph.get_operations()[earlier:]):
+    for found in () if context.now().is_plain else call_sites.find(graph.get_operations()[earlier:]):
         if found.is_plain_loop and found.callers and not found.is_under_custom_gradient:
             _report_earlier(found, conversion)
     return result

@@ -4,6 +4,7 @@ A loop is planned as soon as it is traced, before the rest is known. So the func
 """
 
 import bisect
+import contextlib
 import functools
 import math
 import sys
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from loopgrad._base import context
 from loopgrad._base.errors import LimitError, LoopgradError, LoopgradWarning, UnsupportedError
 from loopgrad._base.tf_private import tf_functions
 from loopgrad._convert import rewriting_scope, split_reports, splitting
@@ -29,6 +31,8 @@ _DESCENT, _PRECISION = 16, 1.1
 _MOST_RISES = 8
 # The gradient that is taken in the end may have a few scalars more than that of a trial.
 _MARGIN = 1.01
+# A package that builds on another library adds what keeps a trial from changing that one's Python state.
+trial_scopes = list[Callable[[], contextlib.AbstractContextManager[Any]]]()
 
 
 class _Needs(NamedTuple):
@@ -71,7 +75,7 @@ def shared(
 
     With no `scope`, only the loops are converted. If the limit cannot be met, raise with the least that can.
     """
-    if (limit := conversion.memory_limit) is None:
+    if (limit := conversion.memory_limit) is None or context.now().is_plain:
         return conversion, functools.partial(run, conversion)
     trials = _Trials(rehearse, conversion, scope, limit)
     needs, (whole, each) = trials.needs, trials.conversions(limit)
@@ -124,7 +128,9 @@ class _Trials:
         found = list[_Needs]()
 
         def rehearsal() -> None:
-            with converting(each):
+            with converting(each), contextlib.ExitStack() as scopes:
+                for scope in trial_scopes:
+                    scopes.enter_context(scope())
                 results = self.call()
             found.append(_needs(rewriting_scope.tensors_of(results), whole, self.scope, is_first))
 

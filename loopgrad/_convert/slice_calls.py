@@ -14,6 +14,7 @@ from loopgrad._convert.copying import Definition
 from loopgrad._convert.recomputing.nested_bytes import HELD, LIKELY_SHAPES
 from loopgrad._engines.loop import Options
 from loopgrad._engines.slices import Slices
+from loopgrad._ir import sizes
 from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import USE_XLA, Step
 from loopgrad._planner import calling, choosing
@@ -27,6 +28,8 @@ from loopgrad._xla.passes import Mode
 
 # If a tensor that is worth slicing has only so many units, each of them fills a slice.
 _FEW_UNITS = 16
+# A sum over slices has a slice's addend beside it, and what the products pack of the operands of that size.
+_COPIES_OF_SUMS = 3
 
 
 class Worth(NamedTuple):
@@ -77,7 +80,9 @@ class SliceCall:
         function = tf_functions.traced(run, *map(spec_of, inputs.values()))
         with tf_graphs.unfolded():
             results = tf_graphs.call_without_effects(function, list(inputs.values()))
-        HELD.put(results[0].op, self.loop.slice_bytes)
+        joins = (pair for node in self.loop.nodes if node.split for pair in zip(node.split.joins, node.specs))
+        sums = sizes.total(spec for how, spec in joins if isinstance(how, str))
+        HELD.put(results[0].op, self.loop.slice_bytes + _COPIES_OF_SUMS * sums)
         shapes = self.program.shapes(self.loop.results)
         LIKELY_SHAPES.put(results[0].op, [[None if self.symbols.within(n) else n for n in x] for x in shapes])
         return results

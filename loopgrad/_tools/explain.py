@@ -1,8 +1,9 @@
 """`explain`: what each loop in a function will cost, without running it."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
@@ -19,7 +20,7 @@ from loopgrad._engines.loop import Summary
 from loopgrad._ir import sizes
 from loopgrad._planner import call_sites
 from loopgrad._planner.call_sites import LEFT
-from loopgrad._tools import tensorflow_loops
+from loopgrad._tools import tensorflow_loops, timelines
 from loopgrad._tools.tables import Report, Table
 from loopgrad._tracing import reader
 from loopgrad._tracing.calls import TRACED_CALL
@@ -86,6 +87,14 @@ class Explanation(Report):
     notes: tuple[str, ...] = ()
     splits: Sequence[Split] = ()
     recomputations: Sequence[Recomputation] = ()
+    _draw: Callable[[Any], Any] = field(default=lambda ax: ax, compare=False)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the predicted memory over the course of the gradient, as it is and converted.
+
+        It traces the function again, draws on the matplotlib axes `ax` or on new ones, and returns the axes.
+        """
+        return self._draw(ax)
 
     def _tables(self) -> Sequence[Table]:
         tables = [self._split_table()] if self.splits else []
@@ -150,8 +159,16 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     with context.changed(for_gradient=True):
         graph = tf.function(call).get_concrete_function(*args).graph
     notes = *_recomputed(graph), *tensorflow_loops.unrolled(graph)
-    loops, splits = list(_loops(graph)), [each for inner in graphs_of(graph) for each in _splits(inner)]
-    return Explanation(loops, notes, splits, list(filter(None, map(gradients.predicted, graphs_of(graph)))))
+    loops, splits = (
+        list(_loops(graph.get_operations())),
+        [each for inner in graphs_of(graph) for each in _splits(inner)],
+    )
+    plans = list(filter(None, map(gradients.predicted, graphs_of(graph))))
+    return Explanation(loops, notes, splits, plans, functools.partial(timelines.draw, fn, args, _loop_bytes))
+
+
+def _loop_bytes(op: tf.Operation) -> int:
+    return sum(loop.predicted_bytes or 0 for loop in _loops([op], is_shallow=True))
 
 
 def _splits(graph: tf.Graph) -> Iterator[Split]:
@@ -181,11 +198,14 @@ def is_left(found: call_sites.Found) -> bool:
     return left.is_loss if left else any(op.type == "TensorListPushBack" for op in body.get_operations())
 
 
-def _loops(graph: tf.Graph, compiled: bool = False) -> Iterator[Loop]:
-    for found in call_sites.find(graph.get_operations()):
+def _loops(
+    operations: Sequence[tf.Operation], compiled: bool = False, is_shallow: bool = False
+) -> Iterator[Loop]:
+    for found in call_sites.find(operations):
         if found.site is not None:
             yield (loop := _describe(found.site, source.line_of(found.op), compiled))
-            yield from _loops(found.site.loop.traced[0].trace.graph, loop.compiled)
+            body = found.site.loop.traced[0].trace.graph
+            yield from () if is_shallow else _loops(body.get_operations(), loop.compiled)
         elif found.is_plain_loop:
             stored = [] if found.is_under_custom_gradient else tensorflow_loops.stored(found.op)
             if stored or not tf_graphs.is_gradient_loop(found.op):

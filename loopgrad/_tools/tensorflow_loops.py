@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import itertools
 import linecache
 from collections.abc import Iterator
 from typing import Any
@@ -70,7 +71,7 @@ _REPEATS = 50
 
 def _is_in_own_loop(frame: Any) -> bool:
     """Tell whether a line stands in a loop that the user can change. With no source, it is taken to."""
-    if source.is_installed(frame.filename):
+    if source.is_installed(frame.filename) or frame.filename == "<string>":
         return False
     try:
         nodes: Any = ast.walk(ast.parse(text := "".join(linecache.getlines(frame.filename))))
@@ -87,7 +88,10 @@ def unrolled(graph: tf.Graph) -> Iterator[str]:
         sample = operations[::_STRIDE]
         stacks = [tuple((frame.filename, frame.lineno) for frame in op.traceback or ()) for op in sample]
         stack, count = collections.Counter(stacks).most_common(1)[0]
-        frames = reversed(source.frames_of(sample[stacks.index(stack)]))
+        # The frames before the first of a trace are those that have called the function.
+        made = sample[stacks.index(stack)].traceback or ()
+        traced = itertools.dropwhile(lambda frame: frame.name != "func_graph_from_py_func", made)
+        frames = reversed([frame for frame in traced if source.is_user_file(frame.filename)])
         line = next((f"{each.filename}:{each.lineno}" for each in frames if _is_in_own_loop(each)), None)
         if count * _STRIDE >= _REPEATS and line:
             yield (

@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._api.recompute import recompute
+from loopgrad._base.tf_private import tf_settings
 from loopgrad.keras._patches import is_layer_of
 
 
@@ -63,7 +64,7 @@ def withheld(layer: Any) -> Iterator[Effects]:
 def recomputed(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Run `call`, which runs `layer`, under `recompute`."""
 
-    @tf.autograph.experimental.do_not_convert
+    @tf_settings.without_autograph
     def body(args: Any, kwargs: Any) -> Any:
         with withheld(layer) as effects:
             outputs = call(*args, **kwargs)

@@ -1,11 +1,15 @@
-"""`loopgrad.keras.Recompute` for tf_keras."""
+"""What is particular to tf_keras: its `Recompute`, and the seeds that its layers count in Python."""
 
+import contextlib
+import importlib
 from typing import Any
+from unittest import mock
 
 import tensorflow as tf
 import tf_keras
 
 from loopgrad._base.errors import LoopgradTypeError
+from loopgrad._convert import shares
 from loopgrad.keras import _effects
 
 
@@ -20,7 +24,8 @@ class Recompute(tf_keras.layers.Wrapper):
             )
         # Casting is left to the layer, whose dtype policy may be another.
         super().__init__(layer, **{"autocast": False, **kwargs})
-        self.supports_masking = layer.supports_masking
+        # By the second, Keras decides where `training` and masks go, and names the arguments that it saves.
+        self.supports_masking, self._call_spec = layer.supports_masking, layer._call_spec
 
     def build(self, input_shape: Any = None) -> None:
         """Leave it to the layer to build itself when it is called. This has only the first input's shape."""
@@ -28,12 +33,6 @@ class Recompute(tf_keras.layers.Wrapper):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        for name, is_taken in (
-            ("training", self.layer._expects_training_arg),
-            ("mask", self.layer._expects_mask_arg),
-        ):
-            if not is_taken or kwargs.get(name) is None:
-                kwargs.pop(name, None)
         return _effects.recomputed(self.layer, self.layer, args, kwargs)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
@@ -41,3 +40,12 @@ class Recompute(tf_keras.layers.Wrapper):
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         return self.layer.compute_mask(inputs, mask) if self.layer.supports_masking else None
+
+
+def _same_seeds() -> contextlib.AbstractContextManager[Any]:
+    """Keep a trial trace from using up seeds. A `Dropout` takes the next each time it is traced."""
+    generator = importlib.import_module("tf_keras.src.backend").RandomGenerator
+    return mock.patch.object(generator, "make_legacy_seed", lambda self: self._seed)
+
+
+shares.trial_scopes.append(_same_seeds)

@@ -96,7 +96,7 @@ def own_code(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def without_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Keep AutoGraph from converting `fn`. Unlike `do_not_convert`, this leaves it on for what `fn` calls."""
-    return autograph.autograph_artifact(functools.partial(fn))
+    return autograph.autograph_artifact(lambda *args, **kwargs: fn(*args, **kwargs))
 
 
 def current_device() -> str:

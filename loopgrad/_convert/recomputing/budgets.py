@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import source
+from loopgrad._base import context, source
 from loopgrad._base.notes import Note
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import is_inexact
@@ -69,7 +69,7 @@ def may_hold(tensors: Iterable[tf.Tensor]) -> bool:
     held = sum(sizes.entries(t, _UNKNOWN_LENGTH) * t.dtype.size * weight for t, weight in weights)
     branching = {tensor.op for tensor in tensors if ops.has(tensor.op, ops.BRANCH)}
     held += sum(max(map(made_bytes, tf_graphs.subgraphs(op))) for op in branching)
-    return held >= recomputation.RECOMPUTED_BYTES
+    return held >= recomputation.RECOMPUTED_BYTES or context.now().drawing is not None
 
 
 def made_bytes(graph: tf.Graph) -> int:
@@ -108,6 +108,8 @@ def planned(joint: JointOps, budget: Budget, own_results: Sequence[int], is_spli
     If it `is_split` into two functions, their caller may hold all that passes between them.
     """
     plain, limit = joint.run, budget.limit
+    if context.now().is_plain:
+        return None
     if limit is None:
         return _unlimited(joint)
     # Its caller counts it. If its plan depended on the limit, the caller could not name one that would do.

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import source
+from loopgrad._base import context, source
 from loopgrad._base.errors import LimitError, LoopgradError
 from loopgrad._base.notes import Note
 from loopgrad._base.tensors import is_differentiable
@@ -222,8 +222,11 @@ def _rewired(
     )
     working = (run or joint.run).uncounted(values)
     nested_bytes.HELD.put(graph, max(working.peak - working.waiting_bytes * is_split, 0))
-    if run is None:
+    if drawing := context.now().drawing:
+        drawing.schedules.append((joint, run or joint.run))
+    elif run is None:
         budgets.report_if_large(joint, budget)
+    if run is None:
         return outputs
     rewiring = Rewiring(joint, run, joint.values_of(wanted), budget.offload, budget.in_xla)
     rewiring.write(paces_forward=first is None)

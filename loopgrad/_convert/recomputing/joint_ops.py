@@ -24,6 +24,8 @@ from loopgrad._tracing import reader
 from loopgrad._transforms.sampling import FOLDED_ENTRIES, Sample
 
 _GIVEN = "Const", "Placeholder"
+# What these give is no working memory, but the weights and the batch.
+_READS = "IteratorGetNext", "ReadVariableOp"
 # A plan for unknown lengths should suit those at which memory runs out, which are more than their symbols.
 _ABOVE_SYMBOLS = 2
 
@@ -123,7 +125,7 @@ class JointOps:
                     buffers[value] = buffers[source]
                     if repeat is Repeat.NEVER and value in used:
                         self.pinned[buffers[value]] = op
-                elif not (is_view or op.type == "ReadVariableOp" or nested_bytes.is_checkpoint(op, position)):
+                elif not (is_view or op.type in _READS or nested_bytes.is_checkpoint(op, position)):
                     held[value] = self._size(value, read)
             for value, size in (
                 zip(outputs, nested_bytes.wrapped_bytes(op)) if ops.has(op, ops.BRANCH) else ()

@@ -1,0 +1,210 @@
+"""`keras.convert` takes the whole training step, in Keras 3 and in tf_keras."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from forcing import forced
+from harness import assert_close
+
+import loopgrad
+from loopgrad._convert.conversion import Conversion
+from loopgrad._convert.recomputing.reports import WITHIN
+from loopgrad._convert.split_reports import DONE
+
+pytestmark = pytest.mark.filterwarnings("error::loopgrad.LoopgradWarning")
+PACKAGES = {"keras": keras, "tf_keras": tf_keras}
+TOKENS = np.random.default_rng(0).integers(1, 12, (6, 5), np.int32)
+TOKENS[::2, 3:] = 0
+WEIGHTS = np.random.default_rng(1).uniform(0.5, 2, TOKENS.shape).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def rewritten(monkeypatch):
+    """Force both remedies, and list the graphs that they are applied to."""
+    graphs, rewrite = [], Conversion.rewrite
+    monkeypatch.setattr(
+        Conversion, "rewrite", lambda *x: graphs.append(tf.compat.v1.get_default_graph()) or rewrite(*x)
+    )
+    with forced("recomputing", "splitting", sliced_bytes=3 * 5 * 12 * 4):
+        yield graphs
+    tf.random.set_seed(None)
+
+
+def is_split_and_recomputed(graphs):
+    return any(WITHIN.of(graph) and any(each.counts for each in DONE.of(graph) or ()) for graph in graphs)
+
+
+def language_model(package, kind=None):
+    package.utils.set_random_seed(0)
+    layers, tokens = package.layers, package.Input([None], dtype="int32")
+    x = layers.Embedding(12, 4, mask_zero=True)(tokens)
+    x = layers.Add()([x, layers.MultiHeadAttention(2, 2)(x, x, use_causal_mask=True)])
+    for _ in range(3):
+        x = layers.Dense(4, "tanh", activity_regularizer="l2")(layers.Dropout(0.2, seed=1)(x))
+    return (kind or package.Model)(tokens, layers.Dense(12)(x))
+
+
+def compiled(package, model, optimizer=None, **options):
+    loss = package.losses.SparseCategoricalCrossentropy(from_logits=True)
+    metrics = [package.metrics.SparseCategoricalAccuracy()]
+    options = {"jit_compile": False, **options}
+    model.compile(optimizer or package.optimizers.SGD(0.3, 0.5), loss, weighted_metrics=metrics, **options)
+    return model
+
+
+def fitted(model):
+    options = {"sample_weight": WEIGHTS, "batch_size": 3, "epochs": 2, "shuffle": False, "verbose": 0}
+    return model.fit(TOKENS, TOKENS[:, ::-1], **options).history, [
+        [each.numpy() for each in part] for part in (model.trainable_weights, model.non_trainable_weights)
+    ]
+
+
+def as_it_is(model):
+    return model
+
+
+def agrees(train, **options):
+    """Compare `train(convert)` with `train` of a function that changes nothing."""
+    assert_close(train(lambda model: loopgrad.keras.convert(model, **options)), train(as_it_is), 2e-4)
+
+
+@pytest.mark.quick_cases("keras-before")
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("name", PACKAGES)
+def test_fit_splits_the_logits_and_recomputes(name, when, rewritten):
+    def train(convert):
+        model = language_model(package := PACKAGES[name])
+        return fitted(
+            compiled(package, convert(model)) if when == "before" else convert(compiled(package, model))
+        )
+
+    agrees(train)
+    assert is_split_and_recomputed(rewritten)
+
+
+OPTIONS = {
+    "accumulation": lambda: {"optimizer": keras.optimizers.SGD(0.3, gradient_accumulation_steps=2)},
+    "loss scaling": lambda: {"optimizer": keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.3))},
+    "several steps a call": lambda: {"steps_per_execution": 2},
+    "xla": lambda: {"jit_compile": True},
+    "lora": dict,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", OPTIONS)
+def test_the_options_of_training(option, rewritten):
+    def train(convert):
+        model = language_model(keras)
+        if option == "lora":
+            model.layers[-1].enable_lora(2)
+        return fitted(convert(compiled(keras, model, **OPTIONS[option]())))
+
+    agrees(train)
+    assert is_split_and_recomputed(rewritten)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PACKAGES)
+def test_a_train_step_of_the_users_that_calls_the_parts(name, rewritten):
+    package = PACKAGES[name]
+
+    class Model(package.Model):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                x = self.layers[1](data[0])
+                for layer in self.layers[4:]:
+                    x = layer(x)
+                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(data[1], x))
+            pairs = zip(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            self.optimizer.apply_gradients([pair for pair in pairs if pair[0] is not None])
+            return {"loss": loss}
+
+    agrees(lambda convert: fitted(convert(compiled(package, language_model(package, Model)))))
+    assert is_split_and_recomputed(rewritten)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["function", "loop", "convert alone", "both"])
+@pytest.mark.parametrize("name", PACKAGES)
+def test_a_step_that_the_user_writes(name, how, rewritten):
+    def train(convert):
+        model = language_model(PACKAGES[name])
+        is_stock = convert is as_it_is
+        if how != "convert alone":
+            convert(model)
+        table = model.trainable_weights[-2]
+
+        def step():
+            with tf.GradientTape() as tape:
+                logits = model(TOKENS[:3], training=True)
+                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(TOKENS[3:], logits))
+                loss += tf.add_n(model.losses)
+            found = tape.gradient(loss, model.trainable_weights)
+            table.assign_sub(found[-2])
+            return loss + sum(tf.norm(tf.convert_to_tensor(each)) for each in found)
+
+        if how == "loop":
+            return tf.function(lambda: tf.foldl(lambda total, _: total + step(), tf.zeros([2]), 0.0))()
+        function = (tf.function if is_stock or how == "function" else loopgrad.convert)(step)
+        return function(), function()
+
+    agrees(train)
+    assert is_split_and_recomputed(rewritten)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PACKAGES)
+def test_the_limit_is_for_the_whole_step(name):
+    def train(convert):
+        return fitted(convert(compiled(PACKAGES[name], language_model(PACKAGES[name]))))
+
+    with forced():
+        with pytest.raises(loopgrad.LoopgradError, match="the gradient needs") as raised:
+            train(lambda model: loopgrad.keras.convert(model, memory_limit=100))
+        agrees(train, memory_limit=raised.value.needed)
+
+
+@pytest.mark.parametrize("name", PACKAGES)
+def test_autograph_converts_what_it_would_have(name):
+    class Model(PACKAGES[name].Model):
+        def train_step(self, x):
+            if x > 0:
+                x = -x
+            return x
+
+    class Layer(tf_keras.layers.Layer):
+        call = Model.train_step
+
+    assert tf.function(loopgrad.keras.convert(Model()).train_step)(tf.constant(2.0)) == -2
+    assert tf.function(lambda x: loopgrad.keras.convert(Layer())(x))(tf.constant(2.0)) == -2
+
+
+def test_a_model_that_shares_a_layer_stays_as_it_is():
+    x, attention = keras.Input([5, 4]), keras.layers.MultiHeadAttention(2, 2)
+    first, second = (keras.Model(x, attention(x, x)) for _ in range(2))
+
+    def types(model):
+        graph = tf.function(lambda x: model(x)).get_concrete_function(tf.TensorSpec([3, 5, 4])).graph
+        return [op.type for op in graph.get_operations()]
+
+    stock = types(second)
+    assert types(loopgrad.keras.convert(first)) != stock == types(second)
+
+
+@pytest.mark.slow
+def test_recompute_takes_the_layers_of_tf_keras(tmp_path):
+    def built(wrap):
+        tf_keras.utils.set_random_seed(0)
+        layers, tokens = tf_keras.layers, tf_keras.Input([5], dtype="int32")
+        x = layers.Embedding(12, 4, mask_zero=True)(tokens)
+        x = wrap(layers.MultiHeadAttention(2, 2))(x, x, use_causal_mask=True)
+        block = [layers.Dense(4, activity_regularizer="l2"), layers.BatchNormalization(), layers.Dense(12)]
+        return compiled(tf_keras, tf_keras.Model(tokens, wrap(tf_keras.Sequential(block))(x)))
+
+    model = built(loopgrad.keras.Recompute)
+    assert_close(fitted(model), fitted(built(as_it_is)), 2e-4)
+    model.save(tmp_path / "model.keras")
+    assert_close(tf_keras.models.load_model(tmp_path / "model.keras")(TOKENS), model(TOKENS), 1e-6)

@@ -1,0 +1,91 @@
+"""`python -m loopgrad run` runs a script as Python would, with its gradients converted."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+import loopgrad
+
+pytestmark = pytest.mark.slow
+SCRIPT = """
+import os, sys
+os.environ["TF_USE_LEGACY_KERAS"] = "1"
+import numpy as np, tensorflow as tf
+import beside
+
+@tf.function
+def forces(x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        energy = tf.reduce_sum(tf.exp(-tf.reduce_sum((x[:, None] - x) ** 2, -1)))
+    return tape.gradient(energy, x)
+
+@tf.function
+def no_gradient(x):
+    return tf.foldl(lambda h, _: tf.sin(h), tf.zeros([999]), x)
+
+x = tf.random.stateless_normal([2000, 3], [0, 0])
+assert any(op.type == "StatelessWhile" for op in no_gradient.get_concrete_function(x).graph.get_operations())
+tf.keras.utils.set_random_seed(0)
+model = tf.keras.Sequential([tf.keras.Input([300, 3]), tf.keras.layers.SimpleRNN(64)])
+model.compile("sgd", "mse")
+losses = model.fit(np.ones([8, 300, 3]), np.ones([8, 64]), epochs=2, verbose=0).history["loss"]
+print(__name__, sys.argv[1:], "keras" in sys.modules)
+print(float(tf.norm(forces(x))), *losses)
+sys.exit(3)
+"""
+
+
+def python(folder, *arguments):
+    environment = os.environ | {"PYTHONPATH": str(pathlib.Path(loopgrad.__file__).parents[1])}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_a_script_gets_its_arguments_and_gives_its_numbers_and_status(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "beside.py").touch()
+    (tmp_path / "code" / "train.py").write_text(SCRIPT)
+    arguments = "code/train.py", "-m", "--memory-limit", "x", "--", "-h"
+    plain = python(tmp_path, *arguments)
+    converted = python(tmp_path, "-m", "loopgrad", "run", "--memory-limit", "50MB", *arguments)
+    assert plain.returncode == converted.returncode == 3, converted.stderr
+    (names, numbers), (plain_names, expected) = (each.stdout.splitlines() for each in (converted, plain))
+    assert names == plain_names and names.endswith("False")
+    assert list(map(float, numbers.split())) == pytest.approx(list(map(float, expected.split())), rel=1e-4)
+    assert re.search(r"forces +train.py:\d+ +0 +0 +1 ", converted.stderr)
+    assert (
+        re.search(r"train_function +\S+ +1 +0 ", converted.stderr) and "no_gradient" not in converted.stderr
+    )
+
+
+def test_a_module_runs_pytest(tmp_path):
+    (tmp_path / "test_some.py").write_text(
+        "import keras, loopgrad\ndef test(): assert loopgrad.keras.RNN\ndef test_not(): 1 / 0"
+    )
+    done = python(tmp_path, "-m", "loopgrad", "run", "-m", "pytest", "-q", "--", "test_some.py")
+    assert done.returncode == 1 and "1 failed, 1 passed" in done.stdout
+    assert "no tf.function has taken a gradient" in done.stderr
+
+
+def test_an_error_has_the_traceback_of_the_script(tmp_path):
+    (tmp_path / "fails.py").write_text("raise KeyError(7)")
+    done = python(tmp_path, "-m", "loopgrad", "run", "fails.py")
+    assert done.returncode == 1 and done.stderr.endswith("KeyError: 7\n") and "launcher" not in done.stderr
+
+
+def test_keras_3_is_imported_only_when_it_is_used(tmp_path):
+    lines = [
+        "import os, sys; os.environ['TF_USE_LEGACY_KERAS'] = '1'",
+        "import loopgrad, tf_keras",
+        "layer = loopgrad.keras.convert(loopgrad.keras.Recompute(tf_keras.layers.Dense(2)))",
+        "assert isinstance(layer, tf_keras.layers.Layer) and 'keras' not in sys.modules",
+        "import keras",
+        "assert keras.saving.get_registered_object('loopgrad>RNN') is loopgrad.keras.RNN",
+    ]
+    done = python(tmp_path, "-c", "\n".join(lines))
+    assert not done.returncode, done.stderr
