@@ -135,6 +135,10 @@ class _Trials:
             found.append(_needs(rewriting_scope.tensors_of(results), whole, self.scope, is_first))
 
         tf_functions.traced(rehearsal)
+        if len(found) > 1 and not tf.distribute.has_strategy():
+            # TensorFlow traces again when a function has made variables. Without this one the caller would
+            # not, and Python that counts its calls, as tf_keras does for seeds, would give other numbers.
+            tf.Variable(False, trainable=False, name="loopgrad_traces_again")
         return found[-1]
 
     def _shortfall(self, limit: int) -> int | None:

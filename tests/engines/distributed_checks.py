@@ -3,8 +3,10 @@
 With "mirrored" it checks two logical CPUs. With "worker" it is one of two workers, as TF_CONFIG says.
 """
 
+import functools
 import os
 import sys
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +14,7 @@ from forcing import forced
 from harness import LOOPS, REDUCERS, Plain, assert_close, normal, taped
 
 import loopgrad
+from loopgrad._convert.recomputing.rewiring import Rewiring
 
 
 def shared_range(strategy):
@@ -226,6 +229,29 @@ def recomputed(strategy):
             assert any(plan.stretches for plan in loopgrad.explain(converted).recomputations)
 
 
+def whole_step(strategy):
+    import tf_keras
+
+    tokens = np.random.default_rng(0).integers(0, 12, (8, 5))
+
+    def fitted(keras, convert):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            layers = [keras.layers.Dense(4, "tanh") for _ in range(4)]
+            first = keras.Input([5], dtype="int32"), keras.layers.Embedding(12, 4)
+            model = keras.Sequential([*first, *layers, keras.layers.Dense(12)])
+            model.compile(keras.optimizers.SGD(0.3, 0.5), keras.losses.SparseCategoricalCrossentropy(True))
+        history = convert(model).fit(tokens, tokens[:, ::-1], 4, epochs=2, shuffle=False, verbose=0).history
+        return history, model.get_weights()
+
+    for keras, limit in (tf.keras, None), (tf.keras, "1MB"), (tf_keras, None):
+        spy = mock.patch.object(Rewiring, "write", autospec=True, side_effect=Rewiring.write)
+        with forced("recomputing", "splitting", sliced_bytes=480), spy as write:
+            found = fitted(keras, functools.partial(loopgrad.keras.convert, memory_limit=limit))
+        assert write.called or limit
+        assert_close(found, fitted(keras, lambda model: model), 1e-4)
+
+
 def lose_a_worker(strategy):
     if strategy.cluster_resolver.task_id == 1:
         os._exit(0)
@@ -251,6 +277,7 @@ if __name__ == "__main__":
             converted,
             transformer,
             recomputed,
+            whole_step,
         ):
             check(mirrored)
         on_the_second_device()
