@@ -69,6 +69,8 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.deep
 	$(BIN)/python -m benchmarks.deep_limits
+	$(BIN)/python -m benchmarks.fit
+	$(BIN)/python -m benchmarks.lengths
 	$(BIN)/python -m benchmarks.seismic
 	$(BIN)/python -m benchmarks.no_checkpoints
 	$(BIN)/python -m benchmarks.attention
@@ -76,6 +78,7 @@ bench: .venv/.dev
 
 # Runs the notebooks at full size, and saves their outputs in them.
 notebooks: .venv/.dev
+	$(BIN)/pip install --quiet -e ".[models]"
 	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 .venv/.base: setup.cfg

@@ -40,6 +40,8 @@ class Context:
     keras_call: Any = None
     # The converted Keras model whose training step is being traced.
     keras_step: Any = None
+    # What has picked the function for its batch.
+    keras_batches: Any = None
     # The attention layers that build no scores, each with its `jit_compile`.
     spared_layers: Mapping[Any, bool | str] = field(default_factory=dict)
     drawing: Drawing | None = None

@@ -171,6 +171,7 @@ def _scatter(_: Node, __: Program, index: tf.TensorShape, *___: Any) -> str:
 _FAMILIES: dict[str, Callable[..., str | None]] = {
     "ArgMax ArgMin": _reduction,
     "BatchMatMul BatchMatMulV2 BatchMatMulV3 MatMul": _product,
+    "Bitcast": lambda node, _, x: "...->..." if x.rank == node.specs[0].shape.rank else None,
     "ConjugateTranspose Transpose": _transpose,
     f"Einsum {ops.WINDOW}": lambda node, *_: node.attrs["equation"].s.decode(),
     "GatherNd GatherV2 ResourceGather ResourceGatherNd": _gather,

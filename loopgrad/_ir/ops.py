@@ -314,6 +314,7 @@ _AXES = {
     "SparseSoftmaxCrossEntropyWithLogits": "b_,b->b,b_",
     "Split": "!,@->@",
     "TopKV2": "..._,*->..._",
+    "InTopKV2": "a_,a,*->a",
 }
 FACTS = {name: facts for names, facts in _TABLE.items() for name in names.split()}
 for _name, _axes in ((name, axes) for names, axes in _AXES.items() for name in names.split()):

@@ -62,6 +62,10 @@ def convert(
     Patch(model, "call", functools.partial(_call, conversion))
     if hasattr(model, "train_step"):
         Patch(model, "train_step", functools.partial(_train_step, conversion))
+    if is_layer_of("keras", model) and hasattr(model, "make_train_function"):
+        from loopgrad.keras._small_batches import make_train_function
+
+        Patch(model, "make_train_function", functools.partial(make_train_function, conversion))
     if offload is not None and hasattr(model, "supports_jit"):
         model.supports_jit = False  # type: ignore[attr-defined]
     # Keras keeps what it has traced.
@@ -81,10 +85,16 @@ def _train_step(
         # A step that waits for other replicas cannot be traced apart. The model's call shares the limit.
         enclosing.request(_for_replicas(step))
         return running.run_converted(call, replace(step, memory_limit=None))
-    with context.changed(keras_step=model):
+    batches = context.now().keras_batches
+    with context.changed(keras_step=model, keras_batches=None):
+        if batches and batches.is_small:
+            return running.run_converted(call, replace(step, splits=False))
         whole, run = running.shared_by_step(call, step)
         enclosing.request(whole)
-        return run()
+        results = run()
+    if batches:
+        batches.measure(tf.compat.v1.get_default_graph())
+    return results
 
 
 def _for_replicas(conversion: Conversion) -> Conversion:
@@ -101,7 +111,7 @@ def _call(conversion: Conversion, model: Any, plain: Callable[..., Any], /, *arg
     if not _may_be_differentiated(conversion, model):
         with _without_scores(model, conversion):
             return call()
-    if context.now().keras_step is model and interception.splitting_conversion():
+    if context.now().keras_step is model and tf_tapes.tape_is_active():
         return call()
 
     def rehearse() -> None:

@@ -18,6 +18,7 @@ from benchmarks import (
     deep,
     dense,
     everyday,
+    fit,
     no_checkpoints,
     offload,
     records,
@@ -167,6 +168,7 @@ CONTESTS = (
     attention.CONTESTS | dense.CONTESTS | no_checkpoints.CONTESTS | seismic.CONTESTS | training.CONTESTS
 )
 CONTESTS |= {name: contest for name, contest in deep.CONTESTS.items() if name != "resnet"}
+CONTESTS |= {name: contest for name, contest in fit.CONTESTS.items() if not name.startswith("hub")}
 
 
 @pytest.mark.parametrize("name", CONTESTS)

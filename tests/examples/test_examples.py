@@ -48,6 +48,8 @@ def test_page(page, tmp_path):
 def test_notebook(path, tmp_path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.outputs)
+    if any("import transformers" in cell.source for cell in cells):
+        pytest.importorskip("transformers")
     run([cell.source for cell in cells], "notebook", tmp_path)
 
 

@@ -12,6 +12,7 @@ import loopgrad
 from loopgrad._convert.conversion import Conversion
 from loopgrad._convert.recomputing.reports import WITHIN
 from loopgrad._convert.split_reports import DONE
+from loopgrad.keras import _small_batches
 
 pytestmark = pytest.mark.filterwarnings("error::loopgrad.LoopgradWarning")
 PACKAGES = {"keras": keras, "tf_keras": tf_keras}
@@ -208,3 +209,34 @@ def test_recompute_takes_the_layers_of_tf_keras(tmp_path):
     assert_close(fitted(model), fitted(built(as_it_is)), 2e-4)
     model.save(tmp_path / "model.keras")
     assert_close(tf_keras.models.load_model(tmp_path / "model.keras")(TOKENS), model(TOKENS), 1e-6)
+
+
+@pytest.mark.slow
+def test_new_lengths_are_split_only_once_they_hold_much(rewritten, monkeypatch):
+    def train(convert):
+        model = convert(compiled(keras, language_model(keras)))
+        for length in 3, 4, 5, 4, 20, 30, 3, 5:
+            tokens = np.tile(TOKENS, 6)[:, :length]
+            yield model.train_on_batch(tokens, tokens)
+            counts.append(len(rewritten))
+
+    counts = []
+    monkeypatch.setattr(_small_batches, "_SMALL_BATCH_BYTES", 10**5)
+    agrees(lambda convert: list(train(convert)))
+    assert [count - counts[0] for count in counts[:8]] == [0] * 4 + [1] * 4
+
+
+@pytest.mark.slow
+def test_metrics_of_the_logits_leave_them_in_slices():
+    def built():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential(
+            [keras.Input([None], dtype="int32"), keras.layers.Embedding(12, 4), keras.layers.Dense(60)]
+        )
+        return compiled(keras, model, metrics=[keras.metrics.SparseTopKCategoricalAccuracy(20)])
+
+    agrees(lambda convert: fitted(convert(built())))
+    with forced():
+        spec = tf.TensorSpec([512, 1024], tf.int32)
+        (split,) = loopgrad.explain(loopgrad.keras.convert(built()).train_step, (spec, spec)).splits
+    assert split.slices and split.predicted_bytes < split.whole_bytes / 5

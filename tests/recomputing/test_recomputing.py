@@ -434,7 +434,7 @@ def test_saving_nothing_of_a_large_gradient_names_what_holds_it():
         with pytest.raises(loopgrad.LoopgradError, match="saves next to nothing"):
             traced(512, strict=True)
         with pytest.warns(
-            loopgrad.LoopgradWarning, match=f"MB from {line} are kept, because their StatelessIf"
+            loopgrad.LoopgradWarning, match=f"MB in .* from {line} are kept, because their StatelessIf"
         ):
             traced(1024)
 

@@ -57,7 +57,7 @@ class Budget(NamedTuple):
     warn: Callable[[str], None]
 
 
-def _computed(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
+def computed(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
     plain = (t for t in tensors if t.dtype in ops.PLAIN and t.op.inputs and t.op.type != "ReadVariableOp")
     return list({id(tensor): tensor for tensor in plain}.values())
 
@@ -65,7 +65,7 @@ def _computed(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
 def may_hold(tensors: Iterable[tf.Tensor]) -> bool:
     """Tell quickly whether these tensors may be worth recomputing."""
     tensors = list(tensors)
-    weights = ((t, 1 if t.shape.is_fully_defined() else _IF_UNKNOWN) for t in _computed(tensors))
+    weights = ((t, 1 if t.shape.is_fully_defined() else _IF_UNKNOWN) for t in computed(tensors))
     held = sum(sizes.entries(t, _UNKNOWN_LENGTH) * t.dtype.size * weight for t, weight in weights)
     branching = {tensor.op for tensor in tensors if ops.has(tensor.op, ops.BRANCH)}
     held += sum(max(map(made_bytes, tf_graphs.subgraphs(op))) for op in branching)
@@ -77,7 +77,7 @@ def made_bytes(graph: tf.Graph) -> int:
     operations = graph.get_operations()
     calls = (op for op in operations if ops.has(op, ops.CALL | ops.BRANCH) and reader.is_transparent(op))
     own = (t for op in operations if op.type not in ops.VIEWS for t in op.outputs)
-    return sizes.total(_computed(own)) + sum(max(map(made_bytes, tf_graphs.subgraphs(op))) for op in calls)
+    return sizes.total(computed(own)) + sum(max(map(made_bytes, tf_graphs.subgraphs(op))) for op in calls)
 
 
 def loop_bytes(graph: tf.Graph) -> list[int]:

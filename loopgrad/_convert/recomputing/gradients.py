@@ -64,6 +64,12 @@ def takes_gradient(graph: tf.Graph) -> bool:
     return bool(_DERIVED.of(graph))
 
 
+def waiting(graph: tf.Graph) -> list[tf.Tensor]:
+    """List the tensors that wait for the gradients in a graph."""
+    backward = set(filter(_is_derived, graph.get_operations()))
+    return budgets.computed(tensor for op in backward for tensor in op.inputs if tensor.op not in backward)
+
+
 def _is_derived(op: tf.Operation) -> bool:
     if ops.has(op, ops.BRANCH) and any(map(_IS_BACKWARD.of, tf_graphs.subgraphs(op))):
         return True
@@ -99,8 +105,8 @@ def _within(outputs: list[tf.Tensor], own: int, budget: Budget) -> JointOps | No
     graph = tf.compat.v1.get_default_graph()
     operations = graph.get_operations()
     backward = set(filter(_is_derived, operations[:own]))
-    waiting = (tensor for op in backward for tensor in op.inputs if tensor.op not in backward)
-    if not (backward and (budget.limit or budgets.may_hold(waiting))):
+    taken = (tensor for op in backward for tensor in op.inputs if tensor.op not in backward)
+    if not (backward and (budget.limit or budgets.may_hold(taken))):
         return None
     order, late = _in_order(graph, outputs), set(operations[own:])
     for op, following in zip(order[-2::-1], order[::-1]):

@@ -9,6 +9,7 @@ import tensorflow as tf
 from loopgrad._base import source
 from loopgrad._base.notes import Mark, Note
 from loopgrad._base.units import format_bytes
+from loopgrad._convert.recomputing import nested_bytes
 from loopgrad._convert.recomputing.joint_ops import JointOps
 from loopgrad._schedules.recomputing.run import Repeat, Role, Run
 from loopgrad._tracing import reader
@@ -86,13 +87,16 @@ def _is_fixed(run: Run, buffer: int) -> bool:
 
 def holders(joint: JointOps, run: Run, buffers: Iterable[int]) -> list[str]:
     """Name the lines that make most of these bytes, and say why they are kept."""
-    found = collections.Counter[tuple[str, str]]()
+    found, shapes = collections.Counter[tuple[str, str]](), dict[tuple[str, str], tf.TensorShape]()
     for buffer in filter(lambda x: run.sizes[x] >= joint.run.large_bytes, buffers):
         op = joint.operations[run.ops[run.births[buffer]].number]
         reason = _reason(joint.pinned.get(buffer, op)) if _is_fixed(run, buffer) else _TOO_FEW
+        reason = "a loop over slices makes them" if nested_bytes.HELD.of(op) else reason
         found[source.line_of(op), reason] += run.sizes[buffer]
+        shapes.setdefault((source.line_of(op), reason), joint.tensors[buffer].shape)
     return [
-        f"{format_bytes(size if joint.is_known else None)} from {line} are kept, because {reason}."
+        (f"{format_bytes(size)} in tensors" if joint.is_known else "Tensors")
+        + f" such as {shapes[line, reason]} from {line} are kept, because {reason}."
         for (line, reason), size in found.most_common(_LARGEST_SHOWN)
     ]
 

@@ -1,0 +1,89 @@
+"""Gives the small batches of a Keras 3 model a step of their own, which is neither split nor recomputed.
+
+With a new length in each batch Keras traces the step for any length. Splitting such a step takes many times
+as long as tracing it, which a batch that holds little would not repay.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from loopgrad._base import context
+from loopgrad._base.tensors import are_known
+from loopgrad._base.tf_private import tf_graphs
+from loopgrad._convert.conversion import Conversion
+from loopgrad._convert.recomputing import gradients
+from loopgrad._ir import ops, sizes
+from loopgrad.keras._stock import runs_stock_methods
+
+_SMALL_BATCH_BYTES = 2**27
+
+
+class TrainFunction:
+    """Stands for a model's `train_function`, and picks one of two for each batch."""
+
+    def __init__(self, converted: Callable[..., Any], for_small: Callable[..., Any]) -> None:
+        self._functions = converted, for_small
+        # The shapes of the first batch, and what its gradient holds.
+        self._shapes: list[Any] | None = None
+        self._bytes: float | None = None
+        self.is_small = False
+
+    def __call__(self, iterator: Iterator[Any]) -> Any:
+        data = next(iterator)
+        shapes = [getattr(leaf, "shape", None) for leaf in keras.tree.flatten(data) if leaf is not None]
+        self._shapes = self._shapes or shapes
+        self.is_small = self._bound(shapes) < _SMALL_BATCH_BYTES and shapes != self._shapes
+        with context.changed(keras_batches=self):
+            return self._functions[self.is_small](iter([data]))
+
+    def _bound(self, shapes: list[Any]) -> float:
+        """Bound what a batch holds. That may grow as the square of its size."""
+        firsts = self._shapes or []
+        if (
+            self._bytes is None
+            or len(shapes) != len(firsts)
+            or any(x is None or None in x for x in shapes + firsts)
+        ):
+            return math.inf
+        growths = (math.prod(new) / (math.prod(old) or 1) for new, old in zip(shapes, firsts))
+        return self._bytes * max([1, *growths]) ** 2
+
+    def measure(self, graph: tf.Graph) -> None:
+        """Read the first trace of the step."""
+        if self._bytes is None:
+            waiting = gradients.waiting(graph)
+            is_certain = waiting and are_known(waiting) and not _has_hidden_parts(graph)
+            self._bytes = sizes.total(waiting) if is_certain else math.inf
+
+
+def _has_hidden_parts(graph: tf.Graph) -> bool:
+    """Tell whether a step has a stateful draw, whose numbers depend on the trace, or a nested gradient."""
+    for op in graph.get_operations():
+        nested = tf_graphs.subgraphs(op) if ops.has(op, ops.CALL | ops.BRANCH | ops.LOOP) else ()
+        is_draw = op.op_def.is_stateful and ops.has(op, ops.RANDOM)
+        if is_draw or any(gradients.takes_gradient(x) or _has_hidden_parts(x) for x in nested):
+            return True
+    return False
+
+
+def make_train_function(
+    conversion: Conversion, model: Any, plain: Callable[..., Any], force: bool = False
+) -> Any:
+    """Make two functions where `plain` would make one, unless the user counts on the saving."""
+    is_wanted = force or model.train_function is None
+    is_wanted &= runs_stock_methods(model, ["make_train_function"], keras.Model)
+    is_wanted &= not (conversion.strict or conversion.memory_limit)
+    is_distributed = (
+        tf.distribute.has_strategy() or model.distribute_strategy is not tf.distribute.get_strategy()
+    )
+    if is_wanted and model.steps_per_execution == 1 and not (model.run_eagerly or is_distributed):
+        plain(force=True)
+        first = model.train_function
+        plain(force=True)
+        model.train_function = TrainFunction(first, model.train_function)
+        return None
+    return plain(force)
