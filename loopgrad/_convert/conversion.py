@@ -62,6 +62,7 @@ class Conversion:
     def rewrite(self, start: int, results: Any, scope: Scope) -> Any:
         """Do the same for a graph whose ops from position `start` on have been traced already."""
         graph = tf.compat.v1.get_default_graph()
+        results = rewriting_scope.with_tensors(results)
         outputs, own = rewriting_scope.tensors_of(results), len(graph.get_operations())
         found = self.split(start, outputs, scope)
         made = (tensor for op in graph.get_operations() for tensor in op.outputs)

@@ -73,10 +73,12 @@ def _followed(python_func: Callable[..., Any]) -> Callable[..., Any]:
             scopes.callback(_TRACE.put, graph, None)
             if general:
                 scopes.enter_context(interception.converting(general))
-            results = call()
+            results, around = call(), interception.nearest_conversion()
         is_watched = is_function and tf_tapes.tape_is_active()
         takes_gradient = gradients.takes_gradient(graph)
-        conversion = trace.conversion or (general if takes_gradient or is_watched else None)
+        conversion = trace.conversion or (
+            around if around and around.splits and (takes_gradient or is_watched) else None
+        )
         if conversion is None or running.is_rewritten(graph) or not (is_function or takes_gradient):
             return results
         results = conversion.rewrite(

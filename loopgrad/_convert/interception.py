@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,11 +27,11 @@ from loopgrad._convert import (
 )
 from loopgrad._convert.conversion import Conversion
 from loopgrad._convert.plain_loops import PlainLoop
-from loopgrad._convert.recomputing import budgets, gradients
+from loopgrad._convert.recomputing import budgets, gradients, nested_bytes
 from loopgrad._convert.split_plans import Scope
 from loopgrad._engines.loop import Options
 from loopgrad._ir import sizes
-from loopgrad._planner import limits, recomputation
+from loopgrad._planner import call_sites, limits, recomputation
 from loopgrad._planner.call_sites import LEFT, Left
 from loopgrad._planner.carried import is_compiled
 from loopgrad._planner.schedules import DEFAULT_CHECKPOINTS
@@ -85,7 +85,11 @@ def _hold(places: Collection[Any], count: int) -> None:
             if not _users[place]:
                 _originals[place] = getattr(*place)
                 bound = functools.partial(_REPLACEMENTS[place], _originals[place])
-                setattr(*place, functools.partialmethod(bound) if isinstance(place[0], type) else bound)
+                setattr(
+                    place[0],
+                    place[1],
+                    functools.partialmethod(bound) if isinstance(place[0], type) else bound,
+                )
             _users[place] += count
             if not _users[place]:
                 setattr(place[0], place[1], _originals[place])
@@ -105,7 +109,7 @@ def follow_traces(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> N
     """From now on, trace `wrap(f)` for each function, branch or loop body `f` that is not converted."""
     if wrap not in _followers:
         _followers.append(wrap)
-        _hold([tf_functions.FUNCTION_TRACER], 1)
+        _hold([tf_functions.FUNCTION_TRACER, tf_functions.TRACE_KEY], 1)
 
 
 @contextlib.contextmanager
@@ -126,7 +130,7 @@ def converting(conversion: Conversion) -> Iterator[None]:
         stack.pop()
 
 
-def _nearest() -> Conversion | None:
+def nearest_conversion() -> Conversion | None:
     """Find the conversion of the nearest graph that has one. loopgrad's own loops are not converted."""
     graph = None if context.now().is_adopting else tf.compat.v1.get_default_graph()
     while graph is not None and not getattr(graph, "name", "").startswith(Mark.KERNEL.value):
@@ -137,7 +141,7 @@ def _nearest() -> Conversion | None:
 
 
 def _current() -> Conversion | None:
-    conversion = _nearest()
+    conversion = nearest_conversion()
     return conversion if conversion and (not conversion.needs_tape or tf_tapes.tape_is_active()) else None
 
 
@@ -149,10 +153,31 @@ def _exemption() -> Left | None:
 
 
 def _trace_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    key = original(*args, **kwargs)
-    more: Any = _nearest() and (_current(), _exemption())
+    key, more = original(*args, **kwargs), None if tf.executing_eagerly() else _reason_to_trace_apart()
     more = (more, drawing) if (drawing := context.now().drawing) else more
-    return tf_functions.extended_trace_key(key, more) if more and any(more) else key
+    return key if more is None else tf_functions.extended_trace_key(key, more)
+
+
+def _reason_to_trace_apart() -> Hashable:
+    """Give what a `tf.function` that is being called must not share a trace across, if anything.
+
+    Where the user has not asked for a conversion here, it is traced again only if an earlier trace will not
+    do. Its Python might give other seeds then.
+    """
+    conversion = _current()
+    if conversion and not conversion.is_unshared:
+        return conversion, _exemption()
+    if _followers and tf_settings.is_vectorizing():
+        operations = [op for graph in tf_functions.earlier_traces() for op in graph.get_operations()]
+        has_loops = any(found.site for found in call_sites.find(operations))
+        return "vectorized" if has_loops or any(map(nested_bytes.has_plan, operations)) else None
+    if conversion and not _exemption():
+        found = (
+            x for graph in tf_functions.earlier_traces() for x in call_sites.find(graph.get_operations())
+        )
+        loops = (tf_graphs.subgraphs(each.op)[1] for each in found if each.is_plain_loop)
+        return conversion if not all(map(LEFT.of, loops)) else None
+    return None
 
 
 def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -232,11 +257,11 @@ def _may_inline() -> bool:
 
 
 def _trace_function(
-    original: Callable[..., Any], name: str, python_func: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], name: str | None, python_func: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Rewrite a `tf.function` that cannot be inlined in its caller, or a branch that takes a gradient."""
     is_function, is_branch = "create_placeholders" in kwargs, "op_return_value" in kwargs
-    is_own = Mark.KERNEL.value in name or context.now().in_body or context.now().is_adopting
+    is_own = Mark.KERNEL.value in (name or "") or context.now().in_body or context.now().is_adopting
     if is_own or not (is_function or is_branch or tf_graphs.is_loop_body(kwargs.get("func_graph"))):
         return original(name, python_func, *args, **kwargs)
     conversion, may_inline, is_step = splitting_conversion(), _may_inline(), bool(context.now().plain_loop)

@@ -1,5 +1,6 @@
 """What splitting and recomputing share: they replace the tensors in a nest, and may fail without harm."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradError, LoopgradWarning
 from loopgrad._base.tensors import map_tensors
-from loopgrad._base.tf_private import tf_settings, tf_tapes
+from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_values
 
 T = TypeVar("T")
 
@@ -37,3 +38,22 @@ def tensors_of(results: Any) -> list[tf.Tensor]:
         [x.flow if isinstance(x, tf.TensorArray) else x for x in leaves], expand_composites=True
     )
     return [t for t in parts if tf.is_symbolic_tensor(t) and t.graph is tf.compat.v1.get_default_graph()]
+
+
+def with_tensors(results: Any) -> Any:
+    """Convert the objects in a nest that TensorFlow would convert. They may hold tensors of the graph."""
+
+    def is_opaque(leaf: Any) -> bool:
+        known = tf.Tensor, tf.Variable, tf.TensorArray, tf.Operation, tf_values.CompositeTensor
+        return hasattr(leaf, "__dict__") and not isinstance(leaf, known)
+
+    def converted(leaf: Any) -> Any:
+        with contextlib.suppress(TypeError, ValueError):
+            return tf.convert_to_tensor(leaf) if is_opaque(leaf) else leaf
+        return leaf
+
+    return (
+        tf.nest.map_structure(converted, results)
+        if any(map(is_opaque, tf.nest.flatten(results)))
+        else results
+    )

@@ -59,11 +59,17 @@ def shared_by_step(call: Callable[[], Any], conversion: Conversion) -> tuple[Con
 
 
 def _run(call: Callable[[], Any], conversion: Conversion) -> Any:
+    with converting(conversion):
+        # There a loop may have been left since no tape was active.
+        return call() if conversion.needs_tape or context.now().is_plain else reported(call, conversion)
+
+
+def reported(call: Callable[[], Any], conversion: Conversion) -> Any:
+    """Make a call, and report the loops that stay as they are in the functions that it calls."""
     graph = tf.compat.v1.get_default_graph()
     earlier = len(graph.get_operations())
-    with converting(conversion):
-        result = call()
-    for found in () if context.now().is_plain else call_sites.find(graph.get_operations()[earlier:]):
+    result = call()
+    for found in call_sites.find(graph.get_operations()[earlier:]):
         if found.is_plain_loop and found.callers and not found.is_under_custom_gradient:
             _report_earlier(found, conversion)
     return result

@@ -17,7 +17,7 @@ from loopgrad._base import context
 from loopgrad._base.tensors import shape_of
 from loopgrad._base.tf_private import tf_settings
 from loopgrad._engines.attention.blocks import Band, Dropout
-from loopgrad.keras._patches import Patch
+from loopgrad.keras._patches import patch
 from loopgrad.keras._stock import is_stock, require_tensorflow, runs_stock_methods
 
 _STOCK = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
@@ -159,8 +159,8 @@ def without_scores(model: Any, jit_compile: bool | str) -> Iterator[bool]:
     layers = [x for x in model._flatten_layers() if isinstance(x, _STOCK) and _is_unchanged(x)]
     for layer in layers:
         if not isinstance(layer, MultiHeadAttention) and "_compute_attention" not in vars(layer):
-            Patch(layer, "_compute_attention", functools.partial(_if_sparing, _compute_spared))
-            Patch(layer, "_compute_attention_mask", functools.partial(_if_sparing, _compute_mask))
+            patch(layer, "_compute_attention", functools.partial(_if_sparing, _compute_spared))
+            patch(layer, "_compute_attention_mask", functools.partial(_if_sparing, _compute_mask))
     with context.changed(spared_layers={**context.now().spared_layers, **dict.fromkeys(layers, jit_compile)}):
         yield bool(layers)
 

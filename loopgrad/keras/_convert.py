@@ -19,7 +19,7 @@ from loopgrad._convert import enclosing, interception, running
 from loopgrad._convert.conversion import Conversion
 from loopgrad._planner import call_sites
 from loopgrad.keras import _effects
-from loopgrad.keras._patches import Patch, is_layer_of
+from loopgrad.keras._patches import is_layer_of, patch
 
 Model = TypeVar("Model")
 
@@ -59,13 +59,13 @@ def convert(
         require_tensorflow("convert")
     conversion = checked_conversion(checkpoints, memory_limit, offload, jit_compile, strict)
     enclosing.follow()
-    Patch(model, "call", functools.partial(_call, conversion))
+    patch(model, "call", functools.partial(_call, conversion))
     if hasattr(model, "train_step"):
-        Patch(model, "train_step", functools.partial(_train_step, conversion))
+        patch(model, "train_step", functools.partial(_train_step, conversion))
     if is_layer_of("keras", model) and hasattr(model, "make_train_function"):
         from loopgrad.keras._small_batches import make_train_function
 
-        Patch(model, "make_train_function", functools.partial(make_train_function, conversion))
+        patch(model, "make_train_function", functools.partial(make_train_function, conversion))
     if offload is not None and hasattr(model, "supports_jit"):
         model.supports_jit = False  # type: ignore[attr-defined]
     # Keras keeps what it has traced.
@@ -112,7 +112,7 @@ def _call(conversion: Conversion, model: Any, plain: Callable[..., Any], /, *arg
         with _without_scores(model, conversion):
             return call()
     if context.now().keras_step is model and tf_tapes.tape_is_active():
-        return call()
+        return running.reported(call, conversion)
 
     def rehearse() -> None:
         with _effects.withheld(model):

@@ -16,7 +16,7 @@ from loopgrad._base.tf_private import tf_tapes
 from loopgrad._convert.conversion import Conversion
 from loopgrad._convert.plain_loops import CONVERTED_BYTES
 from loopgrad._ir import sizes
-from loopgrad.keras._patches import Patch
+from loopgrad.keras._patches import patch
 from loopgrad.keras._rnn import Steps
 from loopgrad.keras._stock import is_stock
 
@@ -47,7 +47,7 @@ def run(model: Any, call: Callable[[], Any], conversion: Conversion, has_attenti
     layers = [layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN)]
     for layer in layers:
         if "inner_loop" not in vars(layer) and type(layer).__module__.startswith("keras."):
-            Patch(layer, "inner_loop", _inner_loop)
+            patch(layer, "inner_loop", _inner_loop)
     current = _Call(conversion, len(layers))
     if not (layers or has_attention):
         current.report(f"An eager call of '{model.name}' has no recurrent or attention layer to convert.")

@@ -61,6 +61,11 @@ def withheld(layer: Any) -> Iterator[Effects]:
             scope.state_mapping = values
 
 
+def apply_updates(updates: dict[int, tf.Tensor]) -> None:
+    if updates:
+        _stateless_scope().state_mapping.update(updates)
+
+
 def recomputed(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Run `call`, which runs `layer`, under `recompute`."""
 
@@ -73,8 +78,7 @@ def recomputed(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> 
 
     owners: list[Any] = []
     outputs, losses, updates = recompute(body)(args, kwargs)
-    if updates:
-        _stateless_scope().state_mapping.update(updates)
+    apply_updates(updates)
     for owner, loss in zip(owners, losses, strict=True):
         if is_layer_of("tf_keras", owner):
             owner._eager_losses.append(loss)

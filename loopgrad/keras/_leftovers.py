@@ -32,6 +32,9 @@ def _handle(escape: escapes.Escape) -> bool:
         raise escape.refusal(
             "a layer's add_loss", "Return the loss from the body, and add it after the loop."
         )
+    if escape.name == "_call_result":  # A metric of tf_keras remembers its last value, and never reads it.
+        setattr(escape.holder, escape.name, None)
+        return True
     if escape.name.endswith("dropout_mask"):
         for name in ("_dropout_mask", "_recurrent_dropout_mask"):
             if hasattr(escape.holder, name):

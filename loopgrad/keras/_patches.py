@@ -1,11 +1,15 @@
 """Puts a method of loopgrad's on one layer, of Keras 3 or of tf_keras. It imports neither."""
 
+import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 from loopgrad._base.arguments import signature_of
 from loopgrad._base.tf_private import tf_settings
+
+_REPLACED = "_loopgrad_replaced"
 
 
 def is_layer_of(package: str, value: Any) -> bool:
@@ -14,20 +18,35 @@ def is_layer_of(package: str, value: Any) -> bool:
     return module is not None and isinstance(value, module.layers.Layer)
 
 
-class Patch:
-    """A method that loopgrad has put on one layer. It calls `function(layer, plain, ...)`."""
+class _Replaced:
+    """The methods that a layer had before. A deep copy copies them, and Keras does not look into this."""
 
-    def __init__(self, layer: Any, name: str, function: Callable[..., Any]) -> None:
-        method = getattr(layer, name)
-        self.layer, self.function = layer, tf_settings.without_autograph(function)
-        self.plain: Callable[..., Any] = method.plain if isinstance(method, Patch) else method
-        # Keras reads the signature of `call` to decide where `training` and masks go.
-        self.__name__, self.__signature__ = name, signature_of(self.plain)
-        vars(layer)[name] = self  # Past Keras's tracking of attributes.
+    def __init__(self) -> None:
+        self.methods: dict[str, Callable[..., Any]] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+
+def unpatched(layer: Any, name: str) -> Callable[..., Any]:
+    """Give a method of a layer as it was before `patch`."""
+    method = getattr(layer, name)
+    return vars(layer)[_REPLACED].methods[name] if hasattr(method, _REPLACED) else method
+
+
+def patch(layer: Any, name: str, function: Callable[..., Any]) -> None:
+    """Have a method of one layer call `function(layer, plain, ...)`, with the method as it was."""
+    original, function = unpatched(layer, name), tf_settings.without_autograph(function)
+    vars(layer).setdefault(_REPLACED, _Replaced()).methods[name] = original
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Where AutoGraph would have converted the layer's method it converts this one, and so that one too.
         def plain(*given: Any, **named: Any) -> Any:
-            return self.plain(*given, **named)
+            return vars(self)[_REPLACED].methods[name](*given, **named)
 
-        return self.function(self.layer, plain, *args, **kwargs)
+        return function(self, plain, *args, **kwargs)
+
+    # Keras reads the signature of `call` to decide where `training` and masks go.
+    signature = signature_of(original)
+    kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, *(x.kind for x in signature.parameters.values()))
+    first = inspect.Parameter("self", min(kinds))
+    vars(method)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+    method.__name__, vars(method)[_REPLACED] = name, True
+    vars(layer)[name] = types.MethodType(method, layer)  # Past Keras's tracking of attributes.

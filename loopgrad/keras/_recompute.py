@@ -31,12 +31,12 @@ class Recompute(keras.layers.Wrapper):
       **kwargs: As for `keras.Layer`.
     """
 
-    def __new__(cls, layer: Any = None, **kwargs: Any) -> Any:
-        if is_layer_of("tf_keras", layer):
+    def __new__(cls, layer: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if cls is Recompute and is_layer_of("tf_keras", layer):
             from loopgrad.keras import _legacy
 
             return _legacy.Recompute(layer, **kwargs)
-        return super().__new__(cls, layer, **kwargs)
+        return super().__new__(cls, layer, *args, **kwargs)
 
     def __init__(self, layer: Any, **kwargs: Any) -> None:
         require_tensorflow("Recompute")

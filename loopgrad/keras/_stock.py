@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from loopgrad._base.errors import UnsupportedError
-from loopgrad.keras._patches import Patch
+from loopgrad.keras._patches import unpatched
 
 _FOLDERS = tuple(os.path.dirname(module.__file__) + os.sep for module in (keras, tf))
 # Keras wraps these methods on every object. They do not run in the call of a built layer.
@@ -26,8 +26,7 @@ def runs_stock_methods(layer: Any, names: Iterable[str], parent: type) -> bool:
     """Check that neither a subclass nor an assignment has replaced any of these methods of `parent`."""
 
     def is_stock(name: str) -> bool:
-        method, inherited = getattr(layer, name), getattr(parent, name)
-        method = method.plain if isinstance(method, Patch) else method
+        method, inherited = unpatched(layer, name), getattr(parent, name)
         is_inherited = inspect.ismethod(method) and method.__func__ is inherited and method.__self__ is layer
         is_known = is_inherited and is_library_function(inherited)
         return is_known or (is_inherited and inherited.__module__.startswith("loopgrad."))

@@ -1,5 +1,8 @@
 """`keras.convert` takes the whole training step, in Keras 3 and in tf_keras."""
 
+import copy
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -240,3 +243,44 @@ def test_metrics_of_the_logits_leave_them_in_slices():
         spec = tf.TensorSpec([512, 1024], tf.int32)
         (split,) = loopgrad.explain(loopgrad.keras.convert(built()).train_step, (spec, spec)).splits
     assert split.slices and split.predicted_bytes < split.whole_bytes / 5
+
+
+@pytest.mark.slow
+def test_a_converted_model_of_tf_keras_is_saved_and_copied_as_the_stock_one(tmp_path):
+    model = loopgrad.keras.convert(tf_keras.Sequential([tf_keras.Input([5]), tf_keras.layers.Dense(2)]))
+    model.save(tmp_path / "model")
+    assert_close(tf_keras.models.load_model(tmp_path / "model")(WEIGHTS), model(WEIGHTS), 1e-6)
+    (layer := tf_keras.layers.Dense(2)).build([None, 5])
+    for twin in copy.deepcopy(loopgrad.keras.convert(layer)), pickle.loads(pickle.dumps(layer)):
+        twin.kernel.assign(0 * twin.kernel)
+        assert not np.any(twin(WEIGHTS)) and np.any(layer(WEIGHTS))
+    module = tf.Module()
+    module.cached = tf.Variable(1.0, caching_device="CPU:0")
+    tf.saved_model.save(module, str(tmp_path / "other"))
+
+
+@pytest.mark.slow
+def test_a_decorated_step_is_converted_and_a_loop_with_no_gradient_is_left_quietly(rewritten):
+    halved = tf.function(lambda x: tf.foldl(lambda h, _: h / 2, tf.zeros([3]), x))
+
+    class Model(keras.Model):
+        @tf.function
+        def train_step(self, data):
+            return {"loss": halved(super().train_step(data)["loss"])}
+
+    agrees(lambda convert: fitted(convert(compiled(keras, language_model(keras, Model)))))
+    assert is_split_and_recomputed(rewritten)
+
+
+@pytest.mark.slow
+def test_a_function_that_has_been_split_is_traced_again_to_be_vectorized():
+    def gradients(convert):
+        keras.utils.set_random_seed(0)
+        model = convert(keras.Sequential([keras.Input([5]), keras.layers.Dense(64), keras.layers.Dense(1)]))
+        loss = tf.function(lambda x: tf.reduce_sum(tf.sin(model(x))))
+        for call in loss, lambda x: tf.vectorized_map(loss, tf.stack([x, 2 * x])):
+            with tf.GradientTape() as tape:
+                value = call(tf.constant(WEIGHTS))
+            yield value, tape.gradient(value, model.trainable_weights)
+
+    agrees(lambda convert: list(gradients(convert)))

@@ -582,3 +582,18 @@ def test_many_terms_of_one_size_are_split_if_none_leads_to_the_next():
     with forced():
         report = loopgrad.explain(loopgrad.convert(terms), tf.TensorSpec([4096, 4096]))
     assert sum(bool(each.slices) for each in report.splits) == 7
+
+
+@pytest.mark.slow
+def test_a_draw_in_an_object_that_converts_to_a_tensor_is_returned_whole():
+    class Box:
+        def __tf_tensor__(self, *_, **__):
+            return self.tensor
+
+    def fn(x):
+        box = Box()
+        box.tensor = tf.random.uniform([9, 9], dtype=x.dtype)
+        return tf.reduce_sum(tf.sin(x[:, None] * x) * box.tensor), box
+
+    with forced("splitting"):
+        assert loopgrad.convert(fn)(normal(9))[1].numpy().shape == (9, 9)

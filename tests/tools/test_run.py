@@ -16,6 +16,7 @@ import os, sys
 os.environ["TF_USE_LEGACY_KERAS"] = "1"
 import numpy as np, tensorflow as tf
 import beside
+os.chdir(os.sep)
 
 @tf.function
 def forces(x):
@@ -29,13 +30,25 @@ def no_gradient(x):
     return tf.foldl(lambda h, _: tf.sin(h), tf.zeros([999]), x)
 
 x = tf.random.stateless_normal([2000, 3], [0, 0])
+dropped = tf.function(tf.keras.layers.Dropout(0.5, seed=1))
+dropped(x, training=True)
+
+@tf.function
+def kept(x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = dropped(x, training=True)
+    if y[0, 0] < 99:
+        x = tape.gradient(y, x)
+    return tf.reduce_sum(x * tf.range(3.0))
+
 assert any(op.type == "StatelessWhile" for op in no_gradient.get_concrete_function(x).graph.get_operations())
 tf.keras.utils.set_random_seed(0)
 model = tf.keras.Sequential([tf.keras.Input([300, 3]), tf.keras.layers.SimpleRNN(64)])
 model.compile("sgd", "mse")
 losses = model.fit(np.ones([8, 300, 3]), np.ones([8, 64]), epochs=2, verbose=0).history["loss"]
-print(__name__, sys.argv[1:], "keras" in sys.modules)
-print(float(tf.norm(forces(x))), *losses)
+print(__name__, __file__, __package__, sys.argv, "keras" in sys.modules)
+print(float(tf.norm(forces(x))), float(kept(x)), *losses)
 sys.exit(3)
 """
 

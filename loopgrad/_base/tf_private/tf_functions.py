@@ -23,6 +23,9 @@ concrete_function = private(
     "eager.polymorphic_function.concrete_function",
     "ConcreteFunction._select_forward_and_backward_functions ConcreteFunction.inference_fn",
 )
+tracing_compilation = private(
+    "eager.polymorphic_function.tracing_compilation", "_maybe_define_function.tracing_options"
+)
 func_graph = private("framework.func_graph", "func_graph_from_py_func.create_placeholders")
 control_flow_ops = private("ops.control_flow_ops", "XLAControlFlowContext._outer_context")
 script_ops = private("ops.script_ops", "EagerFunc _py_funcs FuncRegistry._funcs")
@@ -49,6 +52,13 @@ CALL_BUILDER = (atomic_function, "make_call_op_in_graph")
 
 def extended_trace_key(key: Any, more: object) -> Any:
     return key._replace(context=key.context._replace(xla_context_id=(key.context.xla_context_id, more)))
+
+
+def earlier_traces() -> list[tf.Graph]:
+    """List the graphs of the `tf.function` whose key is being made."""
+    frame = tf_settings.frame_of(tracing_compilation._maybe_define_function)
+    cache = frame and frame.f_locals["tracing_options"].function_cache
+    return [] if cache is None else [function.graph for function in cache.values()]
 
 
 def flat_loop_variables(loop_vars: Any) -> list[Any]:

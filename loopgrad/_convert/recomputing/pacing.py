@@ -95,7 +95,7 @@ class GraphPacing(Pacing):
         cotangent, user = operation.inputs[0], self.run.ops[self.last_reads.get(op.outputs[0], 0)]
         if not user.is_backward or cotangent.shape.rank is None:
             return False
-        with tf.device(operation.device or None):
+        with operation.graph.as_default(), tf.device(operation.device or None):
             tf_graphs.replace_input(operation, 0, tf.ensure_shape(cotangent, [None] * cotangent.shape.rank))
         return True
 
