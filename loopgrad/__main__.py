@@ -67,7 +67,8 @@ def main() -> None:
     else:
         from loopgrad.keras import _selfcheck  # The demo needs no Keras.
 
-        sys.exit(not check(cases.CASES | _selfcheck.CASES, loopgrad.__version__))
+        if not check(cases.CASES | _selfcheck.CASES, loopgrad.__version__):
+            sys.exit(1)
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:

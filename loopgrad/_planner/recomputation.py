@@ -112,7 +112,7 @@ def _once(run: Run) -> Iterator[Run]:
 
 
 def _distinct(runs: list[Run]) -> list[Run]:
-    return list({each.levels: each for each in runs}.values())
+    return list({(len(each.ops), each.peak): each for each in runs}.values())
 
 
 def _mean_cut(base: Dropping) -> float:

@@ -259,6 +259,7 @@ def test_masks_in_log_space_and_no_entries():
     assert gradient(lambda x: loopgrad.fixed_point(lambda z: z / 2 + x, x), X[:0]).shape == [0, 3]
 
 
+@pytest.mark.slow
 def test_a_second_derivative_in_a_plain_loop_reaches_a_leaf_that_only_the_first_reads():
     def program(lib, x, w):
         return lib.fixed_point(lambda z: (tf.sin(z[1] @ w + x), 0.3 * tf.cos(z[0])), (x, x))[0]

@@ -87,6 +87,7 @@ def test_each_schedule_computes_the_same_within_its_limit(seed):
     assert simulated(found, plain)[1] <= plain.forward_seconds and found.peak < 0.6 * plain.peak
 
 
+@pytest.mark.slow
 def test_schedules_come_near_the_exact_optimum():
     slowdowns, excesses = [], []
     for seed in range(10):

@@ -298,7 +298,7 @@ def test_a_limit_is_met_down_to_the_least_one_and_changes_no_variable_otherwise(
         taped(loopgrad.convert(fn, memory_limit=least - 1))(X, W)
 
 
-@pytest.mark.quick_cases("False")
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", [True, False])
 def test_offloading_takes_the_place_of_recomputing_twice(inside, tmp_path):
     def fn(x, w):

@@ -178,7 +178,7 @@ def test_a_limit_makes_the_slices_smaller():
     def loss(features, kernel):
         return tf.reduce_sum(tf.square(tf.nn.softmax(features @ kernel)))
 
-    free, limited = (splits_of(loss, [8192, 8], [8, 8192], memory_limit=x)[0] for x in (None, "1MB"))
+    free, limited = (splits_of(loss, [8192, 8], [8, 8192], memory_limit=x)[0] for x in (None, "1.5MB"))
     assert limited.predicted_bytes < 1e6 < free.predicted_bytes
 
 
