@@ -255,6 +255,7 @@ def test_checking_a_compiled_op(compiled):
     assert re.search(r"repeats.*no gradient", str(report))
 
 
+@pytest.mark.slow
 def test_a_compiled_stateful_op_is_refused(compiled):
     with pytest.raises(loopgrad.LoopgradError, match=r"KeepFirstStatefully op at .*test_override.py:\d+"):
         loopgrad.map_loop(lambda x: compiled.keep_first_statefully(x), tf.ones([2, 3]))

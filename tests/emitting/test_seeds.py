@@ -157,7 +157,7 @@ def _in_the_condition(xs):
     return while_loop(lambda h: tf.random.uniform([]) < 0.9, lambda h: [tf.sin(h) + xs[1]], [xs[0]])[0]
 
 
-@pytest.mark.quick_cases("_of_changing_size", "_categorical")
+@pytest.mark.quick_cases("_categorical")
 @pytest.mark.parametrize(
     "program", [_stopping, _in_a_branch, _categorical, _of_changing_size, _with_an_inner_loop_that_stops]
 )
@@ -297,7 +297,7 @@ UNCOUNTED = {
 }
 
 
-@pytest.mark.quick_cases("defun-shuffle-None", "recompute-unknown-None")
+@pytest.mark.quick_cases("defun-shuffle-None")
 @pytest.mark.parametrize("seed", [None, 3])
 @pytest.mark.parametrize("draw", UNCOUNTED)
 @pytest.mark.parametrize("inner", NESTED)
