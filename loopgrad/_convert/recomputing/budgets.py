@@ -35,6 +35,8 @@ _REPORTED_BYTES = 2**27
 _RESULTS_IN_XLA, _ROLLS_IN_XLA = 2, 8
 # Under a limit, a function within the converted one gets a plan for so many times fewer bytes.
 _SOONER_IF_NESTED = 128
+# A limit has room for one in so many parts more than the plan's peak, since some ops run side by side.
+_PARTS = 20
 # A vector of unknown length is guessed to have no more bytes than this.
 _SMALL_GUESS = 2**16
 
@@ -102,6 +104,10 @@ def _counted(run: Run, joint: JointOps, budget: Budget, own_results: Sequence[in
     return replace(run.uncounted([*own_results, *joint.guessed]), is_held=is_split)
 
 
+def _with_reserve(peak: int) -> int:
+    return peak - (-peak // _PARTS)
+
+
 def planned(joint: JointOps, budget: Budget, own_results: Sequence[int], is_split: bool) -> Run | None:
     """Choose a schedule, or none if the gradient is better left as it is.
 
@@ -129,14 +135,14 @@ def planned(joint: JointOps, budget: Budget, own_results: Sequence[int], is_spli
                 "shape is unknown while tracing. Give it a fixed shape."
             )
     loops = sum(loop_bytes(joint.forward))
-    left = room(limit, loops)
+    left = room(limit, loops) * _PARTS // (_PARTS + 1)
     if sum(plain.sizes) + max(op.scratch for op in plain.ops) <= left:
         return None
     run = _counted(_ordered(joint), joint, budget, own_results, is_split)
     found = recomputation.within(run, left, _seconds_per_moved_byte(budget), budget.in_xla)
     if found.peak > left:
         with_loops = f", of which its loops take {format_bytes(loops)}" * bool(loops)
-        raise limits.exceeded(limit, "the gradient", found.peak + loops, with_loops)
+        raise limits.exceeded(limit, "the gradient", _with_reserve(found.peak) + loops, with_loops)
     return found
 
 
@@ -147,8 +153,9 @@ def needs(joint: JointOps, budget: Budget, own_results: Sequence[int], is_split:
     """
     run = _counted(_ordered(joint), joint, budget, own_results, is_split)
     ample = (recomputation.unlimited(run) if _is_worth_planning(joint) else run).peak
-    enough = ample if ample + sum(loop_bytes(joint.forward)) <= (budget.limit or 0) else 0
-    return recomputation.within(run, enough, _seconds_per_moved_byte(budget), budget.in_xla).peak, ample
+    enough = ample if _with_reserve(ample) + sum(loop_bytes(joint.forward)) <= (budget.limit or 0) else 0
+    least = recomputation.within(run, enough, _seconds_per_moved_byte(budget), budget.in_xla).peak
+    return _with_reserve(least), _with_reserve(ample)
 
 
 def planned_again(joint: JointOps, budget: Budget, own_results: Sequence[int], first: Recomputation) -> Run:
