@@ -81,9 +81,12 @@ def program(seed, state):
     return fn
 
 
+_PLACES = "inside", "outside", "eager", "twice"
+
+
 def results(seed, wrap):
     rng, state = random.Random(-seed), tf.Variable(normal(4), trainable=False)
-    where, length = rng.choice(["inside", "outside", "eager", "twice"]), rng.choice([6, 6, None])
+    where, length = rng.choice(_PLACES), rng.choice([6, 6, None])
     fn, specs = program(seed, state), [tf.TensorSpec(shape, tf.float64) for shape in ([length, 4], [4, 4])]
     function = wrap(taped(fn)) if where in ("inside", "twice") else taped(wrap(fn))
     function = taped(function) if where == "twice" else function
@@ -101,8 +104,9 @@ def results(seed, wrap):
 def test_a_random_graph(seed):
     expected, limit = results(seed, tf.function), None
     with forced("recomputing", *["splitting"] * (seed % 10 == 9)):
-        # The least limit gives the longest schedule. A function that is derived twice has two of them.
-        for _ in range(2 * (seed % 2 == 0)):
+        # The least limit gives the longest schedule. Each such schedule changes what a second gradient needs.
+        is_twice = random.Random(-seed).choice(_PLACES) == "twice"
+        for _ in range((3 if is_twice else 2) * (seed % 2 == 0)):
             try:
                 results(seed, lambda fn, x=limit: loopgrad.convert(fn, memory_limit=x or 1))
             except loopgrad.LoopgradError as error:

@@ -314,7 +314,7 @@ def test_offloading_takes_the_place_of_recomputing_twice(inside, tmp_path):
 @pytest.mark.slow
 def test_one_limit_covers_a_loop_a_split_and_stretches():
     def fn(x, w):
-        x = tf.foldl(lambda h, _: tf.sin(h @ w), tf.zeros([200]), deep(x, w, depth=40))
+        x = tf.foldl(lambda h, _: tf.sin(h @ w), tf.zeros([200]), deep(x, w, rolled, depth=40))
         return tf.reduce_sum(tf.sin(tf.matmul(x, x, transpose_b=True)))
 
     specs = tf.TensorSpec([4096, 64]), tf.TensorSpec([64, 64])
