@@ -11,9 +11,9 @@ import tensorflow as tf
 from loopgrad._base import context, source
 from loopgrad._base.arguments import require_function
 from loopgrad._base.tensors import are_known
-from loopgrad._base.tf_private import tf_graphs, tf_xla
+from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_xla
 from loopgrad._base.units import format_bytes
-from loopgrad._convert import plain_loops, split_reports
+from loopgrad._convert import plain_loops, rewriting_scope, split_reports
 from loopgrad._convert.recomputing import gradients
 from loopgrad._convert.recomputing.reports import Recomputation
 from loopgrad._engines.loop import Summary
@@ -153,8 +153,10 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     """
     require_function("fn", fn)
 
-    def call(*args: Any) -> None:
-        fn(*args)
+    tensors_of = tf_settings.without_autograph(rewriting_scope.tensors_of)
+
+    def call(*args: Any) -> list[tf.Tensor]:
+        return tensors_of(fn(*args))  # A converted model in it is rewritten as far as these need it.
 
     with context.changed(for_gradient=True):
         graph = tf.function(call).get_concrete_function(*args).graph

@@ -192,8 +192,19 @@ def test_one_memory_for_the_batch_and_a_mask_of_signs():
 
 @pytest.mark.slow
 def test_norms_and_projections_are_recomputed():
-    model = loopgrad.keras.convert(language_model(keras.layers.MultiHeadAttention))
-    assert any("recompute" in note and "3 calls" in note for note in loopgrad.explain(model, TEXT).notes)
+    x = hidden = keras.Input([None, 256])
+    for _ in range(4):
+        normed = keras.layers.LayerNormalization()(hidden)
+        hidden += keras.layers.MultiHeadAttention(4, 64)(normed, normed, use_causal_mask=True)
+    with forced():
+        report = loopgrad.explain(
+            loopgrad.keras.convert(keras.Model(x, hidden)), tf.TensorSpec([2, 2048, 256])
+        )
+    (plan,) = report.recomputations
+    assert (
+        sum(bool(each.slices) for each in report.splits) == 4
+        and plan.predicted_bytes < 0.75 * plan.plain_bytes
+    )
 
 
 @pytest.mark.quick_cases("softmax-before")
