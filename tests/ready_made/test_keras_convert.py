@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from forcing import AS_IF_LARGE, forced
+from forcing import AS_IF_LARGE, PATHS, forced
 from harness import assert_close
 
 import loopgrad
@@ -74,7 +74,9 @@ def test_fit_gives_the_stock_weights(name):
     model = built(name)
     assert loopgrad.keras.convert(model) is model
     assert_close(fitted(model), fitted(built(name)), 3e-3 if name == "mixed precision" else 1e-5)
-    loops = loopgrad.explain(model, tf.TensorSpec(model.input_shape)).loops
+    # A step that is split at an unknown batch size is not compiled, and at this size only forcing splits it.
+    with forced(*(path for path in PATHS if path != "splitting")):
+        loops = loopgrad.explain(model, tf.TensorSpec(model.input_shape)).loops
     assert loops and all("Converted from Keras RNN." in loop.notes for loop in loops)
     assert name == "ConvLSTM" or all(loop.compiled for loop in loops)
 

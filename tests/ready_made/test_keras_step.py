@@ -126,7 +126,12 @@ def test_a_train_step_of_the_users_that_calls_the_parts(name, rewritten):
             self.optimizer.apply_gradients([pair for pair in pairs if pair[0] is not None])
             return {"loss": loss}
 
-    agrees(lambda convert: fitted(convert(compiled(package, language_model(package, Model)))))
+    def train(convert):
+        model = convert(language_model(package, Model))
+        model.compile(package.optimizers.SGD(0.3), jit_compile=False)
+        return fitted(model)
+
+    agrees(train)
     assert is_split_and_recomputed(rewritten)
 
 
