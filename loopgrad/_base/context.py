@@ -33,9 +33,10 @@ class Context:
     memory_limit: int | None = None
     # The scopes of the enclosing calls of `override_gradients`.
     overrides: tuple[Any, ...] = ()
-    # The call of `tf.while_loop` that `convert` follows, and whether that loop is being converted now.
+    # The call of `tf.while_loop` that `convert` follows.
     plain_loop: Any = None
-    is_adopting: bool = False
+    # Whether `convert` is writing ops of its own, which it must not convert in turn.
+    is_rewriting: bool = False
     # The eager call of a converted Keras model.
     keras_call: Any = None
     # The converted Keras model whose training step is being traced.

@@ -66,8 +66,10 @@ class Conversion:
         outputs, own = rewriting_scope.tensors_of(results), len(graph.get_operations())
         found = self.split(start, outputs, scope)
         made = (tensor for op in graph.get_operations() for tensor in op.outputs)
-        if not scope.is_step and (self.memory_limit or budgets.may_hold(made)):
-            recompute = functools.partial(gradients.recompute, found, own, self.budget(scope))
+        if (gradients.takes_gradient(graph) or not scope.is_step) and (
+            self.memory_limit or budgets.may_hold(made)
+        ):
+            recompute = functools.partial(gradients.recompute, found, own, self.budget(scope), scope.is_step)
             outcome = f"The gradient in {graph.name} keeps all its tensors"
             found = rewriting_scope.attempt(recompute, found, outcome, self.warn)
         return rewriting_scope.replaced(results, outputs, found)

@@ -1,6 +1,7 @@
 """Steps in while TensorFlow traces a loop or a function, for the graphs that ask for it and no others.
 
-TensorFlow's functions are replaced only while some thread converts. For other graphs they act as before.
+TensorFlow's functions are replaced while some thread converts, and two of them for good after
+`follow_traces`. For other graphs they act as before.
 """
 
 import collections
@@ -132,7 +133,7 @@ def converting(conversion: Conversion) -> Iterator[None]:
 
 def nearest_conversion() -> Conversion | None:
     """Find the conversion of the nearest graph that has one. loopgrad's own loops are not converted."""
-    graph = None if context.now().is_adopting else tf.compat.v1.get_default_graph()
+    graph = None if context.now().is_rewriting else tf.compat.v1.get_default_graph()
     while graph is not None and not getattr(graph, "name", "").startswith(Mark.KERNEL.value):
         if conversions := _CONVERSIONS.of(graph):
             return conversions[-1]
@@ -168,9 +169,9 @@ def _reason_to_trace_apart() -> Hashable:
     if conversion and not conversion.is_unshared:
         return conversion, _exemption()
     if _followers and tf_settings.is_vectorizing():
-        operations = [op for graph in tf_functions.earlier_traces() for op in graph.get_operations()]
-        has_loops = any(found.site for found in call_sites.find(operations))
-        return "vectorized" if has_loops or any(map(nested_bytes.has_plan, operations)) else None
+        graphs = tf_functions.earlier_traces()
+        has_loops = any(x.site for graph in graphs for x in call_sites.find(graph.get_operations()))
+        return "vectorized" if has_loops or any(map(nested_bytes.has_plan, graphs)) else None
     if conversion and not _exemption():
         found = (
             x for graph in tf_functions.earlier_traces() for x in call_sites.find(graph.get_operations())
@@ -188,7 +189,7 @@ def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     graph = tf.compat.v1.get_default_graph()
     call = _Call(conversion, graph, bound.arguments, is_nested=outer is not None, left=_exemption())
     if conversion.splits and not call.left:
-        body, scope = bound.arguments["body"], Scope(is_differentiated=True, is_step=True)
+        body, scope = bound.arguments["body"], Scope(is_differentiated=True, is_step=True, is_nested=True)
         bound.arguments["body"] = lambda *state: conversion.rewritten(functools.partial(body, *state), scope)
         args, kwargs = bound.args, bound.kwargs
     with context.changed(plain_loop=call):
@@ -216,7 +217,7 @@ def _build_loop(
     return original(inputs, cond, body, **options)
 
 
-@context.changed(is_adopting=True)
+@context.changed(is_rewriting=True)
 def _adopted(call: _Call, plain: PlainLoop) -> list[tf.Tensor]:
     try:
         options = call.options(plain_loops.maker(plain.inputs[0].op))
@@ -261,7 +262,7 @@ def _trace_function(
 ) -> Any:
     """Rewrite a `tf.function` that cannot be inlined in its caller, or a branch that takes a gradient."""
     is_function, is_branch = "create_placeholders" in kwargs, "op_return_value" in kwargs
-    is_own = Mark.KERNEL.value in (name or "") or context.now().in_body or context.now().is_adopting
+    is_own = Mark.KERNEL.value in (name or "") or context.now().in_body or context.now().is_rewriting
     if is_own or not (is_function or is_branch or tf_graphs.is_loop_body(kwargs.get("func_graph"))):
         return original(name, python_func, *args, **kwargs)
     conversion, may_inline, is_step = splitting_conversion(), _may_inline(), bool(context.now().plain_loop)
@@ -276,7 +277,7 @@ def _trace_function(
         return conversion.rewritten(functools.partial(python_func, *given, **named), scope)
 
     chosen = python_func
-    if conversion and (is_function or (is_branch and not is_step)):
+    if conversion and (is_function or is_branch):
         chosen = functools.wraps(python_func)(traced)
     elif not (conversion or is_step) and _followers and not _exemption():
         chosen = _followers[0](python_func)

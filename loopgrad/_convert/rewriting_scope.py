@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from loopgrad._base import context
 from loopgrad._base.errors import LoopgradError, LoopgradWarning
 from loopgrad._base.tensors import map_tensors
 from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_values
@@ -13,6 +14,7 @@ from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_values
 T = TypeVar("T")
 
 
+@context.changed(is_rewriting=True)
 def attempt(rewrite: Callable[[], T], otherwise: T, outcome: str, warn: Callable[[str], None]) -> T:
     """Rewrite the current graph. No step of that changes what it computes, so it may stop halfway."""
     try:

@@ -197,7 +197,7 @@ def _needs(outputs: list[tf.Tensor], whole: Conversion, scope: Scope | None, is_
     is_differentiated = scope.is_differentiated or gradients.takes_gradient(graph)
     found = found._replace(has_slices=has_slices, is_differentiated=is_differentiated)
     if not is_first or has_slices or (found.loops and found.ample > NEGLIGIBLE * limit):
-        measure = functools.partial(gradients.needs, outputs, own, whole.budget(scope))
+        measure = functools.partial(gradients.needs, outputs, own, whole.budget(scope), scope.may_fuse)
         if rest := rewriting_scope.attempt(measure, None, "Nothing is measured", lambda _: None):
             return found._replace(least=int(rest[0] * _MARGIN), ample=rest[1])
     return found

@@ -180,3 +180,13 @@ def find(operations: Iterable[tf.Operation], callers: tuple[tf.Operation, ...] =
         inner = [call.graph] if call else []
         for graph in tf_graphs.subgraphs(op) if is_transparent else inner:
             yield from find(graph.get_operations(), (*callers, op))
+
+
+def graphs_of(graph: tf.Graph) -> Iterator[tf.Graph]:
+    """Yield a graph and all those that it runs."""
+    yield graph
+    for op in graph.get_operations():
+        site, call = SITE.of(op), TRACED_CALL.of(op)
+        bodies = [site.loop.traced[0].trace.graph] if site else [call.graph] if call else []
+        for inner in tf_graphs.subgraphs(op) if reader.is_transparent(op) else bodies:
+            yield from graphs_of(inner)

@@ -22,7 +22,6 @@ from loopgrad._planner import call_sites
 from loopgrad._planner.call_sites import LEFT
 from loopgrad._tools import tensorflow_loops, timelines
 from loopgrad._tools.tables import Report, Table
-from loopgrad._tracing import reader
 from loopgrad._tracing.calls import TRACED_CALL
 from loopgrad._xla.passes import Mode
 
@@ -163,9 +162,9 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     notes = *_recomputed(graph), *tensorflow_loops.unrolled(graph)
     loops, splits = (
         list(_loops(graph.get_operations())),
-        [each for inner in graphs_of(graph) for each in _splits(inner)],
+        [each for inner in call_sites.graphs_of(graph) for each in _splits(inner)],
     )
-    plans = list(filter(None, map(gradients.predicted, graphs_of(graph))))
+    plans = list(filter(None, map(gradients.predicted, call_sites.graphs_of(graph))))
     return Explanation(loops, notes, splits, plans, functools.partial(timelines.draw, fn, args, _loop_bytes))
 
 
@@ -179,16 +178,6 @@ def _splits(graph: tf.Graph) -> Iterator[Split]:
         yield Split(
             each.line, each.spec.shape, each.whole_bytes, held, each.counts, each.is_compiled, each.reason
         )
-
-
-def graphs_of(graph: tf.Graph) -> Iterator[tf.Graph]:
-    """Yield a graph and all those that it runs."""
-    yield graph
-    for op in graph.get_operations():
-        site, call = call_sites.SITE.of(op), TRACED_CALL.of(op)
-        bodies = [site.loop.traced[0].trace.graph] if site else [call.graph] if call else []
-        for inner in tf_graphs.subgraphs(op) if reader.is_transparent(op) else bodies:
-            yield from graphs_of(inner)
 
 
 def is_left(found: call_sites.Found) -> bool:

@@ -507,3 +507,49 @@ def test_a_function_in_a_branch_saves_and_so_gives_no_warning():
     with forced():
         (plan,) = plans(taped(function), tf.TensorSpec([1024, 1024]))
     assert plan.predicted_bytes < plan.plain_bytes / 2
+
+
+def descend(x):
+    return x - taped(lambda x: deep(x, x, depth=20))(x)[1][0] / 9
+
+
+def repeated(step):
+    return lambda x: tf.while_loop(lambda i, _: i < 3, lambda i, x: (i + 1, step(x)), (0, x))[1]
+
+
+def trained(x):
+    weights = TRAINED.assign(x)
+    return repeated(lambda _: TRAINED.assign(descend(TRAINED + 0)))(weights + 0)
+
+
+TRAINED = tf.Variable(X)
+WITH_A_GRADIENT_WITHIN = {
+    "branch": lambda x: tf.cond(x[0, 0] > -9, lambda: descend(x), lambda: x),
+    "compiled": lambda x: tf.function(descend, jit_compile=True)(x),
+    "training loop": trained,
+    "loop": repeated(descend),
+    "branch in a loop": repeated(lambda x: tf.cond(x[0, 0] > -9, lambda: descend(x), lambda: x)),
+}
+
+
+@pytest.mark.quick_cases("branch")
+@pytest.mark.parametrize("name", WITH_A_GRADIENT_WITHIN)
+def test_a_limit_holds_for_a_gradient_that_is_taken_further_in(name):
+    fn = WITH_A_GRADIENT_WITHIN[name]
+    with pytest.raises(loopgrad.LoopgradError, match="least limit") as raised:
+        loopgrad.convert(fn, memory_limit=100)(X / 4)
+    least = int(re.search(r"do is (\d+)", str(raised.value))[1])
+    converted = loopgrad.convert(fn, memory_limit=least)
+    assert_close(converted(X / 4), tf.function(fn)(X / 4), 1e-12)
+    (plan,) = plans(converted, X)
+    assert plan.extra_passes and plan.predicted_bytes <= least < plan.plain_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["loop", "branch in a loop"])
+def test_a_loop_whose_step_recomputes_a_gradient_is_differentiated(name):
+    fn = WITH_A_GRADIENT_WITHIN[name]
+    for jit_compile in True, False:
+        with forced("recomputing", "converting"):
+            converted = taped(loopgrad.convert(fn, jit_compile=jit_compile))(X / 4)
+        assert_close(converted, taped(tf.function(fn))(X / 4), 1e-11)

@@ -52,7 +52,7 @@ class Budget(NamedTuple):
     offload: Offload | None
     target: Target
     in_xla: bool
-    # Whether the graph is only a part of the function that the limit is for.
+    # Whether the graph is only a part of the converted function. Its limit is then a share, as a loop's is.
     is_nested: bool
     is_strict: bool
     # Warns once, or raises under `strict=True`.
@@ -118,8 +118,8 @@ def planned(joint: JointOps, budget: Budget, own_results: Sequence[int], is_spli
         return None
     if limit is None:
         return _unlimited(joint)
-    # Its caller counts it. If its plan depended on the limit, the caller could not name one that would do.
-    if budget.is_nested:
+    # Its caller's gradient counts it, and could name no limit that would do if this plan depended on that.
+    if budget.is_nested and is_split:
         return _unlimited(joint, _SOONER_IF_NESTED)
     if not joint.is_known:
         if found := _unlimited(joint):
@@ -134,7 +134,7 @@ def planned(joint: JointOps, budget: Budget, own_results: Sequence[int], is_spli
                 f"memory_limit cannot count the tensor at {source.line_of(joint.tensors[guess].op)}, whose "
                 "shape is unknown while tracing. Give it a fixed shape."
             )
-    loops = sum(loop_bytes(joint.forward))
+    loops = 0 if budget.is_nested else sum(loop_bytes(joint.forward))
     left = room(limit, loops) * _PARTS // (_PARTS + 1)
     if sum(plain.sizes) + max(op.scratch for op in plain.ops) <= left:
         return None
@@ -185,12 +185,13 @@ def report_if_large(joint: JointOps, budget: Budget) -> None:
     run, least = joint.run, recomputation.RECOMPUTED_BYTES if budget.is_strict else _REPORTED_BYTES
     if (
         budget.limit
-        or budget.is_nested
+        or (budget.is_nested and joint.captured)
         or not joint.is_known
         or run.waiting_bytes < max(least, run.peak // 2, 1)
     ):
         return
-    if not (any(map(nested_bytes.has_plan, joint.operations)) or any(call_sites.find(joint.operations))):
+    graphs = joint.forward, tf.compat.v1.get_default_graph()
+    if not (any(map(nested_bytes.has_plan, graphs)) or any(call_sites.find(joint.operations))):
         budget.warn(
             f"convert saves next to nothing of a gradient that holds {format_bytes(run.peak)}. "
             + " ".join(reports.holders(joint, run, run.waiting))

@@ -64,10 +64,16 @@ def takes_gradient(graph: tf.Graph) -> bool:
     return bool(_DERIVED.of(graph))
 
 
+def runs_gradient(graph: tf.Graph) -> bool:
+    """Tell whether a function takes a gradient, itself or in a branch, a plain loop or a call."""
+    holders = filter(reader.is_transparent, graph.get_operations())
+    return takes_gradient(graph) or any(runs_gradient(x) for op in holders for x in tf_graphs.subgraphs(op))
+
+
 def waiting(graph: tf.Graph) -> list[tf.Tensor]:
     """List the tensors that wait for the gradients in a graph."""
     backward = set(filter(_is_derived, graph.get_operations()))
-    return budgets.computed(tensor for op in backward for tensor in op.inputs if tensor.op not in backward)
+    return [tensor for op in backward for tensor in op.inputs if tensor.op not in backward]
 
 
 def _is_derived(op: tf.Operation) -> bool:
@@ -76,23 +82,26 @@ def _is_derived(op: tf.Operation) -> bool:
     return any(each in (_DERIVED.of(each.graph) or ()) for each in (op, source.COPY_OF.of(op) or op))
 
 
-def recompute(outputs: list[tf.Tensor], own: int, budget: Budget) -> list[tf.Tensor]:
+def recompute(outputs: list[tf.Tensor], own: int, budget: Budget, is_step: bool) -> list[tf.Tensor]:
     """Rewire the gradients in the current graph, and those that will be taken of it. Give its `outputs`.
 
-    The user's code has made the first `own` ops. Loops over slices have come later.
+    The user's code has made the first `own` ops. Loops over slices have come later. The gradient of a graph
+    that `is_step` of a loop is left to that loop.
     """
-    graph = tf.compat.v1.get_default_graph()
-    BUDGET.put(graph, budget)
-    tf_gradients.follow_backward_functions(_rewire_backward)
+    if not is_step:
+        BUDGET.put(tf.compat.v1.get_default_graph(), budget)
+        tf_gradients.follow_backward_functions(_rewire_backward)
     joint = _within(outputs, own, budget)
     return _rewired(joint, outputs, outputs, outputs, budget) if joint else outputs
 
 
-def needs(outputs: list[tf.Tensor], own: int, budget: Budget) -> tuple[int, int] | None:
+def needs(outputs: list[tf.Tensor], own: int, budget: Budget, is_watched: bool) -> tuple[int, int] | None:
     """Give `budgets.needs` for the current graph, if it has a gradient whose shapes are known."""
     graph = tf.compat.v1.get_default_graph()
     if joint := _within(outputs, own, budget):
         results = outputs
+    elif runs_gradient(graph) and not is_watched:
+        return None
     elif (found := _with_scratch_gradient(graph, outputs, budget)) is not None:
         joint, results = found[0], [*outputs, *found[1]]
     if not (joint and joint.run.turns and joint.is_known):
@@ -105,8 +114,7 @@ def _within(outputs: list[tf.Tensor], own: int, budget: Budget) -> JointOps | No
     graph = tf.compat.v1.get_default_graph()
     operations = graph.get_operations()
     backward = set(filter(_is_derived, operations[:own]))
-    taken = (tensor for op in backward for tensor in op.inputs if tensor.op not in backward)
-    if not (backward and (budget.limit or budgets.may_hold(taken))):
+    if not (backward and (budget.limit or budgets.may_hold(waiting(graph)))):
         return None
     order, late = _in_order(graph, outputs), set(operations[own:])
     for op, following in zip(order[-2::-1], order[::-1]):
@@ -191,7 +199,7 @@ def predicted(graph: tf.Graph) -> Recomputation | None:
     """Give the plan for a function's gradient. If none has been taken, plan for that of all its results."""
     budget, made = BUDGET.of(graph), (t for op in graph.get_operations() for t in op.outputs)
     done = WITHIN.of(graph) or FORWARD.of(graph)
-    if done or takes_gradient(graph) or budget is None or not budgets.may_hold(made):
+    if done or runs_gradient(graph) or budget is None or not budgets.may_hold(made):
         return done
     if (found := _with_scratch_gradient(graph, graph.outputs, budget)) is None:
         return None

@@ -5,6 +5,7 @@ import tensorflow as tf
 from loopgrad._base.notes import Note
 from loopgrad._base.tf_private import tf_graphs
 from loopgrad._ir import ops, sizes
+from loopgrad._planner import call_sites
 from loopgrad._tracing import reader
 
 # On a call, or on the graph that it runs: the bytes that it holds meanwhile.
@@ -29,11 +30,10 @@ def _held_in(graph: tf.Graph) -> int:
     return max(map(held_by, graph.get_operations()), default=0)
 
 
-def has_plan(op: tf.Operation) -> bool:
-    """Tell whether an op runs slices, or a gradient that has been planned."""
-    is_open = ops.has(op, ops.CALL | ops.BRANCH) and reader.is_transparent(op)
-    graphs = tf_graphs.subgraphs(op) if is_open else ()
-    return bool(HELD.of(op)) or any(HELD.of(x) or any(map(has_plan, x.get_operations())) for x in graphs)
+def has_plan(graph: tf.Graph) -> bool:
+    """Tell whether a function runs slices, or another function whose gradient has been planned."""
+    graphs = list(call_sites.graphs_of(graph))
+    return any(map(HELD.of, (*graphs[1:], *(op for each in graphs for op in each.get_operations()))))
 
 
 def _largest(graph: tf.Graph) -> int:

@@ -42,7 +42,7 @@ class _Row:
         found = list(call_sites.find(graph.get_operations()))
         self.loops = sum(each.site is not None for each in found)
         self.loops_left = sum(map(explain.is_left, found))
-        graphs = list(explain.graphs_of(graph))
+        graphs = list(call_sites.graphs_of(graph))
         self.splits = sum(bool(x.counts) for each in graphs for x in split_reports.DONE.of(each) or ())
         plans = list(filter(None, (note.of(each) for each in graphs for note in (WITHIN, FORWARD))))
         self.stretches = sum(len(plan.stretches) for plan in plans)
