@@ -4,32 +4,45 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.tensors import Values
 from loopgrad._convert.traced_ops import TracedOps
 from loopgrad._ir import ops
 from loopgrad._ir.axes import axes_of
-from loopgrad._ir.program import Node
+from loopgrad._ir.program import Node, Program
 from loopgrad._transforms.sampling import KEEP_SHAPES
 
 # Takes the node's inputs, their shapes and the position of a result, and gives that result's shape.
 Rule = Callable[[list[tf.Tensor], list[tf.Tensor], int], tf.Tensor]
+_MEASURES = "Rank", "Shape", "ShapeN", "Size"
+# These give lengths if those of their inputs are lengths.
+_OF_LENGTHS = {
+    **dict.fromkeys(("BroadcastArgs", "Identity", "Mul", "Pack"), slice(None)),
+    **dict.fromkeys(("GatherV2", "Prod", "Reshape", "StridedSlice", "Unpack"), slice(1)),
+    "ConcatV2": slice(-1),
+}
 
 
 def measured(traced: TracedOps, avoided: Collection[str]) -> Values:
     """Replace each result of an op that measures one of these values. That holds for any lengths."""
     program, tensors = traced.program, traced.tensors
-    measures = [n for n in program.nodes if n.type in ("Rank", "Shape", "ShapeN", "Size")]
+    measures = [n for n in program.nodes if n.type in _MEASURES]
     measures = [node for node in measures if any(name in avoided for name in node.inputs)]
     needed, rules = {name for node in measures for name in node.inputs}, dict[Node, Rule]()
+    lengths = _are_lengths(program)
     for node in reversed(program.nodes):
         wanted = (
             x
             for x in node.outputs
             if x in needed and x in avoided and not tensors[x].shape.is_fully_defined()
         )
-        if any(wanted) and (rule := _rule(node, traced)):
+        if not any(wanted):
+            continue
+        if node.type == "Reshape" and node.inputs[1] in lengths:
+            rules[node] = lambda inputs, _, __: tf.cast(inputs[1], tf.int32)
+        elif rule := _rule(node, traced):
             rules[node] = rule
             needed.update(node.inputs)
     shapes: Values = {}
@@ -78,10 +91,20 @@ def _broadcast(shapes: list[tf.Tensor]) -> tf.Tensor:
     return functools.reduce(tf.broadcast_dynamic_shape, list(distinct.values()) or shapes[:1])
 
 
+def _are_lengths(program: Program) -> set[str]:
+    """Find the integers that are only put together from lengths, and so cannot be -1."""
+    found = set[str]()
+    for node in program.nodes:
+        if node.type == "Const" and node.specs[0].dtype in ops.INDEX:
+            is_length = np.all(np.asarray(program.constant(node.outputs[0])) >= 0)
+        else:
+            given = node.inputs[_OF_LENGTHS[node.type]] if node.type in _OF_LENGTHS else [""]
+            is_length = node.type in _MEASURES or found.issuperset(given)
+        found.update(node.outputs if is_length else ())
+    return found
+
+
 def _reshaped(inputs: list[tf.Tensor], shapes: list[tf.Tensor], _: int) -> tf.Tensor:
-    maker = inputs[1].op.inputs[0].op if inputs[1].op.type == "Identity" else inputs[1].op
-    if maker.type in ("BroadcastArgs", "Shape"):
-        return tf.cast(inputs[1], tf.int32)
     old, new = tf.cast(shapes[0], tf.int64), tf.cast(inputs[1], tf.int64)
     # If the new shape has a 0, TensorFlow leaves the zeros out of both products.
     least = tf.cast(tf.reduce_prod(tf.abs(new)) < 1, tf.int64)

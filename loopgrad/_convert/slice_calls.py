@@ -17,7 +17,7 @@ from loopgrad._engines.slices import Slices
 from loopgrad._ir import sizes
 from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import USE_XLA, Step
-from loopgrad._planner import calling, choosing
+from loopgrad._planner import calling, choosing, slices
 from loopgrad._planner.splits import Loop
 from loopgrad._runtime.compiling import Request
 from loopgrad._runtime.kernel import Kernel, kernel_for
@@ -77,7 +77,8 @@ class SliceCall:
 
         # TensorFlow would put an op with effects behind all the earlier ones, which may need its results.
         run.__name__ = f"{Mark.KERNEL.value}slices"
-        function = tf_functions.traced(run, *map(spec_of, inputs.values()))
+        # With both branches of each call inlined, the graph optimizer would take half as long again.
+        function = tf_functions.traced(run, *map(spec_of, inputs.values()), opaque=bool(self.symbols.primes))
         with tf_graphs.unfolded():
             results = tf_graphs.call_without_effects(function, list(inputs.values()))
         joins = (pair for node in self.loop.nodes if node.split for pair in zip(node.split.joins, node.specs))
@@ -158,8 +159,9 @@ class SliceCall:
         elif any(map(windows.is_draw, program.walk())):
             request = Request("auto", obstacle="XLA would draw other numbers")
         else:
-            request = Request(options.jit_compile, objection=loop.objection)
-            if unknown and not loop.objection and choosing.may_choose_at_run_time(options):
+            objection = slices.objection(loop.nodes[0].bodies[0], loop.slices is None, options.target)
+            request = Request(options.jit_compile, objection=objection)
+            if unknown and not objection and choosing.may_choose_at_run_time(options):
                 operands.values[USE_XLA] = calling.is_compiled_for(step, unknown)
         self.kernels.append(
             kernel_for(Plan.of(Slices(step), operands, options.target, request, options.name))

@@ -51,7 +51,9 @@ def emit(node: Node, split: Split, inputs: Sequence[tf.Tensor], frame: Frame, em
     # XLA's front end loses a loop that hands on a constant untouched.
     checks = any(inner.is_own_check for inner in node.bodies[0].walk())
     first = 0, [inputs[-1]] if split.adds else totals, frame.effects.checks_passed * checks
-    _, totals, passed = tf.while_loop(lambda number, *_: number < count, turn, first, parallel_iterations=1)
+    _, totals, passed = tf.while_loop(
+        lambda i, *_: i < count, turn, first, parallel_iterations=split.in_flight
+    )
     frame.update(checks_passed=tuple(passed) or frame.effects.checks_passed)
     last = run(node.bodies[-1], count * size, rest, totals, frame) if has_rest else totals
     return [
@@ -119,7 +121,7 @@ def _uneven(
         else tensor_lists.reserve(count, spec.dtype, None)
         for how, spec, shape in zip(split.joins, node.specs, shapes)
     ]
-    _, totals = tf.while_loop(lambda number, _: number < count, turn, (0, totals), parallel_iterations=1)
+    _, totals = tf.while_loop(lambda i, _: i < count, turn, (0, totals), parallel_iterations=split.in_flight)
     return [
         each[0] if isinstance(each[1], str) else joined(*each)
         for each in zip(totals, split.joins, node.specs, shapes)

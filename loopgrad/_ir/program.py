@@ -54,6 +54,8 @@ class Split:
     joins: tuple[Cut | str, ...]
     # Whether the one output is added in place to a last input, which the bodies do not take.
     adds: bool = False
+    # How many slices a graph may work on at once. They are added up in order all the same.
+    in_flight: int = 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from loopgrad._base.target import Target
 from loopgrad._ir import sizes
-from loopgrad._ir.program import Cut, Node
+from loopgrad._ir.program import Cut, Node, Program
 from loopgrad._ir.symbols import Symbols
+from loopgrad._planner import costs
 from loopgrad._transforms import split
 from loopgrad._transforms.regions import Flow, Pass, Region
 
@@ -19,11 +20,14 @@ _SLICE_BYTES = 2**28
 _SHARED_TIMES_WITH_PRODUCTS, _SHARED_TIMES = 1, 4
 # On a CPU, a product of so many rows repays reading its other operand, however wide that is.
 _ENOUGH_ROWS = 128
+_IN_FLIGHT = 2
 # Starting on a run of adjacent entries costs as much as so many of them.
 _ENTRIES_PER_RUN = 32
 # A sum over more slices than the first is kept in double precision if that costs little, and over more than
 # the second in any case.
 _SUMMED_SLICES, _MOST_SUMMED_SLICES = 64, 4096
+# XLA would take long over a slice of more ops.
+_MOST_COMPILED_OPS = 2000
 
 
 @dataclass(eq=False)
@@ -43,6 +47,11 @@ class Option:
     def given(self) -> list[str]:
         """The values that the loop could give."""
         return [name for node in self.ops.giving for name in node.outputs if name not in self.region.large]
+
+    @functools.cached_property
+    def unit_program(self) -> Program:
+        """The program for a slice of one unit."""
+        return split.slice_program(self.proof, self.given, 1)
 
     @functools.cached_property
     def _cuts(self) -> dict[str, Cut]:
@@ -112,6 +121,14 @@ class Option:
         return sizes.dividing(self.proof.units, size) or size
 
     @property
+    def in_flight(self) -> int:
+        """How many slices run at once. One that fits its room is too small to keep two cores busy."""
+        has_room = self.size * self.unit_bytes <= self.room and 8 * self.room <= (
+            self.memory_limit or math.inf
+        )
+        return min(self.target.cores, _IN_FLIGHT) if has_room and not self.target.on_gpu else 1
+
+    @property
     def is_unit_too_large(self) -> bool:
         return self.size == 1 and self.unit_bytes > 2 * max(self.room, self.shared_bytes)
 
@@ -143,3 +160,13 @@ class Option:
         totals = sizes.total(self.proof.program.specs_of(x for x in self.given if x not in self._cuts))
         is_cheap = 8 * totals <= max(self.room, 2**10) or (count or 0) > _MOST_SUMMED_SLICES
         return is_cheap and (count or math.inf) > _SUMMED_SLICES
+
+
+def objection(body: Program, is_symbolic: bool, target: Target) -> str | None:
+    """Say why XLA should not compile a loop over slices that has this body, if there is a reason."""
+    if sum(1 for _ in body.walk()) > _MOST_COMPILED_OPS:
+        return "a slice has too many ops to repay compiling"
+    if is_symbolic and any(sizes.flops(*each) for each in body.walk_with_owners()) and not target.on_gpu:
+        return "its products are as fast in a graph, which need not be compiled again for each length"
+    slow = costs.slow_op(body, target, 2)
+    return slow and f"XLA is slower at this {slow} on a CPU"

@@ -37,8 +37,6 @@ _MOST_BOUNDS, _MOST_DEPTH = 5, 3
 _GROWTH = 6
 # What an entry counts for if its tensor squares an unknown length, as a mask does.
 _SQUARE_WEIGHT = 2**12
-# XLA would take long over a slice of more ops.
-_MOST_COMPILED_OPS = 2000
 
 
 # Why a tensor stays whole if an op could take it in slices, but along no axis along which it can be made.
@@ -47,12 +45,11 @@ _TOO_LITTLE = "Slices would save too little"
 _TOO_OFTEN = "Its slices would have to be computed too many times"
 
 
-class Loop(NamedTuple):
-    """One loop over slices."""
+@dataclass(frozen=True)
+class Loop:
+    """One loop over slices. Most are only considered, so its nodes are written when they are asked for."""
 
-    nodes: list[Node]
-    # Where lengths are unknown, the nodes to run if even one unit is more than a slice.
-    nested: list[Node] | None
+    write: Callable[[], tuple[list[Node], list[Node] | None]]
     results: list[str]
     # The values of the program that it computes.
     values: frozenset[str]
@@ -60,8 +57,15 @@ class Loop(NamedTuple):
     slice_bytes: int
     # The sinks that pick entries of a value which this loop must round as the others do.
     selections: list[Node]
-    # Why XLA should not compile it.
-    objection: str | None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self.write()[0]
+
+    @property
+    def nested(self) -> list[Node] | None:
+        """Where lengths are unknown, the nodes to run if even one unit is more than a slice."""
+        return self.write()[1]
 
 
 class Splitting(NamedTuple):
@@ -106,8 +110,8 @@ class Planner:
     is_symbolic: bool = False
     # The large values that stay whole, each with the op to blame, if any, and the reason.
     left: dict[str, tuple[Node | None, str]] = field(default_factory=dict)
-    # What a slice holds under each option, once it has been split in turn.
-    _slices: dict[Option, int] = field(default_factory=dict)
+    # How the program of a slice at some depth is split in turn.
+    _slices: dict[tuple[Program, int, bool], list[Splitting]] = field(default_factory=dict)
     _large: dict[str, bool] = field(default_factory=dict, init=False)
 
     def plan(self, program: Program) -> tuple[Program, list[Splitting]]:
@@ -120,11 +124,7 @@ class Planner:
             set[frozenset[str]](),
         )
         for seed in sorted(program.producers, key=flow.weights.__getitem__, reverse=True):
-            if (
-                seed in tried
-                or seed not in flow.program.producers
-                or not is_large(program.value_specs[seed], self.symbols)
-            ):
+            if seed in tried or seed not in flow.program.producers or not self._is_large(flow, seed):
                 continue
             if not flow.may_be_sliced(seed):
                 self.left[seed] = flow.obstacle(seed), "needs it whole"
@@ -297,14 +297,17 @@ class Planner:
 
     def _slice_bytes(self, option: Option) -> int:
         """Estimate what a slice holds. If it is split in turn, that is planned too."""
-        if option not in self._slices:
-            held, found = option.size * option.unit_bytes, list[Splitting]()
-            if inner := self._nested(option):
-                found = inner.plan(split.slice_program(option.proof, option.given, 1))[1]
-            saved = sum(each.whole_bytes - each.held_bytes for each in found)
-            saved += option.repeated_bytes if found else 0
-            self._slices[option] = max(held - saved, *(each.held_bytes for each in found), 0)
-        return self._slices[option]
+        held = option.size * option.unit_bytes
+        if (inner := self._nested(option)) is None:
+            return held
+        # Equal layers have equal slices.
+        if (key := (option.unit_program.by_position, inner.depth, inner.is_symbolic)) not in self._slices:
+            self._slices[key] = inner.plan(option.unit_program)[1]
+        found = self._slices[key]
+        saved = sum(each.whole_bytes - each.held_bytes for each in found) + option.repeated_bytes * bool(
+            found
+        )
+        return max(held - saved, *(each.held_bytes for each in found), 0)
 
     def _loops(self, chosen: list[Option], pinned: set[str], replaced: set[Node]) -> Iterator[Loop]:
         region, flow = chosen[0].region, chosen[0].region.flow
@@ -338,20 +341,10 @@ class Planner:
                 how = split.Looping(option.size_symbol(self.symbols, proof.units), is_symbol=True)
                 held = min(held, option.least * option.unit_bytes)
             count = None if how.is_symbol else -(-proof.units // how.size)
-            nodes, nested = self._nodes(
-                option, proof, results, how._replace(widens=option.widens(count)), bool(pinned)
-            )
+            how = how._replace(widens=option.widens(count), in_flight=option.in_flight)
+            write = functools.cache(functools.partial(self._nodes, option, proof, results, how, bool(pinned)))
             values = frozenset(region.large.intersection(parts.values()).union(option.given))
-            yield Loop(
-                nodes,
-                nested,
-                results,
-                values,
-                count,
-                held,
-                region.selections * bool(pinned),
-                self._objection(nodes[0], how.is_symbol),
-            )
+            yield Loop(write, results, values, count, held * how.in_flight, region.selections * bool(pinned))
 
     def _nodes(
         self, option: Option, proof: split.Slicing, results: list[str], how: split.Looping, is_pinned: bool
@@ -374,15 +367,6 @@ class Planner:
             and all(pieces.compiles(n, part) for n in nodes)
         )
         return regions.isolated(part, names, within, is_compiled)
-
-    def _objection(self, loop: Node, is_symbolic: bool) -> str | None:
-        if sum(1 for _ in loop.bodies[0].walk()) > _MOST_COMPILED_OPS:
-            return "a slice has too many ops to repay compiling"
-        has_products = any(sizes.flops(*each) for each in loop.bodies[0].walk_with_owners())
-        if is_symbolic and has_products and not self.options.target.on_gpu:
-            return "its products are as fast in a graph, which need not be compiled again for each length"
-        slow = costs.slow_op(loop.bodies[0], self.options.target, 2)
-        return slow and f"XLA is slower at this {slow} on a CPU"
 
 
 def least_bytes(limit: int | None) -> int:

@@ -213,6 +213,7 @@ class Looping(NamedTuple):
     widens: bool = False
     # Rewrites the program for one slice.
     inner: Callable[[Program], Program] = lambda part: part
+    in_flight: int = 1
 
 
 def slice_program(proof: Slicing, results: Sequence[str], size: int) -> Program:
@@ -253,9 +254,8 @@ def looped(proof: Slicing, results: Sequence[str], how: Looping, onto: str | Non
     node = proof.program.holder(ops.SPLIT, (*names, onto) if onto else names, results, bodies)
     ends = {name: nodes for name, spec in totals.items() if (nodes := _finished(proof, name, spec))}
     outputs = tuple(_total_name(proof, name) if name in ends else name for name in results)
-    plan = Split(
-        proof.units, how.size, cuts, tuple("Sum" if j == "Mean" else j for j in joins), onto is not None
-    )
+    sums = tuple("Sum" if how == "Mean" else how for how in joins)
+    plan = Split(proof.units, how.size, cuts, sums, onto is not None, how.in_flight)
     made = tuple(totals.get(name, specs[name]) for name in results)
     return [
         replace(node, kind=Kind.PURE, split=plan, outputs=outputs, specs=made),

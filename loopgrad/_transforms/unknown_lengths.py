@@ -95,7 +95,7 @@ def _general(program: Program, symbols: Symbols, names: Mapping[int, str]) -> Pr
             inputs=(*node.inputs, *names.values(), *extras),
             specs=tuple(map(spec, node.specs)),
             bodies=(Program.of(body.nodes, inputs, specs, body.outputs),),
-            split=Split(0, int(split.size == 1), cuts, joins),
+            split=replace(split, units=0, size=int(split.size == 1), cuts=cuts, joins=joins),
         )
 
     def call(node: Node) -> Node:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from loopgrad._base import context
@@ -26,31 +27,35 @@ class TrainFunction:
     """Stands for a model's `train_function`, and picks one of two for each batch."""
 
     def __init__(self, converted: Callable[..., Any], for_small: Callable[..., Any]) -> None:
-        self._functions = converted, for_small
-        # The shapes of the first batch, and what its gradient holds.
-        self._shapes: list[Any] | None = None
+        self._converted = converted
+        self._for_small = tf.function(lambda data: for_small(iter([data])), autograph=False)
+        # The specs of the first batch, those that cover the small ones too, and the bytes of the first.
+        self._first: Any = None
+        self._general: Any = None
         self._bytes: float | None = None
         self.is_small = False
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         data = next(iterator)
-        shapes = [getattr(leaf, "shape", None) for leaf in keras.tree.flatten(data) if leaf is not None]
-        self._shapes = self._shapes or shapes
-        self.is_small = self._bound(shapes) < _SMALL_BATCH_BYTES and shapes != self._shapes
+        specs = keras.tree.map_structure(_spec_of, data)
+        self._first = self._first or specs
+        self.is_small = specs != self._first and self._bound(specs) < _SMALL_BATCH_BYTES
         with context.changed(keras_batches=self):
-            return self._functions[self.is_small](iter([data]))
+            if not self.is_small:
+                return self._converted(iter([data]))
+            # Keras's function would be traced for this batch's lengths before it is traced for any.
+            self._general = keras.tree.map_structure(_covering, self._general or self._first, specs)
+            return self._for_small.get_concrete_function(self._general)(data)
 
-    def _bound(self, shapes: list[Any]) -> float:
+    def _bound(self, specs: Any) -> float:
         """Bound what a batch holds. That may grow as the square of its size."""
-        firsts = self._shapes or []
-        if (
-            self._bytes is None
-            or len(shapes) != len(firsts)
-            or any(x is None or None in x for x in shapes + firsts)
-        ):
+        try:
+            keras.tree.map_structure(_covering, self._first, specs)
+        except (TypeError, ValueError):
             return math.inf
-        growths = (math.prod(new) / (math.prod(old) or 1) for new, old in zip(shapes, firsts))
-        return self._bytes * max([1, *growths]) ** 2
+        pairs = zip(keras.tree.flatten(specs), keras.tree.flatten(self._first))
+        growths = (sizes.entries(new) / (sizes.entries(old) or 1) for new, old in pairs if new is not None)
+        return (self._bytes or math.inf) * max([1, *growths]) ** 2
 
     def measure(self, graph: tf.Graph) -> None:
         """Read the first trace of the step."""
@@ -58,6 +63,23 @@ class TrainFunction:
             waiting = budgets.computed(gradients.waiting(graph))
             is_certain = waiting and are_known(waiting) and not _has_hidden_parts(graph)
             self._bytes = sizes.total(waiting) if is_certain else math.inf
+
+
+def _spec_of(leaf: Any) -> Any:
+    """Give the spec of a dense array, and the type of anything else."""
+    if isinstance(leaf, tf.Tensor | np.ndarray):
+        return tf.TensorSpec(leaf.shape, leaf.dtype)
+    return None if leaf is None else type(leaf)
+
+
+def _covering(first: Any, second: Any) -> tf.TensorSpec | None:
+    """Give the spec that leaves open the lengths in which two specs differ."""
+    if first is None and second is None:
+        return None
+    are_alike = all(isinstance(x, tf.TensorSpec) for x in (first, second)) and first.dtype == second.dtype
+    if not (are_alike and first.shape.rank == second.shape.rank):
+        raise TypeError(f"{first} and {second} differ in more than their lengths.")
+    return first.most_specific_common_supertype([second])
 
 
 def _has_hidden_parts(graph: tf.Graph) -> bool:
