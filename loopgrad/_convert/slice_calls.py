@@ -83,7 +83,8 @@ class SliceCall:
             results = tf_graphs.call_without_effects(function, list(inputs.values()))
         joins = (pair for node in self.loop.nodes if node.split for pair in zip(node.split.joins, node.specs))
         sums = sizes.total(spec for how, spec in joins if isinstance(how, str))
-        HELD.put(results[0].op, self.loop.slice_bytes + _COPIES_OF_SUMS * sums)
+        in_flight = max(node.split.in_flight for node in self.loop.nodes if node.split)
+        HELD.put(results[0].op, in_flight * self.loop.slice_bytes + _COPIES_OF_SUMS * sums)
         shapes = self.program.shapes(self.loop.results)
         LIKELY_SHAPES.put(results[0].op, [[None if self.symbols.within(n) else n for n in x] for x in shapes])
         return results

@@ -54,6 +54,7 @@ class Loop:
     # The values of the program that it computes.
     values: frozenset[str]
     slices: int | None
+    # What one slice holds.
     slice_bytes: int
     # The sinks that pick entries of a value which this loop must round as the others do.
     selections: list[Node]
@@ -344,7 +345,7 @@ class Planner:
             how = how._replace(widens=option.widens(count), in_flight=option.in_flight)
             write = functools.cache(functools.partial(self._nodes, option, proof, results, how, bool(pinned)))
             values = frozenset(region.large.intersection(parts.values()).union(option.given))
-            yield Loop(write, results, values, count, held * how.in_flight, region.selections * bool(pinned))
+            yield Loop(write, results, values, count, held, region.selections * bool(pinned))
 
     def _nodes(
         self, option: Option, proof: split.Slicing, results: list[str], how: split.Looping, is_pinned: bool

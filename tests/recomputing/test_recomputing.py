@@ -553,3 +553,13 @@ def test_a_loop_whose_step_recomputes_a_gradient_is_differentiated(name):
         with forced("recomputing", "converting"):
             converted = taped(loopgrad.convert(fn, jit_compile=jit_compile))(X / 4)
         assert_close(converted, taped(tf.function(fn))(X / 4), 1e-11)
+
+
+def test_a_cube_is_optimized():
+    def fn(x):
+        for _ in range(9):
+            x = rolled(tf.tanh(x**3) + x)
+        return x
+
+    counts = runs(loopgrad.convert(taped(fn)), X)
+    assert counts["Tanh"] > 9 and not counts["Pow"]

@@ -137,7 +137,7 @@ class _Groups:
         """Add an op that takes these buffers, and makes those."""
         makers = [self._makers[buffer] for buffer in taken if buffer in self._makers]
         if not makers:
-            tf_graphs.add_controls(op, self._gates[is_needed])
+            tf_graphs.add_controls(_gated_for(op), self._gates[is_needed])
         for kind in () if _may_be_merged(op) else {False, is_needed}:
             for maker in makers:
                 self._ends[kind].pop(maker, None)
@@ -167,3 +167,15 @@ class _Groups:
 def _may_be_merged(op: tf.Operation) -> bool:
     """Tell whether oneDNN may make one op of this and its user. A gate between them would close a cycle."""
     return op.type in ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Pad", "Transpose")
+
+
+def _gated_for(op: tf.Operation) -> tf.Operation:
+    """Give the op that is to wait in this one's place.
+
+    TensorFlow 2.22 optimizes none of a graph in which a cube waits, as `test_a_cube_is_optimized` shows.
+    """
+    if op.type != "Pow":
+        return op
+    with op.graph.as_default(), tf.device(op.device or None):
+        tf_graphs.replace_input(op, 0, tf.identity(op.inputs[0]))
+    return op.inputs[0].op
