@@ -1,7 +1,6 @@
 """Finds the line of the user's code that made an op."""
 
 import os
-from typing import Any
 
 import tensorflow as tf
 
@@ -27,15 +26,11 @@ def is_installed(filename: str) -> bool:
     return filename.startswith(_STANDARD_LIBRARY) or bool(_INSTALLED.intersection(filename.split(os.sep)))
 
 
-def _frames_of(op: tf.Operation) -> list[Any]:
-    """List the frames of the user's code that made `op`, from the outermost on."""
-    frames = [frame for frame in (COPY_OF.of(op) or op).traceback or () if is_user_file(frame.filename)]
-    # Generated op wrappers have no file, but then neither has a program given on the command line.
-    return [frame for frame in frames if frame.filename != "<string>"] or frames
-
-
 def line_of(op: tf.Operation) -> str:
     """Give the line of the user's code that made `op`. It is a library's only if the user has none."""
-    frames = _frames_of(op)
+    op = COPY_OF.of(op) or op
+    frames = [frame for frame in op.traceback or () if is_user_file(frame.filename)]
+    # Generated op wrappers have no file, but then neither has a program given on the command line.
+    frames = [frame for frame in frames if frame.filename != "<string>"] or frames
     frames = [frame for frame in frames if not is_installed(frame.filename)] or frames
-    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else f"'{(COPY_OF.of(op) or op).name}'"
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else f"'{op.name}'"

@@ -10,7 +10,7 @@ import tensorflow as tf
 from loopgrad._base import context
 from loopgrad._base.errors import UnsupportedError, warn
 from loopgrad._base.target import Target
-from loopgrad._base.tf_private import tf_xla
+from loopgrad._base.tf_private import tf_functions, tf_xla
 from loopgrad._base.units import format_bytes
 from loopgrad._convert import rewriting_scope, split_reports, splitting
 from loopgrad._convert.recomputing import budgets, gradients
@@ -61,8 +61,9 @@ class Conversion:
 
     def rewrite(self, start: int, results: Any, scope: Scope) -> Any:
         """Do the same for a graph whose ops from position `start` on have been traced already."""
-        graph = tf.compat.v1.get_default_graph()
-        results = rewriting_scope.with_tensors(results)
+        if tf_functions.will_be_discarded():
+            return results
+        graph, results = tf.compat.v1.get_default_graph(), rewriting_scope.with_tensors(results)
         outputs, own = rewriting_scope.tensors_of(results), len(graph.get_operations())
         found = self.split(start, outputs, scope)
         made = (tensor for op in graph.get_operations() for tensor in op.outputs)

@@ -96,7 +96,7 @@ def _are_lengths(program: Program) -> set[str]:
     found = set[str]()
     for node in program.nodes:
         if node.type == "Const" and node.specs[0].dtype in ops.INDEX:
-            is_length = np.all(np.asarray(program.constant(node.outputs[0])) >= 0)
+            is_length = bool(np.all(np.asarray(program.constant(node.outputs[0])) >= 0))
         else:
             given = node.inputs[_OF_LENGTHS[node.type]] if node.type in _OF_LENGTHS else [""]
             is_length = node.type in _MEASURES or found.issuperset(given)

@@ -143,7 +143,9 @@ def nearest_conversion() -> Conversion | None:
 
 def _current() -> Conversion | None:
     conversion = nearest_conversion()
-    return conversion if conversion and (not conversion.needs_tape or tf_tapes.tape_is_active()) else None
+    if conversion is None or (conversion.is_unshared and context.now().for_gradient):
+        return conversion
+    return conversion if not conversion.needs_tape or tf_tapes.tape_is_active() else None
 
 
 def _exemption() -> Left | None:

@@ -25,12 +25,8 @@ _FROZEN = Left(
 )
 
 
-_REWRITTEN = Note[Conversion]()
-
-
-def is_rewritten(graph: tf.Graph) -> bool:
-    """Tell whether a graph is that of a function from `convert`."""
-    return _REWRITTEN.of(graph) is not None
+# On a graph: whether it is that of a function from `convert`.
+IS_REWRITTEN = Note[bool]()
 
 
 def run_function(call: Callable[[], Any], conversion: Conversion) -> Any:
@@ -38,9 +34,9 @@ def run_function(call: Callable[[], Any], conversion: Conversion) -> Any:
     # A tape in this graph has recorded the ops as they are.
     if tf.executing_eagerly() or tf_settings.is_vectorizing() or tf_tapes.has_tape_within_function():
         return run_converted(call, conversion)
-    conversion = _REWRITTEN.put(tf.compat.v1.get_default_graph(), replace(conversion, splits=True))
+    IS_REWRITTEN.put(tf.compat.v1.get_default_graph(), True)
     scope = Scope(call_sites.expects_gradient(), may_fuse=tf_tapes.tape_is_active())
-    whole, run = shares.shared(functools.partial(_run, call), call, conversion, scope)
+    whole, run = shares.shared(functools.partial(_run, call), call, replace(conversion, splits=True), scope)
     return whole.rewritten(run, scope)
 
 

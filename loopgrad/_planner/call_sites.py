@@ -190,3 +190,12 @@ def graphs_of(graph: tf.Graph) -> Iterator[tf.Graph]:
         bodies = [site.loop.traced[0].trace.graph] if site else [call.graph] if call else []
         for inner in tf_graphs.subgraphs(op) if reader.is_transparent(op) else bodies:
             yield from graphs_of(inner)
+
+
+def is_left(found: Found) -> bool:
+    """Tell whether a loop is one of TensorFlow's that stores much for a gradient."""
+    if not found.is_plain_loop or tf_graphs.is_gradient_loop(found.op):
+        return False
+    body = tf_graphs.subgraphs(found.op)[1]
+    left = LEFT.of(body)
+    return left.is_loss if left else any(op.type == "TensorListPushBack" for op in body.get_operations())

@@ -180,15 +180,6 @@ def _splits(graph: tf.Graph) -> Iterator[Split]:
         )
 
 
-def is_left(found: call_sites.Found) -> bool:
-    """Tell whether a loop is one of TensorFlow's that stores much for a gradient."""
-    if not found.is_plain_loop or tf_graphs.is_gradient_loop(found.op):
-        return False
-    body = tf_graphs.subgraphs(found.op)[1]
-    left = LEFT.of(body)
-    return left.is_loss if left else any(op.type == "TensorListPushBack" for op in body.get_operations())
-
-
 def _loops(
     operations: Sequence[tf.Operation], compiled: bool = False, is_shallow: bool = False
 ) -> Iterator[Loop]:

@@ -19,7 +19,7 @@ from loopgrad._convert import enclosing, interception, running
 from loopgrad._convert.conversion import Conversion
 from loopgrad._planner import call_sites
 from loopgrad.keras import _effects
-from loopgrad.keras._patches import is_layer_of, patch
+from loopgrad.keras._patches import is_layer_of, is_patched, patch
 
 Model = TypeVar("Model")
 
@@ -72,6 +72,22 @@ def convert(
     for name in {"train_function", "test_function", "predict_function"}.intersection(vars(model)):
         setattr(model, name, None)
     return model
+
+
+def convert_eager_fits(memory_limit: int | None) -> None:
+    """From now on, convert each model of Keras 3 that is about to train with `run_eagerly`."""
+    keras = sys.modules["keras"]
+    if keras.backend.backend() != "tensorflow":
+        return
+    owner = keras.Model
+
+    @functools.wraps(plain := owner.make_train_function)
+    def make_train_function(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if model.run_eagerly and not is_patched(model, "call"):
+            convert(model, memory_limit=memory_limit)
+        return plain(model, *args, **kwargs)
+
+    owner.make_train_function = make_train_function
 
 
 def _train_step(

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import threading
 from typing import Any
 from unittest import mock
 
@@ -45,7 +46,12 @@ class Recompute(tf_keras.layers.Wrapper):
 def _same_seeds() -> contextlib.AbstractContextManager[Any]:
     """Keep a trial trace from using up seeds. A `Dropout` takes the next each time it is traced."""
     generator = importlib.import_module("tf_keras.src.backend").RandomGenerator
-    return mock.patch.object(generator, "make_legacy_seed", lambda self: self._seed)
+    thread, plain = threading.get_ident(), generator.make_legacy_seed
+    return mock.patch.object(
+        generator,
+        "make_legacy_seed",
+        lambda self: self._seed if threading.get_ident() == thread else plain(self),
+    )
 
 
 shares.trial_scopes.append(_same_seeds)

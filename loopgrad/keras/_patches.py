@@ -25,10 +25,13 @@ class _Replaced:
         self.methods: dict[str, Callable[..., Any]] = {}
 
 
+def is_patched(layer: Any, name: str) -> bool:
+    return hasattr(getattr(layer, name), _REPLACED)
+
+
 def unpatched(layer: Any, name: str) -> Callable[..., Any]:
     """Give a method of a layer as it was before `patch`."""
-    method = getattr(layer, name)
-    return vars(layer)[_REPLACED].methods[name] if hasattr(method, _REPLACED) else method
+    return vars(layer)[_REPLACED].methods[name] if is_patched(layer, name) else getattr(layer, name)
 
 
 def patch(layer: Any, name: str, function: Callable[..., Any]) -> None:

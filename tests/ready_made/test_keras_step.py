@@ -289,3 +289,15 @@ def test_a_function_that_has_been_split_is_traced_again_to_be_vectorized():
             yield value, tape.gradient(value, model.trainable_weights)
 
     agrees(lambda convert: list(gradients(convert)))
+
+
+def test_a_first_trace_that_makes_variables_is_not_rewritten(monkeypatch):
+    graphs, split = [], Conversion.split
+    monkeypatch.setattr(
+        Conversion, "split", lambda *x: graphs.append(tf.compat.v1.get_default_graph()) or split(*x)
+    )
+    model = loopgrad.keras.convert(
+        compiled(tf_keras, tf_keras.Sequential([tf_keras.layers.Embedding(12, 12)]))
+    )
+    model.train_on_batch(TOKENS, TOKENS)
+    assert [graph.name for graph in graphs] == ["train_function"]

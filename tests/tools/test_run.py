@@ -102,3 +102,35 @@ def test_keras_3_is_imported_only_when_it_is_used(tmp_path):
     ]
     done = python(tmp_path, "-c", "\n".join(lines))
     assert not done.returncode, done.stderr
+
+
+UNTAPED = """
+import keras, numpy as np, tensorflow as tf, loopgrad
+from loopgrad.keras import _rnn
+
+made = []
+
+@tf.function
+def walked(x):
+    made[:] = made or [tf.Variable(tf.reduce_mean(x))]
+    y = tf.foldl(lambda h, _: tf.sin(h) * made[0], tf.zeros([999]), x)
+    return tf.gradients(y, x)[0] + 1
+
+scans, run = [], _rnn.Steps.run
+_rnn.Steps.run = lambda *args: scans.append(1) or run(*args)
+keras.utils.set_random_seed(0)
+model = keras.Sequential([keras.Input([40, 3]), keras.layers.SimpleRNN(64)])
+model.compile("sgd", "mse", run_eagerly=True)
+losses = model.fit(np.ones([8, 40, 3]), np.ones([8, 64]), epochs=2, verbose=0).history["loss"]
+x = tf.linspace(0.9, 1.2, 1000)
+print(len(scans), float(tf.norm(walked(x))), float(tf.norm(walked(x))), *losses)
+"""
+
+
+def test_an_eager_fit_and_a_loop_under_tf_gradients_are_converted(tmp_path):
+    (tmp_path / "train.py").write_text(UNTAPED)
+    plain, converted = (python(tmp_path, *how, "train.py") for how in ((), ("-m", "loopgrad", "run")))
+    assert not converted.returncode, converted.stderr
+    (scans, *numbers), (_, *expected) = (list(map(float, x.stdout.split())) for x in (converted, plain))
+    assert scans == 2 and numbers == pytest.approx(expected, rel=1e-4)
+    assert re.search(r"walked +train.py:\d+ +1 +0 ", converted.stderr)

@@ -64,3 +64,14 @@ def test_only_a_python_loop_of_the_users_gets_advice():
     (advice,) = loopgrad.explain(own, tf.ones([2])).notes
     assert f"{__file__}:{own.__code__.co_firstlineno + 2}" in advice
     assert not loopgrad.explain(in_a_library, tf.ones([2])).notes
+
+
+def test_a_source_line_is_never_in_a_file_of_autograph():
+    def pairs(x):
+        return tf.reduce_sum(tf.exp(x[:, None] - x))
+
+    # TensorFlow maps these frames back to their source only if it has made the call itself.
+    generated = tf.autograph.to_graph(pairs)
+    call = tf.autograph.experimental.do_not_convert(lambda x: generated(x))
+    (split,) = loopgrad.explain(loopgrad.convert(call), tf.TensorSpec([4096])).splits
+    assert split.source.startswith(f"{__file__}:")

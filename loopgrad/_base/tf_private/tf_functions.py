@@ -14,7 +14,11 @@ while_v2 = private("ops.while_v2", "while_loop _build_while_op")
 function_context = private(
     "eager.polymorphic_function.function_context", "make_function_context EagerContext.xla_context_id"
 )
-polymorphic_function = private("eager.polymorphic_function.polymorphic_function", "Function")
+polymorphic_function = private(
+    "eager.polymorphic_function.polymorphic_function",
+    "Function._initialize Function._created_variables "
+    "Function._variable_creation_config Function.add_initializers_to",
+)
 atomic_function = private(
     "eager.polymorphic_function.atomic_function",
     "make_call_op_in_graph AtomicFunction.graph AtomicFunction.cached_definition",
@@ -24,7 +28,7 @@ concrete_function = private(
     "ConcreteFunction._select_forward_and_backward_functions ConcreteFunction.inference_fn",
 )
 tracing_compilation = private(
-    "eager.polymorphic_function.tracing_compilation", "_maybe_define_function.tracing_options"
+    "eager.polymorphic_function.tracing_compilation", "trace_function _maybe_define_function.tracing_options"
 )
 func_graph = private("framework.func_graph", "func_graph_from_py_func.create_placeholders")
 control_flow_ops = private("ops.control_flow_ops", "XLAControlFlowContext._outer_context")
@@ -45,6 +49,8 @@ LOOP_TRACER, LOOP_BUILDER = (while_v2, "while_loop"), (while_v2, "_build_while_o
 TRACE_KEY = (function_context, "make_function_context")
 # Traces a function, a branch or a gradient. Only a `tf.function` passes it `create_placeholders`.
 FUNCTION_TRACER = (func_graph, "func_graph_from_py_func")
+# Looks up the trace of a `tf.function` for some arguments, or makes it.
+TRACE_FINDER = (tracing_compilation, "trace_function")
 # In a graph, the first of these picks how a call will be differentiated, and the second then makes its op.
 CALL_PLANNER = (concrete_function.ConcreteFunction, "_select_forward_and_backward_functions")
 CALL_BUILDER = (atomic_function, "make_call_op_in_graph")
@@ -59,6 +65,19 @@ def earlier_traces() -> list[tf.Graph]:
     frame = tf_settings.frame_of(tracing_compilation._maybe_define_function)
     cache = frame and frame.f_locals["tracing_options"].function_cache
     return [] if cache is None else [function.graph for function in cache.values()]
+
+
+def will_be_discarded() -> bool:
+    """Tell whether this is a first trace that has made variables, and need not even initialize them."""
+    first = tf_settings.frame_of(polymorphic_function.Function._initialize)
+    if first is None or first.f_locals["add_initializers_to"]:
+        return False
+    function, nearest = (
+        first.f_locals["self"],
+        tf_settings.frame_of(tracing_compilation._maybe_define_function),
+    )
+    is_own = nearest.f_locals["tracing_options"] is function._variable_creation_config
+    return is_own and bool(function._created_variables)
 
 
 def flat_loop_variables(loop_vars: Any) -> list[Any]:

@@ -20,6 +20,8 @@ def main(limit: str, *command: str) -> None:
         sys.path.append(os.path.dirname(_PACKAGE))
         importlib.import_module("loopgrad._tools.running.summary").start(int(limit) or None)
         sys.path.pop()
+        eager_fits = importlib.import_module("loopgrad.keras._convert").convert_eager_fits
+        after_import("keras", lambda: eager_fits(int(limit) or None))
 
     after_import = runpy.run_path(os.path.join(_PACKAGE, "_base", "imports.py"))["after_import"]
     after_import("tensorflow", start, within=("keras", "loopgrad", "tf_keras"))

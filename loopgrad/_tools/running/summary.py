@@ -16,7 +16,6 @@ from loopgrad._base.units import format_bytes
 from loopgrad._convert import enclosing, split_reports
 from loopgrad._convert.recomputing.reports import FORWARD, WITHIN
 from loopgrad._planner import call_sites
-from loopgrad._tools import explain
 from loopgrad._tools.tables import Table
 
 _MOST_ROWS = 10
@@ -41,7 +40,7 @@ class _Row:
             return
         found = list(call_sites.find(graph.get_operations()))
         self.loops = sum(each.site is not None for each in found)
-        self.loops_left = sum(map(explain.is_left, found))
+        self.loops_left = sum(map(call_sites.is_left, found))
         graphs = list(call_sites.graphs_of(graph))
         self.splits = sum(bool(x.counts) for each in graphs for x in split_reports.DONE.of(each) or ())
         plans = list(filter(None, (note.of(each) for each in graphs for note in (WITHIN, FORWARD))))
