@@ -18,7 +18,9 @@ Case = Callable[[Any, bool], Call]
 
 
 def gradient_of(loss: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, known: bool = True) -> Call:
-    @tf.function(autograph=False, input_signature=[tf.TensorSpec(x.shape if known else [None, *x.shape[1:]])])
+    spec = tf.TensorSpec(x.shape if known else [None, *x.shape[1:]], x.dtype)
+
+    @tf.function(autograph=False, input_signature=[spec])
     def gradient(x: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             tape.watch(x)

@@ -17,7 +17,7 @@ from benchmarks.frameworks import SOFTENING
 from benchmarks.pairs import Call, Case, gradient_of, normal
 
 
-def _traced(lib: Any, loss: Callable[[tf.Tensor], tf.Tensor]) -> Any:
+def traced(lib: Any, loss: Callable[..., tf.Tensor]) -> Any:
     return loopgrad.convert(loss) if lib is loopgrad else tf.function(loss)
 
 
@@ -63,7 +63,7 @@ def seismic_of(lib: Any, steps: int, side: int) -> Call:
             traces = traces.write(t, tf.gather_nd(u, receivers))
         return tf.reduce_sum(tf.square(traces.stack()))
 
-    return gradient_of(_traced(lib, loss), 0.4 + 0.01 * normal(side, side))
+    return gradient_of(traced(lib, loss), 0.4 + 0.01 * normal(side, side))
 
 
 def summed(lib: Any, small: bool, times_as_long: int = 1) -> Call:
@@ -78,7 +78,7 @@ def summed(lib: Any, small: bool, times_as_long: int = 1) -> Call:
 
         return tf.while_loop(lambda i, _: i < times_as_long * count // 128, body, (0, 0.0))[1]
 
-    return gradient_of(_traced(lib, loss), normal(count, 3))
+    return gradient_of(traced(lib, loss), normal(count, 3))
 
 
 def mapped(lib: Any, small: bool) -> Call:
@@ -97,7 +97,7 @@ def mapped(lib: Any, small: bool) -> Call:
 
         return tf.reduce_sum(tf.square(tf.map_fn(render, tf.reshape(rows[blobs:], [views, 2, 3]))))
 
-    return gradient_of(_traced(lib, loss), normal(blobs + 2 * views, 3))
+    return gradient_of(traced(lib, loss), normal(blobs + 2 * views, 3))
 
 
 CASES: dict[str, Case] = {case.__name__: case for case in (keras_lstm, seismic, summed, mapped)}

@@ -6,14 +6,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._base.cache import Cache
 from loopgrad._base.tf_private import tf_functions, tf_graphs
 from loopgrad._emitting import draws, optionals
 from loopgrad._emitting.frame import Effects, Emit, Frame, Handle, shaped
 from loopgrad._emitting.loops import repeated
+from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 
 Run = Callable[[Frame], Sequence[Any]]
+_pieces: Cache[Any] = Cache(256, lambda function: function.structured_input_signature)
 
 
 def _tensors(results: Sequence[Any]) -> dict[int, Any]:
@@ -38,6 +41,9 @@ def call(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> Sequence[An
     run, compiled = functools.partial(emit, node.bodies[0], inputs), node.is_compiled_call
     if not (compiled or node.flag("_noinline")):
         return run(frame)
+    if node.type == ops.PIECE and _is_pure(body := node.bodies[0], inputs):
+        with tf_graphs.unfolded():
+            return _pieces.get(body.by_position, lambda: _compiled(body, emit))(*inputs)
     # A compiled one cannot take the logs, and has no use for them.
     logs = frame.effects.logs
     inner = frame.fork(effects=frame.effects._replace(logs={}), xla=True) if compiled else frame
@@ -47,6 +53,21 @@ def call(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> Sequence[An
         results = _merged(results, concrete(), frame)
     frame.update(logs=logs | frame.effects.logs)
     return results
+
+
+def _is_pure(body: Program, inputs: list[Any]) -> bool:
+    has_effects = any(node.kind not in (Kind.PURE, Kind.NESTED) for node in body.walk())
+    return not has_effects and all(isinstance(value, tf.Tensor) for value in inputs)
+
+
+def _compiled(body: Program, emit: Emit) -> Any:
+    """Make the function of a piece. All the passes that have it share that, and so compile it once."""
+
+    def piece(*arguments: tf.Tensor) -> list[Any]:
+        return emit(body, arguments, Frame({}, Effects({}, {}, {}), {}, xla=True))
+
+    with tf.init_scope():
+        return tf_functions.traced(piece, *body.specs, xla=True)
 
 
 def branch(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> list[Any]:

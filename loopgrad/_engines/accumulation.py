@@ -152,7 +152,9 @@ class Accumulation:
 
         def step(given: tuple[tf.Tensor, ...], *state: Any) -> tuple[Any, ...]:
             self.inputs = dict(zip(outer, given))
-            return tuple(tf.raw_ops.Snapshot(input=tensor) for tensor in given), *body(*state)
+            # XLA has no such op for a list, whose entries are no positions anyway.
+            same = (x if x.dtype == tf.variant else tf.raw_ops.Snapshot(input=x) for x in given)
+            return tuple(same), *body(*state)
 
         result = self.loop(lambda _, *state: condition(*state), step, (tuple(outer.values()), *state))
         self.inputs = outer

@@ -43,6 +43,8 @@ class Choices:
     # Why "auto" does not compile the loop even if it could, and why not its gradient.
     not_compiled: str | None = None
     gradient_not_compiled: str | None = None
+    # Whether it compiles around the ops that XLA cannot take, if there are any.
+    in_pieces: bool | None = None
     # How many steps a graph runs at a time, and from how many entries on a gradient is added in patches.
     steps_in_flight: int = 1
     least_patched: int = 0
@@ -133,6 +135,7 @@ class Loop(abc.ABC):
         leader = self.history[0].kernel.mode if self.history else None
         objection = choices.not_compiled or (choices.gradient_not_compiled if engine.is_backward else None)
         request = Request(options.jit_compile, engine.obstacle, objection, leader, engine.may_print)
+        request = request._replace(wants_pieces=bool(choices.in_pieces))
         plan = Plan.of(engine, operands, choices.target, request, options.name)
         return replace(plan, steps_in_flight=choices.steps_in_flight)
 

@@ -21,6 +21,8 @@ from loopgrad._xla.passes import Mode
 
 # An eager call that a graph finishes sooner than this is dominated by tracing the body.
 _SECONDS_WORTH_COMPILING = 0.01
+# A body is compiled in pieces if that is likely to save this share of its time.
+_GAIN_OF_PIECES = 0.25
 # In a graph, a step that holds no more than this starts while the one before it is still running.
 _OVERLAPPED_STEP_BYTES = 2**19
 # Below this many entries, adding a whole gradient is cheaper than scattering into it.
@@ -52,7 +54,10 @@ def common(step: Step, runs: int | None, options: Options) -> Choices:
     overlaps = are_known(program.specs) and sizes.peak_bytes(program) <= _OVERLAPPED_STEP_BYTES
     stores = any(node.kind is Kind.STORED or node.type == ops.POSITION for node in program.walk())
     overlaps &= not (stores or any(ops.has(node, ops.LOOP) for node in program.walk()))
-    return Choices(target, forward, backward, 1 + overlaps, _LEAST_PATCHED)
+    gain = costs.gain_of_pieces(program, target) if may_choose_at_run_time(options) else 0
+    is_long = (runs or sizes.ASSUMED_STEPS) * gain > _SECONDS_WORTH_COMPILING
+    in_pieces = is_long and gain > _GAIN_OF_PIECES * costs.graph_seconds(program, target)
+    return Choices(target, forward, backward, in_pieces or None, 1 + overlaps, _LEAST_PATCHED)
 
 
 def may_choose_at_run_time(options: Options) -> bool:

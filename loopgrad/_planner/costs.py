@@ -1,6 +1,7 @@
 """The cost model: rough times of a program on a target, and the working memory of a loop."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 
@@ -18,6 +19,7 @@ from loopgrad._xla.cpu.convolutions import is_plain_convolution
 from loopgrad._xla.cpu.products import LIBRARY_REDUCTION
 from loopgrad._xla.cpu.splitting import MOST_LANES
 from loopgrad._xla.cpu.stencils import is_stencil
+from loopgrad._xla.meaning import pieces
 from loopgrad._xla.passes import Mode
 
 # A segment saves its products, draws and factorisations if they take this share of a step's time, and of
@@ -26,6 +28,8 @@ _SAVED_SHARE, _SAVED_RATIO = 1 / 3, 2
 # For each result pixel and tap of a convolution XLA is this much slower, however few the channels. A graph
 # takes longer to start one. With more pairs of channels, the products dominate and a graph is faster.
 _SECONDS_PER_TAP, _SECONDS_TO_START_CONVOLUTION, _MOST_CHANNEL_PAIRS = 8e-9, 6e-5, 128 * 128
+# What a graph spends on the call of a compiled function.
+_SECONDS_PER_PIECE = 5e-5
 # The gradient of a convolution takes as many images at a time as have this many bytes of patches.
 _PATCH_BYTES = 30 * 2**20
 
@@ -59,6 +63,19 @@ def graph_seconds(program: Program, target: Target) -> float:
         seconds += node_seconds(node, program, target)
         seconds += steps * sum(inner) if steps else max(inner, default=0)
     return seconds
+
+
+@functools.lru_cache(64)
+def gain_of_pieces(program: Program, target: Target) -> float:
+    """Estimate the seconds that a run saves if all that can be compiled of it is."""
+    gain = 0.0
+    for is_compiled, nodes in pieces.stages(program):
+        gain += sum(_op_seconds(node, target) for node in nodes) - _SECONDS_PER_PIECE if is_compiled else 0
+        for node in (node for node in nodes if node.bodies and not node.is_compiled_call):
+            steps = ops.has(node, ops.LOOP) and (sizes.most_steps_of(node, program) or sizes.ASSUMED_STEPS)
+            gains = [gain_of_pieces(body, target) for body in node.bodies]
+            gain += steps * sum(gains) if steps else max(gains)
+    return gain
 
 
 def node_seconds(node: Node, program: Program, target: Target) -> float:

@@ -37,6 +37,8 @@ class Request(NamedTuple):
     may_print: bool = False
     # Whether the input USE_XLA says at run time if its unknown shapes are worth compiling for.
     may_decline: bool = False
+    # Whether it pays to compile around what XLA cannot take.
+    wants_pieces: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ def decide(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Reque
         return Decision(Mode.COMPILED, "jit_compile=True")
     against = request.obstacle or _against_compiling(steps, specs, request)
     if leader is None or all(obstacles.is_smooth(*found) for found in _interpreted(steps)):
-        against, otherwise = against or request.objection, Mode.GRAPH
+        otherwise = Mode.IN_PIECES if request.wants_pieces and not request.objection else Mode.GRAPH
+        against = against or request.objection
     elif leader == Mode.GRAPH:
         return Decision(Mode.GRAPH, against or "the gradient has to round as the forward pass did")
     else:

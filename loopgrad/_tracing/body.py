@@ -14,7 +14,7 @@ from loopgrad._base.tensors import Values
 from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_tapes, tf_xla
 from loopgrad._ir.keeping import Keeping
 from loopgrad._ir.step import INDEX
-from loopgrad._tracing import arrays, escapes, reader, sharing
+from loopgrad._tracing import arrays, escapes, folding, reader, sharing
 from loopgrad._tracing.captures import Captures
 from loopgrad._tracing.reader import View
 from loopgrad._tracing.trace import Trace, TracedStep, warn_of_not_keeping
@@ -145,6 +145,9 @@ def step_of(
     if INDEX in inputs:  # It is a loop.
         is_nested = context.now().in_body or tf_graphs.in_control_flow()
         arrays.gather_instead(graph, is_nested)
+        # An eager call may close over other indices each time, and would be compiled for each.
+        if tf.inside_function():
+            folding.fold(graph)
     stateful = [op for op in graph.get_operations() if reader.may_have_effects(op)]
     xla = xla or tf_xla.in_xla_context()
     view = View(inputs, outputs, stateful, set(stateful), keeping & Keeping.IN_STACKS if xla else keeping)

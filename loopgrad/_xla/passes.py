@@ -11,7 +11,17 @@ from loopgrad._ir.program import Node, Program
 from loopgrad._transforms import inlining, trial, views
 from loopgrad._xla import simplifications
 from loopgrad._xla.cpu import chains, convolutions, products, splitting, stencils
-from loopgrad._xla.meaning import assertions, checks, draws, extremes, fences, moving_slices, pieces, repairs
+from loopgrad._xla.meaning import (
+    assertions,
+    checks,
+    draws,
+    extremes,
+    fences,
+    forms,
+    moving_slices,
+    pieces,
+    repairs,
+)
 
 
 class Mode(enum.Flag):
@@ -48,6 +58,7 @@ PASSES = (
     Pass(inlining.flattened, Mode.XLA),
     Pass(checks.added, Mode.CHECKED),
     Pass(trial.padded, Mode.TRIAL),
+    Pass(forms.written_out, Mode.COMPILED),
     Pass(repairs.repaired, Mode.COMPILED),
     Pass(fences.fenced, Mode.COMPILED, is_deep=True),
     Pass(draws.portable, Mode.COMPILED),

@@ -173,6 +173,18 @@ add(
 add("BiasAdd", lambda v, op: op(v.m, v.row))
 add("BiasAddGrad", lambda v, op: op(v.m))
 add("Cross", lambda v, op: op(v.m[:, :3], v.n[:, :3]))
+add("LowerBound UpperBound", lambda v, op: [op(v.m, v.n), op(v.x[None, :77], v.y[None], tf.int64)])
+
+
+def definite(v):
+    """Matrices that are far from singular, unless an entry is large. The last ones are seldom definite."""
+    entries = tf.reshape(v.tame_x[:125], [5, 5, 5])
+    return tf.sin(entries) / 2 + tf.eye(5, dtype=v.x.dtype) * constant([[[4]]] * 4 + [[[-1]]], v.x)
+
+
+add("Cholesky", lambda v, op: [tf.linalg.band_part(op(x), -1, 0) for x in (definite(v), v.m[:1, :1])])
+for flags in (True, False), (False, False), (True, True), (False, True):
+    add("MatrixTriangularSolve", lambda v, op, flags=flags: op(definite(v)[:4], tf.sin(v.m[:5]), *flags))
 add("FFT IFFT FFT2D IFFT2D", lambda v, op: op(v.m))
 add("FFT3D IFFT3D", lambda v, op: op(v.image))
 for rank, suffix in enumerate(("", "2D", "3D"), 1):

@@ -18,7 +18,7 @@ from loopgrad._xla.meaning import obstacles
 CANCELLING = (
     *("Sum", "Mean", "Cumsum", "LogSoftmax", "CrossEntropy", "MatMul", "Einsum", "BiasAddGrad", "Cross"),
     *("Conv2D", "AvgPool", "MaxPoolGrad", "BatchNorm", "FFT", "MirrorPadGrad", "Scatter"),
-    *("Elu", "Selu", "Lgamma", "Digamma", "TanhGrad", "SigmoidGrad"),
+    *("Elu", "Selu", "Lgamma", "Digamma", "TanhGrad", "SigmoidGrad", "Cholesky", "Solve"),
 )
 # Given a number that is not finite, these may make NaN of more entries than some builds' kernels do.
 SPREADING = {"Conv2D", "Conv2DBackpropInput", "FusedBatchNormV3", "SeluGrad", "Softmax"}

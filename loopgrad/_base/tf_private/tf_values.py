@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.tf_private import tf_graphs
@@ -14,7 +15,8 @@ handle_data_util = private(
     "ops.handle_data_util", "get_resource_handle_data copy_handle_data set_handle_data"
 )
 resource_variable_ops = private("ops.resource_variable_ops", "VariableSpec variable_accessed")
-eager = private("eager.context", "anonymous_name")
+eager = private("eager.context", "anonymous_name context")
+execute = private("eager.execute", "quick_execute")
 private("framework.ops", "EagerTensor._handle_data")
 private(
     "ops.tensor_array_ops",
@@ -123,3 +125,12 @@ def has_cleared_elements(array: tf.TensorArray) -> bool:
     """Whether an eager TensorArray has let go of an element, on its being read."""
     own = array._implementation
     return any(own._tensor_array[index] is None for index in own._previously_read_indices)
+
+
+def run_eagerly(op: tf.Operation, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    """Run an op of a graph on these values, on the host."""
+    attrs = tuple(x for attr in op.op_def.attr for x in (attr.name, op.get_attr(attr.name)))
+    with tf.init_scope(), tf.device("CPU:0"):
+        tensors = [tf.constant(value, like.dtype) for value, like in zip(inputs, op.inputs)]
+        results = execute.quick_execute(op.type.encode(), len(op.outputs), tensors, attrs, eager.context())
+    return [np.asarray(result) for result in results]

@@ -9,6 +9,7 @@ from loopgrad._base.tensors import is_inexact
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
+from loopgrad._xla.meaning import forms
 
 # The first of these attributes that an op has is the dtype that it computes in.
 _SUBJECTS = ("dtype", "T", "Tparams", "element_dtype", "Tcomplex", "Tout", "SrcT")
@@ -111,6 +112,7 @@ def odd_window(node: Node, _: Program | None = None) -> str | None:
 _LIMITS: dict[str, Callable[[Node, Program], str | None]] = {
     "Cast": _cast,
     "Mean": _mean_of_nothing,
+    **dict.fromkeys(("Cholesky", "LowerBound", "MatrixTriangularSolve", "UpperBound"), forms.unknown_form),
     **{f"Conv2D{end}": _channels for end in ("", "BackpropFilter", "BackpropInput")},
     **{f"AvgPool{end}": odd_window for end in ("", "Grad", "3D", "3DGrad")},
     **{f"MaxPool{end}": odd_window for end in ("", "Grad", "GradGrad")},

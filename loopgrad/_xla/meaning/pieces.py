@@ -1,10 +1,10 @@
 """Compiles what can be compiled of a program that has to run as a graph.
 
-XLA and TensorFlow's own kernels round differently. If the forward pass was compiled, a backward pass that
-recomputed its values with the other kernels could take another branch, or find another winner.
+So one op does not keep a whole body from XLA. It also serves a backward pass whose forward pass was compiled:
+with kernels that round differently, that could take another branch, or find another winner.
 """
 
-import itertools
+import collections
 from dataclasses import replace
 
 import tensorflow as tf
@@ -15,16 +15,49 @@ from loopgrad._ir.program import Node, Program
 from loopgrad._xla.meaning import checks, obstacles
 from loopgrad._xla.meaning.draws import changes_draw
 
+# Ops that do not round are compiled only if so many stand together.
+_FEWEST_EXACT_OPS = 8
+_MOVING = {"BroadcastTo", "ConcatV2", "Fill", "Pack", "ReadVariableOp", "StridedSlice", "Tile", "Transpose"}
+
 
 def grouped(program: Program) -> Program:
-    """The program with a `PIECE` in place of each run of nodes that compile."""
+    """Put as few `PIECE`s as possible in place of the nodes that compile."""
     # Every piece has its own copy of a constant, since XLA picks its algorithms by their values.
-    constants = {node.outputs[0]: node for node in program.nodes if node.type == "Const"}
-    nodes, others = list(constants.values()), (node for node in program.nodes if node.type != "Const")
-    for is_compiled, group in itertools.groupby(others, lambda node: compiles(node, program)):
-        run = list(group)
-        nodes += [_piece(run, constants, program)] if is_compiled else run
+    constants = {
+        node.outputs[0]: node for node in program.nodes if node.type == "Const" and not node.controls
+    }
+    nodes, names = list(constants.values()), dict[str, str]()
+    for is_compiled, group in stages(program):
+        if is_compiled:
+            piece = _piece(group, constants, program)
+            names |= {node.name: piece.name for node in group}
+            group = [piece]
+        nodes += (replace(node, controls=tuple(names.get(x, x) for x in node.controls)) for node in group)
     return replace(program, nodes=tuple(nodes))
+
+
+def stages(program: Program) -> list[tuple[bool, list[Node]]]:
+    """Sort the nodes into groups that can run in turn, and tell of each whether to compile it.
+
+    Even stages are compiled. Each node goes into the first stage of its kind that has all it needs.
+    """
+    found, reached, last_effect = collections.defaultdict[int, list[Node]](list), dict[str, int](), 0
+    for node in (node for node in program.nodes if node.type != "Const" or node.controls):
+        is_ordered = node.kind not in (Kind.PURE, Kind.DRAW)
+        stage = max([last_effect * is_ordered, *(reached.get(x, 0) for x in (*node.inputs, *node.controls))])
+        stage += stage % 2 == compiles(node, program)
+        found[stage].append(node)
+        reached |= dict.fromkeys(filter(None, (node.name, *node.outputs)), stage)
+        last_effect = stage if is_ordered else last_effect
+    return [(stage % 2 == 0 and _is_worth_it(found[stage], program), found[stage]) for stage in sorted(found)]
+
+
+def _is_worth_it(nodes: list[Node], program: Program) -> bool:
+    def rounds(node: Node) -> bool:
+        specs = program.specs_of(filter(None, (*node.inputs, *node.outputs)))
+        return node.type not in _MOVING | ops.VIEWS and any(spec.dtype in ops.INEXACT for spec in specs)
+
+    return any(map(rounds, nodes)) or sum(node.type not in ops.VIEWS for node in nodes) >= _FEWEST_EXACT_OPS
 
 
 def compiles(node: Node, program: Program) -> bool:
@@ -41,12 +74,13 @@ def compiles(node: Node, program: Program) -> bool:
 
 
 def _piece(nodes: list[Node], constants: dict[str, Node], program: Program) -> Node:
-    made = [name for node in nodes for name in node.outputs if name]
+    made, members = dict.fromkeys(x for node in nodes for x in node.outputs if x), set(nodes)
     taken = dict.fromkeys(name for node in nodes for name in node.inputs if name and name not in made)
     inputs = tuple(name for name in taken if name not in constants)
-    needed = set(program.outputs).union(*(node.inputs for node in set(program.nodes).difference(nodes)))
+    needed = set(program.outputs).union(*(node.inputs for node in program.nodes if node not in members))
     outputs = tuple(name for name in made if name in needed)
-
     own = (*(constants[name] for name in taken if name in constants), *nodes)
     body = Program.of(own, inputs, program.specs_of(inputs), outputs)
-    return replace(program.holder(ops.PIECE, inputs, outputs, (body,)), name=f"{nodes[0].name} piece")
+    controls = {name for node in nodes for name in node.controls}.difference(node.name for node in nodes)
+    piece = program.holder(ops.PIECE, inputs, outputs, (body,))
+    return replace(piece, name=f"{nodes[0].name} piece", controls=tuple(sorted(controls)))

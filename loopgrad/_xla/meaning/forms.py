@@ -1,0 +1,103 @@
+"""Ops that XLA lacks or computes otherwise, written with simpler ops in the way that their kernels work."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from loopgrad._base.tensors import shape_of
+from loopgrad._ir.program import Node, Program
+from loopgrad._transforms.rewriting import Rewritten, Rule, rewritten
+
+# Matrices of up to so many rows are factorised and solved with, row by row.
+MOST_ROWS = 12
+# From here on, both the hyperbolic sine and cosine are half the exponential, even in double precision.
+_HALF_EXPONENTIAL = 20.0
+
+
+def written_out(program: Program) -> Program:
+    return rewritten(program, lambda node: _rule_for(node, program))
+
+
+def _rule_for(node: Node, program: Program) -> Rule | None:
+    if node.type in ("Cos", "Cosh", "Sin", "Sinh"):
+        return _trigonometric if node.specs[0].dtype.is_complex else None
+    return None if unknown_form(node, program) else _RULES.get(node.type)
+
+
+def unknown_form(node: Node, program: Program) -> str | None:
+    """Say which use of an op has no form here, in words that follow "the ... op"."""
+    if node.type not in _RULES:
+        return None
+    shapes = program.shapes(node.inputs)
+    if any(shape.rank is None for shape in shapes) or not (length := shapes[0][-1]):
+        return "on an unknown shape"
+    return (
+        f"of more than {MOST_ROWS} rows" if length > MOST_ROWS and not node.type.endswith("Bound") else None
+    )
+
+
+def _trigonometric(node: Node, z: tf.Tensor) -> Rewritten:
+    """Each part is a circular function of one part of `z`, times a hyperbolic function of the other."""
+    angle, rate = (tf.math.real(z), tf.math.imag(z))[:: -1 if node.type.endswith("h") else 1]
+    is_large, root = tf.abs(rate) > _HALF_EXPONENTIAL, tf.exp(tf.abs(rate) / 2)
+    # The product may be finite where the hyperbolic function is not, so that comes in two factors.
+    second = tf.where(is_large, root, tf.ones([], rate.dtype))
+    cosh = tf.where(is_large, root / 2, tf.cosh(rate))
+    sinh = tf.where(is_large, tf.sign(rate) * root / 2, tf.sinh(rate))
+    sin, cos = tf.sin(angle), tf.cos(angle)
+    factors = {
+        "Sin": ((sin, cosh), (cos, sinh)),
+        "Cos": ((cos, cosh), (-sin, sinh)),
+        "Sinh": ((cos, sinh), (sin, cosh)),
+        "Cosh": ((cos, cosh), (sin, sinh)),
+    }
+    real, imaginary = (tf.where(tf.equal(x, 0), x, x * y * second) for x, y in factors[node.type])
+    return [tf.complex(real, imaginary)]
+
+
+def _cholesky(_: Node, matrix: tf.Tensor) -> Rewritten:
+    """Take a column at a time. The kernel reads only the lower triangle, and makes it NaN if it fails."""
+    size, rest, columns, fails = matrix.shape[-1], matrix, [], tf.constant(False)
+    for k in range(size):
+        fails |= (pivot := rest[..., :1, :1]) <= 0
+        below = rest[..., 1:, :1] / (root := tf.sqrt(pivot))
+        columns.append(
+            tf.pad(tf.concat([root, below], -2), [[0, 0]] * (matrix.shape.rank - 2) + [[k, 0], [0, 0]])
+        )
+        rest = rest[..., 1:, 1:] - below * tf.linalg.matrix_transpose(below)
+    is_lower = tf.range(size)[:, None] >= tf.range(size)
+    return [tf.where(fails & is_lower, tf.constant(math.nan, matrix.dtype), tf.concat(columns, -1))]
+
+
+def _substituted(node: Node, matrix: tf.Tensor, sides: tf.Tensor) -> Rewritten:
+    """Solve a triangular system a row at a time."""
+    matrix = tf.linalg.matrix_transpose(matrix) if node.flag("adjoint") else matrix
+    is_lower, rows = node.flag("lower") != node.flag("adjoint"), list[tf.Tensor]()
+    own, others = (slice(1), slice(1, None)) if is_lower else (slice(-1, None), slice(-1))
+    for _ in range(matrix.shape[-1]):
+        rows.append(sides[..., own, :] / matrix[..., own, own])
+        matrix, sides = (
+            matrix[..., others, others],
+            sides[..., others, :] - matrix[..., others, own] * rows[-1],
+        )
+    return [tf.concat(rows if is_lower else rows[::-1], -2)]
+
+
+def _bisected(node: Node, table: tf.Tensor, values: tf.Tensor) -> Rewritten:
+    """Halve as the kernel does, which matters for a NaN or a table that is not sorted."""
+    size: Any = table.shape[-1]
+    first, count = tf.zeros(shape_of(values), tf.int32), tf.fill(shape_of(values), size)
+    for _ in range(size.bit_length()):
+        half = tf.bitwise.right_shift(count, 1)
+        middle = tf.gather(table, tf.minimum(first + half, size - 1), batch_dims=1)
+        is_right = (middle < values if node.type == "LowerBound" else ~(values < middle)) & (count > 0)
+        first, count = tf.where(is_right, first + half + 1, first), tf.where(is_right, count - half - 1, half)
+    return [tf.cast(first, node.specs[0].dtype)]
+
+
+_RULES: dict[str, Rule] = {
+    "Cholesky": _cholesky,
+    "MatrixTriangularSolve": _substituted,
+    **dict.fromkeys(("LowerBound", "UpperBound"), _bisected),
+}
