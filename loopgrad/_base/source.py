@@ -15,11 +15,16 @@ _STANDARD_LIBRARY, _INSTALLED = os.path.dirname(os.__file__) + os.sep, {"site-pa
 _GENERATED = "__autograph_generated_file"
 
 
-def is_user_file(filename: str) -> bool:
-    """Tell whether a file is not loopgrad's, TensorFlow's or Keras's, nor written by AutoGraph."""
-    inside, name = filename.startswith((_PACKAGE, "<frozen")), os.path.basename(filename)
+def may_be_users(filename: str) -> bool:
+    """Tell whether a file is not loopgrad's, TensorFlow's or Keras's."""
+    inside = filename.startswith((_PACKAGE, "<frozen"))
     inside |= any(f"{os.sep}{folder}{os.sep}" in filename for folder in library_folders)
-    return not (inside or name in ("contextlib.py", "functools.py") or name.startswith(_GENERATED))
+    return not (inside or os.path.basename(filename) in ("contextlib.py", "functools.py"))
+
+
+def is_user_file(filename: str) -> bool:
+    """Tell whether it is not written by AutoGraph either."""
+    return may_be_users(filename) and not os.path.basename(filename).startswith(_GENERATED)
 
 
 def is_installed(filename: str) -> bool:

@@ -11,15 +11,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import context
 from loopgrad._base.notes import Note
-from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_tapes
+from loopgrad._base.tf_private import tf_graphs, tf_tapes
 from loopgrad._convert import interception, running
 from loopgrad._convert.conversion import Conversion
 from loopgrad._convert.recomputing import gradients
 from loopgrad._convert.split_plans import Scope
-from loopgrad._planner import call_sites
-from loopgrad._planner.call_sites import LEFT
 
 
 @dataclass
@@ -27,10 +24,6 @@ class _Trace:
     # What lasts until the trace ends.
     scopes: contextlib.ExitStack
     conversion: Conversion | None = None
-
-
-class _UnconvertedLoopError(Exception):
-    """A function has differentiated a loop that was traced under no tape."""
 
 
 _TRACE = Note[_Trace | None]()
@@ -49,26 +42,6 @@ def convert_everything(
     """From now on, convert each function that takes a gradient, or that is traced under a tape."""
     _everywhere[:] = [(replace(conversion, splits=True, needs_tape=True, is_unshared=True), report)]
     follow()
-    setattr(*tf_functions.TRACE_FINDER, functools.partial(_found, getattr(*tf_functions.TRACE_FINDER)))
-
-
-def _found(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Trace a function again if `tf.gradients` has shown only at its end that its loops need converting."""
-    with contextlib.suppress(_UnconvertedLoopError):
-        return original(*args, **kwargs)
-    with context.changed(for_gradient=True):
-        return original(*args, **kwargs)
-
-
-def _has_missed_loop(graph: tf.Graph) -> bool:
-    """Tell whether a loop stores its steps although nothing was said against it.
-
-    A trace that makes variables has to be finished. TensorFlow traces that function again anyway.
-    """
-    operations = graph.get_operations()
-    bodies = (tf_graphs.subgraphs(x.op)[1] for x in call_sites.find(operations) if call_sites.is_left(x))
-    is_final = not any(op.type == "VarIsInitializedOp" for op in operations)
-    return is_final and not (context.now().for_gradient or all(map(LEFT.of, bodies)))
 
 
 def may_request() -> bool:
@@ -103,8 +76,6 @@ def _followed(python_func: Callable[..., Any]) -> Callable[..., Any]:
             results, around = call(), interception.nearest_conversion()
         is_watched = is_function and tf_tapes.tape_is_active()
         takes_gradient = gradients.takes_gradient(graph)
-        if general and is_function and takes_gradient and _has_missed_loop(graph):
-            raise _UnconvertedLoopError
         conversion = trace.conversion or (
             around if around and around.splits and (takes_gradient or is_watched) else None
         )

@@ -8,14 +8,16 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import threading
+import traceback
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import context
+from loopgrad._base import context, source
 from loopgrad._base.errors import LimitError, LoopgradError, LoopgradValueError
 from loopgrad._base.notes import Mark, Note
 from loopgrad._base.target import Target
@@ -143,9 +145,20 @@ def nearest_conversion() -> Conversion | None:
 
 def _current() -> Conversion | None:
     conversion = nearest_conversion()
-    if conversion is None or (conversion.is_unshared and context.now().for_gradient):
-        return conversion
-    return conversion if not conversion.needs_tape or tf_tapes.tape_is_active() else None
+    return conversion if conversion and (not conversion.needs_tape or tf_tapes.tape_is_active()) else None
+
+
+def _for_loop() -> Conversion | None:
+    """Give the conversion for a loop. In a whole script, a caller that names `gradients` counts as a tape.
+
+    `tf.gradients` shows only afterwards which loops it needs, and a second trace could change seeded numbers.
+    """
+    if (conversion := nearest_conversion()) is None or not conversion.is_unshared or _current():
+        return _current()
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    callers = itertools.takewhile(lambda code: code is not tf_functions.traced.__code__, codes)
+    is_named = (source.may_be_users(x.co_filename) and "gradients" in x.co_names for x in callers)
+    return conversion if any(is_named) else None
 
 
 def _exemption() -> Left | None:
@@ -184,7 +197,7 @@ def _reason_to_trace_apart() -> Hashable:
 
 
 def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if (conversion := _current()) is None or context.now().is_plain:
+    if (conversion := _for_loop()) is None or context.now().is_plain:
         return original(*args, **kwargs)
     bound, outer = inspect.signature(original).bind(*args, **kwargs), context.now().plain_loop
     bound.apply_defaults()
@@ -205,6 +218,8 @@ def _trace_loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _build_loop(
     original: Callable[..., Any], inputs: list[tf.Tensor], cond: tf.Graph, body: tf.Graph, **options: Any
 ) -> Any:
+    if nested_bytes.HELD.of(body) or nested_bytes.has_plan(body):  # Its plan is for one step at a time.
+        options["parallel_iterations"] = 1
     call = context.now().plain_loop
     # The gradient of a loop comes here too.
     if call is None or call.is_built or tf.compat.v1.get_default_graph() is not call.graph:

@@ -38,6 +38,7 @@ trial_scopes = list[Callable[[], contextlib.AbstractContextManager[Any]]]()
 class _Needs(NamedTuple):
     """What the parts of a gradient hold, in one trace of the function."""
 
+    # A gradient that is taken further in counts as a loop, since it may run beside the others.
     loops: list[int]
     # The other ops, at least and with no limit. The first is None if it is unknown or does not matter.
     least: int | None
@@ -187,8 +188,11 @@ class _Trials:
 def _needs(outputs: list[tf.Tensor], whole: Conversion, scope: Scope | None, is_first: bool) -> _Needs:
     """Measure the current graph. The first trace plans its gradient only if that decides anything."""
     graph, limit = tf.compat.v1.get_default_graph(), whole.memory_limit or 0
+    inner = gradients.inner_bytes(graph)
+    is_idle = inner and not (gradients.takes_gradient(graph) or (scope and scope.may_fuse))
     # The gradients of its ops hold as much again.
-    found = _Needs(budgets.loop_bytes(graph), None, 2 * budgets.made_bytes(graph), False, False)
+    ample = 0 if is_idle else 2 * budgets.made_bytes(graph)
+    found = _Needs(budgets.loop_bytes(graph) + inner, None, ample, False, False)
     if scope is None:
         return found
     has_slices = splits.least_bytes(limit) < splits.SPLIT_BYTES and splitting.may_split(0, limit)

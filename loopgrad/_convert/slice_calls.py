@@ -81,6 +81,8 @@ class SliceCall:
         function = tf_functions.traced(run, *map(spec_of, inputs.values()), opaque=bool(self.symbols.primes))
         with tf_graphs.unfolded():
             results = tf_graphs.call_without_effects(function, list(inputs.values()))
+        if self.symbols.primes:
+            tf_graphs.vectorize_by_loop(results[0].op, "it takes slices of unknown lengths")
         joins = (pair for node in self.loop.nodes if node.split for pair in zip(node.split.joins, node.specs))
         sums = sizes.total(spec for how, spec in joins if isinstance(how, str))
         in_flight = max(node.split.in_flight for node in self.loop.nodes if node.split)

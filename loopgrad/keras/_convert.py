@@ -79,15 +79,14 @@ def convert_eager_fits(memory_limit: int | None) -> None:
     keras = sys.modules["keras"]
     if keras.backend.backend() != "tensorflow":
         return
-    owner = keras.Model
+    plain = keras.Model.make_train_function
 
-    @functools.wraps(plain := owner.make_train_function)
     def make_train_function(model: Any, *args: Any, **kwargs: Any) -> Any:
         if model.run_eagerly and not is_patched(model, "call"):
             convert(model, memory_limit=memory_limit)
         return plain(model, *args, **kwargs)
 
-    owner.make_train_function = make_train_function
+    keras.Model.make_train_function = make_train_function
 
 
 def _train_step(

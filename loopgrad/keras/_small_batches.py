@@ -48,13 +48,14 @@ class TrainFunction:
             return self._for_small.get_concrete_function(self._general)(data)
 
     def _bound(self, specs: Any) -> float:
-        """Bound what a batch holds. That may grow as the square of its size."""
+        """Bound what a batch holds. That may grow as the square of each length."""
         try:
             keras.tree.map_structure(_covering, self._first, specs)
         except (TypeError, ValueError):
             return math.inf
         pairs = zip(keras.tree.flatten(specs), keras.tree.flatten(self._first))
-        growths = (sizes.entries(new) / (sizes.entries(old) or 1) for new, old in pairs if new is not None)
+        shapes = (zip(new.shape, old.shape) for new, old in pairs if new is not None)
+        growths = (math.prod(max(new / (old or 1), 1) for new, old in lengths) for lengths in shapes)
         return (self._bytes or math.inf) * max([1, *growths]) ** 2
 
     def measure(self, graph: tf.Graph) -> None:
@@ -86,7 +87,7 @@ def _has_hidden_parts(graph: tf.Graph) -> bool:
     """Tell whether a step has a stateful draw, whose numbers depend on the trace, or a nested gradient."""
     for op in graph.get_operations():
         nested = tf_graphs.subgraphs(op) if ops.has(op, ops.CALL | ops.BRANCH | ops.LOOP) else ()
-        is_draw = op.op_def.is_stateful and ops.has(op, ops.RANDOM)
+        is_draw = "seed2" in op.node_def.attr
         if is_draw or any(gradients.takes_gradient(x) or _has_hidden_parts(x) for x in nested):
             return True
     return False

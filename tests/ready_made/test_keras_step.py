@@ -301,3 +301,28 @@ def test_a_first_trace_that_makes_variables_is_not_rewritten(monkeypatch):
     )
     model.train_on_batch(TOKENS, TOKENS)
     assert [graph.name for graph in graphs] == ["train_function"]
+
+
+@pytest.mark.slow
+def test_a_longer_batch_is_not_small_for_having_fewer_rows(rewritten, monkeypatch):
+    monkeypatch.setattr(_small_batches, "_SMALL_BATCH_BYTES", 10**5)
+    model = loopgrad.keras.convert(compiled(keras, language_model(keras)))
+    model.train_on_batch(TOKENS, TOKENS)
+    rewritten.clear()
+    model.train_on_batch(*[TOKENS.reshape(1, -1)] * 2)
+    assert rewritten
+
+
+@pytest.mark.slow
+def test_new_lengths_keep_the_numbers_of_a_candidate_sampler():
+    class Sampled(keras.layers.Layer):
+        def call(self, x):
+            drawn = tf.random.uniform_candidate_sampler(tf.zeros([1, 1], tf.int64), 1, 3, True, 99, seed=1)
+            return x * tf.cast(tf.reduce_sum(drawn.sampled_candidates), x.dtype)
+
+    def train(convert):
+        keras.utils.set_random_seed(0)
+        model = convert(compiled(keras, keras.Sequential([keras.layers.Embedding(12, 12), Sampled()])))
+        return [model.train_on_batch(TOKENS[:, :n], TOKENS[:, :n]) for n in (3, 4, 5, 3, 4)]
+
+    agrees(train)

@@ -518,8 +518,7 @@ def repeated(step):
 
 
 def trained(x):
-    weights = TRAINED.assign(x)
-    return repeated(lambda _: TRAINED.assign(descend(TRAINED + 0)))(weights + 0)
+    return repeated(lambda _: TRAINED.assign(descend(TRAINED + 0)))(TRAINED.assign(x) + 0)
 
 
 TRAINED = tf.Variable(X)
@@ -563,3 +562,13 @@ def test_a_cube_is_optimized():
 
     counts = runs(loopgrad.convert(taped(fn)), X)
     assert counts["Tanh"] > 9 and not counts["Pow"]
+
+
+@pytest.mark.slow
+def test_gradients_that_may_run_side_by_side_share_a_limit():
+    branch, limit = WITH_A_GRADIENT_WITHIN["branch"], 40 * X.numpy().nbytes
+    converted = loopgrad.convert(lambda x: [branch(x), branch(2 * x), trained(x)], memory_limit=limit)
+    held = [plan.predicted_bytes for plan in plans(converted, X)]
+    assert len(held) == 3 and sum(held) <= limit
+    loops = [op for op in converted.get_concrete_function(X).graph.get_operations() if op.type == "While"]
+    assert [op.get_attr("parallel_iterations") for op in loops] == [1]

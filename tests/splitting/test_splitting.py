@@ -597,3 +597,15 @@ def test_a_draw_in_an_object_that_converts_to_a_tensor_is_returned_whole():
 
     with forced("splitting"):
         assert loopgrad.convert(fn)(normal(9))[1].numpy().shape == (9, 9)
+
+
+@pytest.mark.slow
+def test_a_trace_for_unknown_lengths_is_vectorized():
+    def energy(x):
+        return tf.reduce_sum(tf.exp(-tf.reduce_sum((x[:, None] - x) ** 2, -1)), 1)
+
+    xs, concrete = (
+        normal(2, 13, 3),
+        loopgrad.convert(energy).get_concrete_function(tf.TensorSpec([None, 3], "float64")),
+    )
+    assert_close(tf.function(lambda: tf.vectorized_map(concrete, xs))(), tf.map_fn(energy, xs))

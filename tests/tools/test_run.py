@@ -130,7 +130,7 @@ print(len(scans), float(tf.norm(walked(x))), float(tf.norm(walked(x))), *losses)
 def test_an_eager_fit_and_a_loop_under_tf_gradients_are_converted(tmp_path):
     (tmp_path / "train.py").write_text(UNTAPED)
     plain, converted = (python(tmp_path, *how, "train.py") for how in ((), ("-m", "loopgrad", "run")))
-    assert not converted.returncode, converted.stderr
+    assert not converted.returncode and "LoopgradWarning" not in converted.stderr, converted.stderr
     (scans, *numbers), (_, *expected) = (list(map(float, x.stdout.split())) for x in (converted, plain))
     assert scans == 2 and numbers == pytest.approx(expected, rel=1e-4)
     assert re.search(r"walked +train.py:\d+ +1 +0 ", converted.stderr)

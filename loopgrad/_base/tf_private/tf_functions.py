@@ -28,7 +28,7 @@ concrete_function = private(
     "ConcreteFunction._select_forward_and_backward_functions ConcreteFunction.inference_fn",
 )
 tracing_compilation = private(
-    "eager.polymorphic_function.tracing_compilation", "trace_function _maybe_define_function.tracing_options"
+    "eager.polymorphic_function.tracing_compilation", "_maybe_define_function.tracing_options"
 )
 func_graph = private("framework.func_graph", "func_graph_from_py_func.create_placeholders")
 control_flow_ops = private("ops.control_flow_ops", "XLAControlFlowContext._outer_context")
@@ -49,8 +49,6 @@ LOOP_TRACER, LOOP_BUILDER = (while_v2, "while_loop"), (while_v2, "_build_while_o
 TRACE_KEY = (function_context, "make_function_context")
 # Traces a function, a branch or a gradient. Only a `tf.function` passes it `create_placeholders`.
 FUNCTION_TRACER = (func_graph, "func_graph_from_py_func")
-# Looks up the trace of a `tf.function` for some arguments, or makes it.
-TRACE_FINDER = (tracing_compilation, "trace_function")
 # In a graph, the first of these picks how a call will be differentiated, and the second then makes its op.
 CALL_PLANNER = (concrete_function.ConcreteFunction, "_select_forward_and_backward_functions")
 CALL_BUILDER = (atomic_function, "make_call_op_in_graph")

@@ -88,7 +88,12 @@ def stand_in(call: tf.Operation, plain: Any) -> None:
     """Have loopgrad read `plain` for the function that `call` runs, and a vectorized map take it whole."""
     plain.add_to_graph()
     _STAND_IN.put(call, plain)
-    call.pfor_converter = functools.partial(vectorizer._fallback_converter, root_cause="it works in place")
+    vectorize_by_loop(call, "it works in place")
+
+
+def vectorize_by_loop(op: tf.Operation, why: str) -> None:
+    """Have a vectorized map run an op once for each example."""
+    op.pfor_converter = functools.partial(vectorizer._fallback_converter, root_cause=why)
 
 
 def redirect(call: tf.Operation, function: Any) -> None:

@@ -70,6 +70,16 @@ def runs_gradient(graph: tf.Graph) -> bool:
     return takes_gradient(graph) or any(runs_gradient(x) for op in holders for x in tf_graphs.subgraphs(op))
 
 
+def inner_bytes(graph: tf.Graph) -> list[int]:
+    """List what the gradients hold that a function's branches, plain loops and calls take themselves."""
+
+    def held(inner: tf.Graph) -> list[int]:
+        return [nested_bytes.HELD.of(inner) or 0] if takes_gradient(inner) else inner_bytes(inner)
+
+    holders = filter(reader.is_transparent, graph.get_operations())
+    return [size for op in holders for size in max(map(held, tf_graphs.subgraphs(op)), key=sum) if size]
+
+
 def waiting(graph: tf.Graph) -> list[tf.Tensor]:
     """List the tensors that wait for the gradients in a graph."""
     backward = set(filter(_is_derived, graph.get_operations()))
