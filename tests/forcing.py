@@ -6,6 +6,7 @@ Each threshold is a constant beside the code that reads it. Here it goes by its 
 import contextlib
 import dataclasses
 import functools
+import math
 import sys
 from unittest import mock
 
@@ -40,6 +41,8 @@ PATHS = {
     "attention": {"cpu_side": 3},
 }
 AS_IF_LARGE = {name: value for constants in PATHS.values() for name, value in constants.items()}
+# Each piece takes a while to compile, so this path is not among the others.
+IN_PIECES = {"seconds_worth_compiling": -math.inf, "gain_of_pieces": -math.inf}
 _FACTS = {field.name for field in dataclasses.fields(Target)}
 _current, _switches = Target.current, tf_settings.switches
 # What is forced now.

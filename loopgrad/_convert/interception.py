@@ -71,6 +71,8 @@ class _AbandonedError(Exception):
 
 # A loop within another offloads only if it would otherwise store this much.
 _OFFLOADED_INNER_BYTES = 2**24
+# TensorFlow cannot vectorize the gradient of a loop that has a TensorArray, so that one is converted.
+_UNLESS_ARRAYS = Left("It is vectorized together with its gradient.")
 _CONVERSIONS = Note[list[Conversion]]()
 # On a graph: whether the call that is being made there is to be inlined.
 _IS_INLINING = Note[bool]()
@@ -165,7 +167,10 @@ def _exemption() -> Left | None:
     """Why no loop that is traced now is to be converted."""
     if tf_settings.is_under_custom_gradient():
         return Left("It is under a custom gradient.")
-    return Left("It is vectorized, or serves to vectorize.") if tf_settings.is_vectorizing() else None
+    if not tf_settings.is_vectorizing():
+        return None
+    is_taped = tf_tapes.tape_is_active() and tf_tapes.has_tape_within(tf_settings.VECTORIZER)
+    return _UNLESS_ARRAYS if is_taped else Left("It is vectorized, or serves to vectorize.")
 
 
 def _trace_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -227,6 +232,8 @@ def _build_loop(
     call.is_built, given = True, call.arguments
     variables = tf_functions.flat_loop_variables(given["loop_vars"])
     plain = PlainLoop(inputs, cond, body, variables, given["maximum_iterations"], given["back_prop"])
+    if call.left is _UNLESS_ARRAYS and any(isinstance(each, tf.TensorArray) for each in variables):
+        call.left = None
     with tf_settings.promotion(False):
         if (left := call.left or plain_loops.why_left(plain, is_compiled(call.options()))) is None:
             return _adopted(call, plain)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from loopgrad._base import source
 from loopgrad._base.errors import UnsupportedError
 from loopgrad._base.tensors import are_known, is_differentiable
-from loopgrad._base.tf_private import tf_tapes, tf_values
+from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_values
 from loopgrad._base.units import format_bytes
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Program
@@ -105,7 +105,12 @@ def _obstacle(plain: PlainLoop, is_compiled: bool) -> Left | None:
         reason = "Its condition writes a variable, and it may prove unconvertible once that has happened."
         return Left(reason, is_loss=True)
     count, each = steps(plain.inputs, plain.cond, plain.body), _made_bytes(program)
-    if count is not None and each is not None and count * each < CONVERTED_BYTES:
+    if (
+        count is not None
+        and each is not None
+        and count * each < CONVERTED_BYTES
+        and not tf_settings.is_vectorizing()
+    ):
         return Left(f"It stores {format_bytes(count * each)} at most, which is too little to matter.")
     return None
 

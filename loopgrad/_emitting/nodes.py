@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ def _emit(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]
     values |= {name: _described(value, name, program) for name, value in zip(program.inputs, arguments)}
     # For each node, what a control dependency on it has to wait for.
     awaited: dict[str, Sequence[Any]] = {}
+    written: dict[Hashable, Sequence[Any]] = {}
     for node in program.nodes:
         inputs = [values[name] for name in node.inputs]
         guards = [guard for name in node.controls for guard in awaited.get(name, ())]
@@ -50,7 +51,9 @@ def _emit(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]
                 awaited[node.name] = [op := _copy(node, inputs, frame)]
                 results = op.outputs
             else:
-                results = _results(node, inputs, frame)
+                key = None if guards else _key(node, inputs)
+                results = written.get(key) or _results(node, inputs, frame)
+                written |= {key: results} if key else {}
                 if guards and node.type in _HANDS_ON and not frame.xla:
                     results = [tf.identity(r) if isinstance(r, tf.Tensor) else r for r in results]
                 if not (node.derived or frame.xla):
@@ -60,6 +63,18 @@ def _emit(program: Program, arguments: Sequence[Any], frame: Frame) -> list[Any]
                 assert name not in values, f"A pass has given two values the name {name}."
                 values[name] = _described(shaped(result, spec), name, program)
     return [values[name] for name in program.outputs]
+
+
+def _key(node: Node, inputs: Sequence[Any]) -> Hashable:
+    """Give what equal ops have in common. They are written once, since each costs time in every stage."""
+    is_known = node.type == ops.FENCE or ops.facts_of(node.type).dtypes != ops.NONE
+    if node.kind is not Kind.PURE or node.bodies or node.type in (ops.KEEP, ops.KEPT) or not is_known:
+        return None
+    attrs = tuple(
+        (name, attr.SerializeToString(deterministic=True)) for name, attr in sorted(node.attrs.items())
+    )
+    is_plain = all(spec.dtype in ops.PLAIN for spec in node.specs)
+    return (node.type, node.device, attrs, tuple(map(id, inputs))) if is_plain else None
 
 
 def unclustered() -> contextlib.AbstractContextManager[Any]:

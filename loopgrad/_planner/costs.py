@@ -29,7 +29,7 @@ _SAVED_SHARE, _SAVED_RATIO = 1 / 3, 2
 # takes longer to start one. With more pairs of channels, the products dominate and a graph is faster.
 _SECONDS_PER_TAP, _SECONDS_TO_START_CONVOLUTION, _MOST_CHANNEL_PAIRS = 8e-9, 6e-5, 128 * 128
 # What a graph spends on the call of a compiled function.
-_SECONDS_PER_PIECE = 5e-5
+_SECONDS_PER_PIECE = 1e-4
 # The gradient of a convolution takes as many images at a time as have this many bytes of patches.
 _PATCH_BYTES = 30 * 2**20
 
@@ -67,14 +67,15 @@ def graph_seconds(program: Program, target: Target) -> float:
 
 @functools.lru_cache(64)
 def gain_of_pieces(program: Program, target: Target) -> float:
-    """Estimate the seconds that a run saves if all that can be compiled of it is."""
+    """Estimate the seconds that a run saves if all that can be compiled of it is.
+
+    The gradient of a branch or a loop takes all its tensors, so that no op of those is fused with another.
+    """
     gain = 0.0
     for is_compiled, nodes in pieces.stages(program):
         gain += sum(_op_seconds(node, target) for node in nodes) - _SECONDS_PER_PIECE if is_compiled else 0
-        for node in (node for node in nodes if node.bodies and not node.is_compiled_call):
-            steps = ops.has(node, ops.LOOP) and (sizes.most_steps_of(node, program) or sizes.ASSUMED_STEPS)
-            gains = [gain_of_pieces(body, target) for body in node.bodies]
-            gain += steps * sum(gains) if steps else max(gains)
+        calls = (node for node in nodes if ops.has(node, ops.CALL) and not node.is_compiled_call)
+        gain += sum(gain_of_pieces(node.bodies[0], target) for node in calls)
     return gain
 
 

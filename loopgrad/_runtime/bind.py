@@ -153,7 +153,9 @@ class _Op:
         guard = functools.partial(tf.raw_ops.PreventGradient, message=_LOST_GRADIENT)
         results = [t if t.dtype == tf.variant else guard(input=t) for t in results]
         with tf_gradients.exported_gradient("IdentityN", GradientRule(rule, self.gradient), "Loopgrad"):
-            return tf.identity_n(results + sources)[: len(results)]
+            joined = tf.identity_n(results + sources)
+        tf_graphs.vectorize_as_identity(joined[0].op)
+        return joined[: len(results)]
 
     def _mapped(self, change: Callable[[tf.Tensor], tf.Tensor]) -> "_Op":
         op = copy.copy(self)

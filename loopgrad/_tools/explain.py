@@ -208,7 +208,7 @@ def _recomputed(graph: tf.Graph) -> Iterator[str]:
 def _describe(site: call_sites.CallSite, line: str, enclosed: bool) -> Loop:
     summary, kernels = site.loop.summary(site.history), [built.kernel for built in site.history]
     schedule = site.loop.choices.schedule
-    reasons = dict.fromkeys(kernel.reason for kernel in kernels)
+    reasons = dict.fromkeys(x.reason + ". The rest is compiled" * (x.mode == Mode.IN_PIECES) for x in kernels)
     is_bounded = not (schedule and schedule.stored is None) and site.kept_bytes is not None
     predicted = site.working_bytes if is_bounded and site.unknown_shape is None else None
     compiled = enclosed or all(Mode.XLA in kernel.mode for kernel in kernels)

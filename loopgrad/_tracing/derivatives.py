@@ -8,13 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from loopgrad._base import context, source, tensor_lists
+from loopgrad._base import context, source
 from loopgrad._base.errors import LoopgradError, UnsupportedError
 from loopgrad._base.tensors import Values, among, dimension, is_differentiable, shape_of
-from loopgrad._base.tf_private import tf_gradients, tf_graphs, tf_settings, tf_xla
-from loopgrad._ir.program import Gradient
+from loopgrad._base.tf_private import tf_graphs, tf_settings
 from loopgrad._ir.step import INDEX, ORIGIN, Step, rows_slot
-from loopgrad._tracing import absence, connections, patches, reader
+from loopgrad._tracing import absence, connections, own_gradients, patches, reader
 from loopgrad._tracing.absence import Presence
 from loopgrad._tracing.reader import View
 from loopgrad._tracing.trace import TracedStep
@@ -209,10 +208,7 @@ def _gradients(
     varying = connections.between(sources, outputs)
     before = reader.ancestors([output.op for output in outputs], set())
     path = _with_nested([op for op in before if any(tensor.name in varying for tensor in op.inputs)])
-    for op in path:
-        if op.type in _OWN_GRADIENTS and tf_gradients.gradient_rule(op) is None:
-            rule = reader.GradientRule(_OWN_GRADIENTS[op.type], Gradient.BUILT_IN)
-            tf_gradients.set_gradient_rule(op, rule)
+    own_gradients.attach(path)
     graph, has_custom = outputs[0].graph, any(reader.gradient_of(op).is_custom for op in path)
     known = len(graph.get_operations())
     try:
@@ -250,29 +246,6 @@ def _with_nested(path: list[tf.Operation]) -> list[tf.Operation]:
         if reader.is_transparent(op):
             path += [inner for graph in tf_graphs.subgraphs(op) for inner in graph.get_operations()]
     return path
-
-
-def _update_slice_gradient(op: tf.Operation, cotangent: tf.Tensor) -> list[tf.Tensor | None]:
-    """Under XLA, TensorFlow writes the gradient of a slice with an op that has none of its own."""
-    _, update, start = op.inputs
-    rest = tf_xla.update_slice(cotangent, tf.zeros_like(update), start)
-    part = tf.slice(cotangent, start, tf.shape(update, start.dtype))
-    part.set_shape(update.shape)
-    return [rest, part, None]
-
-
-def _list_gather_gradient(op: tf.Operation, cotangent: tf.Tensor) -> list[tf.Tensor | None]:
-    """Add up the cotangents of an index that is repeated. TensorFlow's own gradient keeps only the last."""
-    items, indices, _ = op.inputs
-    rows = tf.convert_to_tensor(cotangent)
-    empty = tensor_lists.reserve_like(items, tensor_lists.length(items), rows.dtype)
-    distinct, places = tf.unique(indices)
-    totals = tf.math.unsorted_segment_sum(rows, places, tf.size(distinct))
-    found = tf.raw_ops.TensorListScatterIntoExistingList(input_handle=empty, tensor=totals, indices=distinct)
-    return [found, None, None]
-
-
-_OWN_GRADIENTS = {"TensorListGather": _list_gather_gradient, "XlaDynamicUpdateSlice": _update_slice_gradient}
 
 
 def _named(error: LookupError, path: Sequence[tf.Operation]) -> LookupError:

@@ -4,6 +4,7 @@ A ragged tensor or a boolean mask has such indices. Their number would otherwise
 """
 
 import contextlib
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +16,7 @@ from loopgrad._tracing import reader
 
 # A larger tensor is not written into a graph.
 _MOST_ENTRIES = 2**22
-_MEASURES = {"Shape": list, "ShapeN": list, "Size": np.prod, "Rank": len}
+_MEASURES: dict[str, Any] = {"Shape": list, "ShapeN": list, "Size": np.prod, "Rank": len}
 
 
 def fold(graph: tf.Graph) -> None:
@@ -24,19 +25,15 @@ def fold(graph: tf.Graph) -> None:
     open_ = (op for op in operations if _is_computable(op) and not _has_shapes(op))
     if not any(op.type not in _MEASURES and values.of(op.outputs[0]) is not None for op in open_):
         return
-    values, changed = _Values(), set[tf.Operation]()
+    values = _Values()
     with graph.as_default(), tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
-        for op in operations:
-            is_open = not _has_shapes(op)
-            if not (is_open or any(tensor.op in changed for tensor in op.inputs)) or not op.outputs:
-                continue
+        for op in (op for op in operations if op.inputs and op.outputs):
             if values.of(op.outputs[0]) is not None:
                 for tensor in op.outputs:
-                    changed.add((constant := tf.constant(values.of(tensor), tensor.dtype)).op)
-                    tensor.set_shape(constant.shape)
+                    tensor.set_shape((constant := tf.constant(values.of(tensor), tensor.dtype)).shape)
                     tf_graphs.reroute(tensor, constant)
-            elif is_open and _is_plain(op) and _infer_shapes(op, values):
-                changed.add(op)
+            elif _is_plain(op) and not _has_shapes(op):
+                _infer_shapes(op, values)
 
 
 def _has_shapes(op: tf.Operation) -> bool:
@@ -91,17 +88,17 @@ class _Values:
             is_known = all(tensor.shape.is_fully_defined() for tensor in op.inputs)
             pairs = zip(op.inputs, op.outputs) if is_known else ()
             return [np.array(_MEASURES[op.type](x.shape), y.dtype.as_numpy_dtype) for x, y in pairs] or None
-        if any((value := self.of(tensor)) is None or value.size > _MOST_ENTRIES for tensor in op.inputs):
+        given = [x for x in map(self.of, op.inputs) if x is not None and x.size <= _MOST_ENTRIES]
+        if len(given) < len(op.inputs):
             return None
         with contextlib.suppress(tf.errors.OpError):  # Then the loop raises, if it takes a step.
-            results = tf_values.run_eagerly(op, list(map(self.of, op.inputs)))
+            results = tf_values.run_eagerly(op, given)
             return results if all(result.size <= _MOST_ENTRIES for result in results) else None
         return None
 
 
-def _infer_shapes(op: tf.Operation, values: _Values) -> bool:
-    """Have TensorFlow work out the shapes of an op's results again. Tell whether it has learnt anything."""
-    before = [tensor.shape for tensor in op.outputs]
+def _infer_shapes(op: tf.Operation, values: _Values) -> None:
+    """Have TensorFlow work out the shapes of an op's results again."""
     given = [(tensor, values.of(tensor) if (tensor.shape.rank or 0) <= 2 else None) for tensor in op.inputs]
     with tf.Graph().as_default() as scratch, contextlib.suppress(ValueError):
         inputs = [
@@ -111,4 +108,3 @@ def _infer_shapes(op: tf.Operation, values: _Values) -> bool:
         attrs = {name: attr for name, attr in op.node_def.attr.items() if not name.startswith("_")}
         for tensor, twin in zip(op.outputs, scratch.create_op(op.type, inputs, attrs=attrs).outputs):
             tensor.set_shape(twin.shape)
-    return before != [tensor.shape for tensor in op.outputs]

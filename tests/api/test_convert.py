@@ -403,3 +403,17 @@ def test_an_error_in_a_scan_leaves_the_variable_scope_as_it_was():
     with pytest.raises(loopgrad.LoopgradError):
         loopgrad.convert(fn, strict=True)(XS)
     assert tf.compat.v1.get_variable_scope().caching_device is None
+
+
+@pytest.mark.quick_cases("scan")
+@pytest.mark.parametrize("name", ["scan", "map_fn"])
+def test_the_gradient_of_a_loop_with_arrays_is_vectorized(name):
+    def loop(x, w):
+        if name == "map_fn":
+            return tf.map_fn(lambda row: tf.tanh(row[None] @ w), x)
+        return tf.scan(lambda h, row: tf.tanh(h @ w + row), x, tf.zeros([1, 3], x.dtype))
+
+    xs, w = normal(4, 5, 3), normal(3, 3)
+    with forced():
+        found = loopgrad.convert(lambda: tf.vectorized_map(lambda x: taped(loop)(x, w), xs))()
+    assert_close(found, tf.nest.map_structure(lambda *rows: tf.stack(rows), *(taped(loop)(x, w) for x in xs)))

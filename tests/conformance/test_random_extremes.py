@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from forcing import AS_IF_LARGE, forced
+from forcing import AS_IF_LARGE, IN_PIECES, forced
 from harness import MODES, Plain, assert_close, normal, taped
 
 import loopgrad
@@ -18,7 +18,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10
 @pytest.fixture(params=SEEDS)
 def rng(request):
     rng = random.Random(f"{request.function.__name__} {request.param}")
-    with forced(AS_IF_LARGE if rng.random() < 0.6 else dict(converted_bytes=0)):
+    with forced(AS_IF_LARGE if rng.random() < 0.6 else dict(IN_PIECES, converted_bytes=0)):
         yield rng
     tf.random.set_seed(None)
 

@@ -29,6 +29,7 @@ class Program:
     traits: frozenset[str]
     as_if_large: bool
     verifying: bool
+    in_pieces: bool
 
     loop: str
     options: dict
@@ -62,7 +63,7 @@ class Program:
         return [() if self.scalar and not k else self.shape for k in range(len(self.outputs))]
 
     def __str__(self):
-        settings = [name for name in ("as_if_large", "verifying") if getattr(self, name)]
+        settings = [name for name in ("as_if_large", "verifying", "in_pieces") if getattr(self, name)]
         options = [f"{name}={value!r}" for name, value in self.options.items()]
         carries = [f"h{k}={name}" for k, name in enumerate(self.init)]
         outputs = [f"sum({y})" if self.scalar and not k else y for k, y in enumerate(self.outputs)]

@@ -6,7 +6,7 @@ import traceback
 
 import harness
 import numpy as np
-from forcing import AS_IF_LARGE, forced
+from forcing import AS_IF_LARGE, IN_PIECES, forced
 
 import loopgrad
 from fuzz.generator import calls_for
@@ -65,7 +65,7 @@ def _check(program, kept):
     try:
         with contextlib.ExitStack() as settings:
             if program.as_if_large:
-                settings.enter_context(forced(AS_IF_LARGE))
+                settings.enter_context(forced(AS_IF_LARGE, IN_PIECES if program.in_pieces else {}))
             if program.verifying:
                 settings.enter_context(context.changed(verifies_caches=True))
             actual = _in_mode(program, call)

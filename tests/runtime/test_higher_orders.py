@@ -1,5 +1,7 @@
 """Derivatives of derivatives, Jacobians and forward mode. The conformance suite has order 2 in each mode."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -248,3 +250,18 @@ def test_a_clipped_gradient_in_a_scan_has_no_second_derivative():
     agrees(program, normal(2))
     with pytest.raises(NotImplementedError, match="linear"):
         taped(lambda x: program(loopgrad, x), order=2)(normal(2))
+
+
+@pytest.mark.quick_cases("False-2")
+@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_running_logsumexp_has_higher_derivatives(reverse, order):
+    def program(logsumexp, lib, xs):
+        return lib.scan(lambda h, x: (tf.sin(logsumexp(h * x)), None), xs[0], xs)[0]
+
+    def by_sums(x):
+        return tf.math.log(tf.cumsum(tf.exp(x), reverse=reverse))
+
+    running = functools.partial(tf.math.cumulative_logsumexp, reverse=reverse)
+    pairs = (running, loopgrad), (by_sums, Plain)
+    assert_close(*(taped(functools.partial(program, *each), order=order)(normal(3, 4)) for each in pairs))

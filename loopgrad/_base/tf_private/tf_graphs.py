@@ -91,6 +91,11 @@ def stand_in(call: tf.Operation, plain: Any) -> None:
     vectorize_by_loop(call, "it works in place")
 
 
+def vectorize_as_identity(op: tf.Operation) -> None:
+    """Have a vectorized map hand on the inputs of an `IdentityN`. Its own rule fails on a list."""
+    op.pfor_converter = lambda vectorized: list(vectorized.inputs)
+
+
 def vectorize_by_loop(op: tf.Operation, why: str) -> None:
     """Have a vectorized map run an op once for each example."""
     op.pfor_converter = functools.partial(vectorizer._fallback_converter, root_cause=why)

@@ -26,6 +26,7 @@ _PROMOTIONS = ("is_auto_dtype_conversion_enabled", "is_numpy_style_type_promotio
 ops = private("framework.ops", " ".join(["get_dtype_conversion_mode PromoMode", *_PROMOTIONS]))
 pfor = private("ops.parallel_for.control_flow_ops", "_pfor_impl")
 custom_gradient = private("ops.custom_gradient", "_graph_mode_decorator")
+VECTORIZER = pfor._pfor_impl.__code__
 # Whether a function is being traced for a SavedModel.
 is_exporting = private("saved_model.save_context", "in_save_context").in_save_context
 

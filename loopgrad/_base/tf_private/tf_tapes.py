@@ -66,8 +66,13 @@ def collect_after_jacobian() -> None:
 
 def has_tape_within_function() -> bool:
     """Whether the function that is being traced holds a tape itself. One outside it watches variables too."""
+    return has_tape_within(_TRACER)
+
+
+def has_tape_within(caller: Any) -> bool:
+    """Tell whether a function holds a tape that the code object `caller` has led to."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code is _TRACER:
+        if frame.f_code is caller:
             break
         if any(issubclass(type(value), tf.GradientTape) for value in frame.f_locals.values()):
             return True

@@ -54,15 +54,22 @@ def may_fail(node: Node, program: Program) -> bool:
     """Whether the op may have conditions. It errs towards True."""
     if not _has_rule(node):
         return False
-    if node.type == "StridedSlice" and not node.attrs["shrink_axis_mask"].i:
+    if node.type.startswith("StridedSlice") and not node.attrs["shrink_axis_mask"].i:
         return False
-    if node.type not in _DIVISIONS | {"Pow", "StridedSlice"}:
+    if node.type not in _DIVISIONS | {"Pow", "Slice", "StridedSlice", "StridedSliceGrad"}:
         return True
     if (known := program.constant(node.inputs[1])) is None:
         return True
-    if node.type == "StridedSlice":  # Tracing has compared a constant index with a known shape.
-        return not program.value_specs[node.inputs[0]].shape.is_fully_defined()
-    return bool(np.any(known < 0 if node.type == "Pow" else known == 0))
+    if node.type in _DIVISIONS | {"Pow"}:
+        return bool(np.any(known < 0 if node.type == "Pow" else known == 0))
+    is_gradient = node.type == "StridedSliceGrad"
+    whole, part = program.shapes([node.inputs[-1 if is_gradient else 0]])[0], node.specs[0].shape
+    if not (whole.is_fully_defined() and part.is_fully_defined()):
+        return True
+    if node.type == "Slice":
+        return bool(np.any(known < 0) or np.any(known + np.array(part, int) > np.array(whole, int)))
+    # Tracing has compared a constant index with a known shape. A gradient function takes those of its op.
+    return is_gradient and not node.derived
 
 
 def _has_rule(node: Node) -> bool:

@@ -11,8 +11,6 @@ from loopgrad._transforms.rewriting import Rewritten, Rule, rewritten
 
 # Matrices of up to so many rows are factorised and solved with, row by row.
 MOST_ROWS = 12
-# From here on, both the hyperbolic sine and cosine are half the exponential, even in double precision.
-_HALF_EXPONENTIAL = 20.0
 
 
 def written_out(program: Program) -> Program:
@@ -40,20 +38,13 @@ def unknown_form(node: Node, program: Program) -> str | None:
 def _trigonometric(node: Node, z: tf.Tensor) -> Rewritten:
     """Each part is a circular function of one part of `z`, times a hyperbolic function of the other."""
     angle, rate = (tf.math.real(z), tf.math.imag(z))[:: -1 if node.type.endswith("h") else 1]
-    is_large, root = tf.abs(rate) > _HALF_EXPONENTIAL, tf.exp(tf.abs(rate) / 2)
-    # The product may be finite where the hyperbolic function is not, so that comes in two factors.
-    second = tf.where(is_large, root, tf.ones([], rate.dtype))
-    cosh = tf.where(is_large, root / 2, tf.cosh(rate))
-    sinh = tf.where(is_large, tf.sign(rate) * root / 2, tf.sinh(rate))
-    sin, cos = tf.sin(angle), tf.cos(angle)
-    factors = {
-        "Sin": ((sin, cosh), (cos, sinh)),
-        "Cos": ((cos, cosh), (-sin, sinh)),
-        "Sinh": ((cos, sinh), (sin, cosh)),
-        "Cosh": ((cos, cosh), (sin, sinh)),
-    }
-    real, imaginary = (tf.where(tf.equal(x, 0), x, x * y * second) for x, y in factors[node.type])
-    return [tf.complex(real, imaginary)]
+    sin, cos, half = tf.sin(angle), tf.cos(angle), rate / 2
+    even, odd = (sin, cos) if node.type.startswith("Sin") else (cos, -sin if node.type == "Cos" else sin)
+    # A product may be finite where the hyperbolic function is not, so that is written with half the rate.
+    up, down = tf.exp(half), tf.exp(-half)
+    with_cosh = even * up * (up / 2) + even * down * (down / 2)
+    parts = with_cosh, odd * (tf.math.expm1(half) - tf.math.expm1(-half)) * ((up + down) / 2)
+    return [tf.complex(*parts[:: -1 if node.type == "Sinh" else 1])]
 
 
 def _cholesky(_: Node, matrix: tf.Tensor) -> Rewritten:
