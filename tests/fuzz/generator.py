@@ -70,7 +70,7 @@ def _program(rng):
         traits=traits,
         as_if_large=rng.random() < 0.5,
         verifying=rng.random() < 0.15,
-        in_pieces=seed % 3 == 0,
+        in_pieces=len(steps) % 3 == 0,
         loop=loop,
         options=options,
         length=rng.choice(_LENGTHS),
