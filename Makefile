@@ -4,7 +4,7 @@ BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-oldest test-all fuzz lint docs bench bench-quick notebooks
+.PHONY: demo test test-oldest test-all fuzz lint docs bench bench-quick bench-libraries notebooks
 
 demo: .venv/.base
 	$(BIN)/python -m loopgrad
@@ -75,6 +75,13 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.no_checkpoints
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.offload
+
+# The pins of these libraries would downgrade NumPy, so they come without their dependencies, which are named here.
+LIBRARIES := "sionna==1.2.*" gpflow tensorcircuit-ng tf-quant-finance attrs check-shapes deprecated dropstackframe \
+	graphviz importlib-resources lark mpmath multipledispatch networkx sympy tabulate tensornetwork-ng
+bench-libraries: .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/libraries $(LIBRARIES)
+	PYTHONPATH=.venv/libraries $(BIN)/python -m benchmarks.libraries
 
 # Runs the notebooks at full size, and saves their outputs in them.
 notebooks: .venv/.dev

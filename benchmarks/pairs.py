@@ -56,7 +56,7 @@ def measure(cases: Mapping[str, Case], small: bool = False, repeats: int = 5) ->
         savings.append(peaks[0] / peaks[1])
         error = float(tf.norm(found - expected) / tf.norm(expected))
         figures = f"{plain:.3f}", f"{ours:.3f}", f"{speed_ups[-1]:.2f}x", *(f"{peak:.1f}" for peak in peaks)
-        rows.append((name, *figures, f"{first[keys[1]]:.1f}", f"{error:.0e}"))
+        rows.append((name, *figures, ", ".join(f"{first[key]:.1f}" for key in keys), f"{error:.0e}"))
     columns = (
         "Loop",
         "Plain, s",
@@ -64,7 +64,7 @@ def measure(cases: Mapping[str, Case], small: bool = False, repeats: int = 5) ->
         "Speed-up",
         "Plain, MB",
         "loopgrad, MB",
-        "First call, s",
+        "First calls, s",
         "Error",
     )
     speed_up, saving = map(statistics.geometric_mean, (speed_ups, savings))

@@ -35,7 +35,7 @@ PATHS = {
     "small bases": {"smallest_basis": 2, "basis_bytes": 0},
     "splitting": {
         **{"split_bytes": 0, "sliced_bytes": 32, "split_gain": 0, "slice_bytes": 256},
-        **{"work": 100, "work_for_much": 100, "much": 0, "summed_slices": 3},
+        **{"work": 100, "work_for_much": 100, "much": 0, "summed_slices": 3, "large_total_bytes": 0},
     },
     "recomputing": {"recomputed_bytes": 0, "least_saving": -10, "summed_bytes": 0},
     "attention": {"cpu_side": 3},

@@ -47,7 +47,7 @@ def emit(node: Node, split: Split, inputs: Sequence[tf.Tensor], frame: Frame, em
         ]
 
     parts = list(map(part_shape, shapes, split.joins))
-    totals = [_nothing(*each, count) for each in zip(split.joins, node.specs, parts)]
+    totals = _started(split, inputs, [_nothing(*each, count) for each in zip(split.joins, node.specs, parts)])
     # XLA's front end loses a loop that hands on a constant untouched.
     checks = any(inner.is_own_check for inner in node.bodies[0].walk())
     first = 0, [inputs[-1]] if split.adds else totals, frame.effects.checks_passed * checks
@@ -121,6 +121,7 @@ def _uneven(
         else tensor_lists.reserve(count, spec.dtype, None)
         for how, spec, shape in zip(split.joins, node.specs, shapes)
     ]
+    totals = _started(split, inputs, totals)
     _, totals = tf.while_loop(lambda i, _: i < count, turn, (0, totals), parallel_iterations=split.in_flight)
     return [
         each[0] if isinstance(each[1], str) else joined(*each)
@@ -133,6 +134,11 @@ def _nothing(how: Cut | str, spec: tf.TensorSpec, part: list[Any], count: Count)
     if isinstance(how, str):
         return tf.fill(part, getattr(tf.raw_ops, how)(input=tf.zeros([0], spec.dtype), axis=0))
     return tensor_lists.reserve(count, spec.dtype, [math.prod(part)])
+
+
+def _started(split: Split, inputs: Sequence[tf.Tensor], totals: list[tf.Tensor]) -> list[tf.Tensor]:
+    starts = dict(split.starts)
+    return [inputs[starts[i]] if i in starts else total for i, total in enumerate(totals)]
 
 
 def _added(total: tf.Tensor, part: tf.Tensor, split: Split, start: Count, size: int) -> tf.Tensor:

@@ -56,6 +56,8 @@ class Split:
     adds: bool = False
     # How many slices a graph may work on at once. They are added up in order all the same.
     in_flight: int = 1
+    # The outputs whose reductions go on from an input, each with that input's position.
+    starts: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from loopgrad._base.cache import FrozenDict
 from loopgrad._base.tensors import at_least_single
-from loopgrad._ir import ops
+from loopgrad._ir import ops, sizes
 from loopgrad._ir.axes import Axes, axes_of
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Cut, Node, Program, Split, cast_node, constant_node, plain_node
@@ -23,6 +23,8 @@ from loopgrad._transforms.inlining import renamed
 _KEEPS_SUMS = ("Identity", "AddN", "AddV2", "Sub", "Neg", "Reshape", "Transpose")
 _SUMS = ("Sum", "Mean")
 _SUMMED = ops.FULL | ops.COMPLEX | ops.INDEX
+# A smaller sum over two loops is taken in two stages, which rounds less.
+_LARGE_TOTAL_BYTES = 2**20
 _WIDER = {tf.float32: tf.float64, tf.complex64: tf.complex128}
 
 
@@ -237,17 +239,20 @@ def looped(proof: Slicing, results: Sequence[str], how: Looping, onto: str | Non
 
     def body(size: int) -> Program:
         part = how.inner(slice_program(proof, results, size))
-        nodes, so_far = list(part.nodes), [f"{name} so far in {proof.place[0]}" for name in totals]
+        so_far, joined = [f"{name} so far in {proof.place[0]}" for name in totals], {}
         for (name, spec), total in zip(totals.items(), so_far):
+            op_type = ops.MONOIDS[str(proof.joins[name])]
+            if going_on := _going_on(part, name, op_type, total, spec):
+                part = going_on
+                continue
             casts = [cast_node(f"{total} term", name, spec)] * (part.value_specs[name].dtype != spec.dtype)
-            operands, op_type = [total, casts[0].name if casts else name], ops.MONOIDS[str(proof.joins[name])]
-            nodes += [*casts, plain_node(f"{total} joined", op_type, operands, spec)]
-        joined = {name: f"{total} joined" for name, total in zip(totals, so_far)}
+            join = plain_node(f"{total} joined", op_type, [total, casts[0].name if casts else name], spec)
+            part, joined[name] = replace(part, nodes=(*part.nodes, *casts, join)), join.name
         given = (
             [*part.inputs[:-2], *so_far, *proof.place],
             [*part.specs[:-2], *totals.values(), *part.specs[-2:]],
         )
-        return Program.of(nodes, *given, (joined.get(name, name) for name in results))
+        return Program.of(part.nodes, *given, (joined.get(name, name) for name in results))
 
     names, cuts = zip(*proof.arguments.values())
     bodies = tuple(body(each) for each in (how.size, 0 if how.is_symbol else proof.units % how.size) if each)
@@ -261,6 +266,25 @@ def looped(proof: Slicing, results: Sequence[str], how: Looping, onto: str | Non
         replace(node, kind=Kind.PURE, split=plan, outputs=outputs, specs=made),
         *itertools.chain(*ends.values()),
     ]
+
+
+def _going_on(part: Program, name: str, op_type: str, total: str, spec: tf.TensorSpec) -> Program | None:
+    """Have the inner loop that reduces a large result start from `total`. That spares a copy of it."""
+    loop, is_read = part.producers[name], any(name in node.inputs for node in part.nodes)
+    if not loop.split or is_read or part.value_specs[name] != spec or sizes.size(spec) < _LARGE_TOTAL_BYTES:
+        return None
+    split, position, count = loop.split, loop.outputs.index(name), len(loop.inputs)
+    if ops.MONOIDS.get(str(split.joins[position])) != op_type:
+        return None
+
+    def taking(body: Program) -> Program:
+        inputs, specs = list(body.inputs), list(body.specs)
+        inputs[count:count], specs[count:count] = [f"{total} unused"], [spec]
+        return Program.of(body.nodes, inputs, specs, body.outputs)
+
+    split = replace(split, cuts=(*split.cuts, None), starts=(*split.starts, (position, count)))
+    new = replace(loop, inputs=(*loop.inputs, total), bodies=tuple(map(taking, loop.bodies)), split=split)
+    return part.rewritten(lambda node: [new if node is loop else node])
 
 
 def _total_name(proof: Slicing, name: str) -> str:

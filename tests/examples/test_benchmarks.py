@@ -148,7 +148,7 @@ def test_the_report_is_whole(tmp_path):
     assert images and all((tmp_path / image).stat().st_size for image in images)
 
 
-PAIRS = everyday.CASES | unchanged.CASES
+PAIRS = everyday.CASES | unchanged.CASES | libraries.CASES
 
 
 @pytest.mark.parametrize("name", PAIRS)
