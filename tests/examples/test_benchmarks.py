@@ -19,6 +19,7 @@ from benchmarks import (
     dense,
     everyday,
     fit,
+    libraries,
     no_checkpoints,
     offload,
     records,
