@@ -11,12 +11,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._base import source
 from loopgrad._base.notes import Note
 from loopgrad._base.tf_private import tf_graphs, tf_tapes
 from loopgrad._convert import interception, running
 from loopgrad._convert.conversion import Conversion
 from loopgrad._convert.recomputing import gradients
 from loopgrad._convert.split_plans import Scope
+from loopgrad._planner import call_sites
 
 
 @dataclass
@@ -61,6 +63,15 @@ def request(conversion: Conversion) -> None:
         trace.conversion = min(asked, key=lambda each: (each.memory_limit is None, each.memory_limit))
 
 
+def _warn_of_missed_loops(graph: tf.Graph, conversion: Conversion) -> None:
+    for found in filter(call_sites.is_left, call_sites.find(graph.get_operations())):
+        if not call_sites.LEFT.of(tf_graphs.subgraphs(found.op)[1]):
+            conversion.warn(
+                f"The memory limit does not bound the loop at {source.line_of(found.op)}, which was traced "
+                "before anything showed its gradient. Wrap its function in loopgrad.convert."
+            )
+
+
 def _followed(python_func: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(python_func)
     def traced(*args: Any, **kwargs: Any) -> Any:
@@ -84,6 +95,8 @@ def _followed(python_func: Callable[..., Any]) -> Callable[..., Any]:
         results = conversion.rewrite(
             start, results, Scope(is_watched or not takes_gradient, may_fuse=is_watched)
         )
+        if general and general.memory_limit:
+            _warn_of_missed_loops(graph, general)
         if report:
             report(graph, python_func)
         return results

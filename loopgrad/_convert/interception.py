@@ -71,8 +71,9 @@ class _AbandonedError(Exception):
 
 # A loop within another offloads only if it would otherwise store this much.
 _OFFLOADED_INNER_BYTES = 2**24
-# TensorFlow cannot vectorize the gradient of a loop that has a TensorArray, so that one is converted.
-_UNLESS_ARRAYS = Left("It is vectorized together with its gradient.")
+# Such a loop is converted only if TensorFlow could not vectorize its gradient.
+_UNLESS_NEEDED = Left("It is vectorized together with its gradient.")
+_WALKERS = {"gradients", "hessians"}
 _CONVERSIONS = Note[list[Conversion]]()
 # On a graph: whether the call that is being made there is to be inlined.
 _IS_INLINING = Note[bool]()
@@ -159,7 +160,7 @@ def _for_loop() -> Conversion | None:
         return _current()
     codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
     callers = itertools.takewhile(lambda code: code is not tf_functions.traced.__code__, codes)
-    is_named = (source.may_be_users(x.co_filename) and "gradients" in x.co_names for x in callers)
+    is_named = (source.may_be_users(x.co_filename) and not _WALKERS.isdisjoint(x.co_names) for x in callers)
     return conversion if any(is_named) else None
 
 
@@ -170,7 +171,7 @@ def _exemption() -> Left | None:
     if not tf_settings.is_vectorizing():
         return None
     is_taped = tf_tapes.tape_is_active() and tf_tapes.has_tape_within(tf_settings.VECTORIZER)
-    return _UNLESS_ARRAYS if is_taped else Left("It is vectorized, or serves to vectorize.")
+    return _UNLESS_NEEDED if is_taped else Left("It is vectorized, or serves to vectorize.")
 
 
 def _trace_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -232,7 +233,7 @@ def _build_loop(
     call.is_built, given = True, call.arguments
     variables = tf_functions.flat_loop_variables(given["loop_vars"])
     plain = PlainLoop(inputs, cond, body, variables, given["maximum_iterations"], given["back_prop"])
-    if call.left is _UNLESS_ARRAYS and any(isinstance(each, tf.TensorArray) for each in variables):
+    if call.left is _UNLESS_NEEDED and plain_loops.cannot_be_vectorized(plain):
         call.left = None
     with tf_settings.promotion(False):
         if (left := call.left or plain_loops.why_left(plain, is_compiled(call.options()))) is None:

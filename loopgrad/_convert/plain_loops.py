@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from loopgrad._base import source
 from loopgrad._base.errors import UnsupportedError
-from loopgrad._base.tensors import are_known, is_differentiable
+from loopgrad._base.tensors import are_known, is_differentiable, is_inexact
 from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_values
 from loopgrad._base.units import format_bytes
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Program
+from loopgrad._planner import call_sites
 from loopgrad._planner.call_sites import Left
 from loopgrad._tracing import connections, reader, sharing
 
@@ -113,6 +114,18 @@ def _obstacle(plain: PlainLoop, is_compiled: bool) -> Left | None:
     ):
         return Left(f"It stores {format_bytes(count * each)} at most, which is too little to matter.")
     return None
+
+
+def cannot_be_vectorized(plain: PlainLoop) -> bool:
+    """Tell whether the loop reads a list of floats, as `tf.scan` does, for which TensorFlow has no such rule.
+
+    One that draws is left all the same, since loopgrad's loop would give the examples other numbers.
+    """
+    captures = plain.body.inputs[FIRST_VARIABLE + len(plain.variables) :]
+    reads = (op for tensor in captures for op in tensor.consumers() if op.type == "TensorListGetItem")
+    operations = (op for graph in call_sites.graphs_of(plain.body) for op in graph.get_operations())
+    draws = any("seed2" in op.node_def.attr for op in operations)
+    return not draws and any(is_inexact(op.outputs[0].dtype) for op in reads)
 
 
 def _has_derivative(plain: PlainLoop, of_constants: bool) -> bool:

@@ -56,7 +56,9 @@ def call(node: Node, inputs: list[Any], frame: Frame, emit: Emit) -> Sequence[An
 
 
 def _is_pure(body: Program, inputs: list[Any]) -> bool:
-    has_effects = any(node.kind not in (Kind.PURE, Kind.NESTED) for node in body.walk())
+    has_effects = any(
+        node.kind not in (Kind.PURE, Kind.NESTED) or node.type == ops.KEPT for node in body.walk()
+    )
     return not has_effects and all(isinstance(value, tf.Tensor) for value in inputs)
 
 

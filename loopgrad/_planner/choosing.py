@@ -54,7 +54,9 @@ def common(step: Step, runs: int | None, options: Options) -> Choices:
     overlaps = are_known(program.specs) and sizes.peak_bytes(program) <= _OVERLAPPED_STEP_BYTES
     stores = any(node.kind is Kind.STORED or node.type == ops.POSITION for node in program.walk())
     overlaps &= not (stores or any(ops.has(node, ops.LOOP) for node in program.walk()))
-    gain = costs.gain_of_pieces(program, target) if may_choose_at_run_time(options) else 0
+    # What passes between pieces is not counted, and so they cannot keep a limit.
+    is_free = may_choose_at_run_time(options) and limits.limit_of(options) is None
+    gain = costs.gain_of_pieces(program, target) if is_free else -math.inf
     is_long = (runs or sizes.ASSUMED_STEPS) * gain > _SECONDS_WORTH_COMPILING
     in_pieces = is_long and gain > _GAIN_OF_PIECES * costs.graph_seconds(program, target)
     return Choices(target, forward, backward, in_pieces or None, 1 + overlaps, _LEAST_PATCHED)

@@ -69,8 +69,9 @@ def decide(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Reque
         return Decision(Mode.COMPILED, "jit_compile=True")
     against = request.obstacle or _against_compiling(steps, specs, request)
     if leader is None or all(obstacles.is_smooth(*found) for found in _interpreted(steps)):
-        otherwise = Mode.IN_PIECES if request.wants_pieces and not request.objection else Mode.GRAPH
-        against = against or request.objection
+        if against and request.wants_pieces and not request.objection:
+            return Decision(Mode.IN_PIECES, against)
+        against, otherwise = against or request.objection, Mode.GRAPH
     elif leader == Mode.GRAPH:
         return Decision(Mode.GRAPH, against or "the gradient has to round as the forward pass did")
     else:

@@ -53,6 +53,7 @@ def _running_sum(weights: tf.Tensor, inner: tf.Tensor, outer: tf.Tensor, reverse
         return tf.exp(tf.math.cumulative_logsumexp(logarithms + inner, reverse=reverse, **options) + outer)
 
     def gradient(op: tf.Operation, cotangent: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
+        cotangent = tf.convert_to_tensor(cotangent)
         pulled = _running_sum(cotangent, outer, inner, not reverse, options)
         return [None, pulled, weights * pulled, cotangent * op.outputs[0]]
 

@@ -417,3 +417,16 @@ def test_the_gradient_of_a_loop_with_arrays_is_vectorized(name):
     with forced():
         found = loopgrad.convert(lambda: tf.vectorized_map(lambda x: taped(loop)(x, w), xs))()
     assert_close(found, tf.nest.map_structure(lambda *rows: tf.stack(rows), *(taped(loop)(x, w) for x in xs)))
+
+
+@pytest.mark.slow
+def test_a_vectorized_loop_that_draws_keeps_its_numbers():
+    def loop(w):
+        return tf.scan(lambda h, _: tf.sin(h * w) + tf.random.normal([3], dtype=w.dtype), tf.range(4), w, 1)
+
+    def run(wrap):
+        tf.random.set_seed(0)
+        return wrap(lambda: tf.vectorized_map(taped(loop), normal(2, 3)))()
+
+    assert_close(run(loopgrad.convert), run(tf.function))
+    tf.random.set_seed(None)

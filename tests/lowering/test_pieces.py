@@ -1,10 +1,12 @@
 """An op that XLA cannot take does not keep the rest of a body from it."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from forcing import IN_PIECES, forced
-from harness import assert_close, normal, taped
+from harness import Plain, assert_close, normal, taped
 
 import loopgrad
 from loopgrad._tracing.reader import Reader
@@ -25,6 +27,10 @@ def written(x):
     return before + total * x
 
 
+def flag(x):
+    return tf.cast(x[0, 0] > x[1, 1], tf.int32)
+
+
 OBSTACLES = {
     "sort": lambda x: tf.nn.relu(tf.sort(x)) + tf.math.top_k(x, 1).values,
     "logsumexp": tf.math.cumulative_logsumexp,
@@ -32,6 +38,8 @@ OBSTACLES = {
     "branch": lambda x: tf.cond(x[0, 0] > 0, lambda: tf.exp(tf.sort(x)), lambda: x),
     "variable": written,
     "draw": lambda x: tf.sort(x) * tf.random.normal([4], dtype=x.dtype, seed=1),
+    "moving slice": lambda x: x + tf.reduce_sum(tf.sin(tf.slice(tf.sort(x), [flag(x), 0], [3, 4]))),
+    "moving axis": lambda x: tf.reverse(tf.sort(x), [flag(x)]),
     "assertion": lambda x: (tf.debugging.assert_less(tf.sort(x), 9 + x), x)[1],
 }
 
@@ -65,8 +73,7 @@ def test_ops_are_gathered_into_as_few_pieces_as_possible():
     def interleaved(x):
         return sum(tf.sin(tf.math.cumulative_logsumexp(x * k)) for k in (2, 3, 4))
 
-    program = Reader().whole(tf.function(interleaved).get_concrete_function(X).graph)
-    assert [is_compiled for is_compiled, _ in pieces.stages(program)] == [True, False, True]
+    assert [is_compiled for is_compiled, _ in stages_of(interleaved, X)] == [True, False, True]
 
 
 def test_only_a_body_with_enough_to_gain_is_compiled_in_pieces():
@@ -122,3 +129,54 @@ def test_an_array_written_at_a_computed_index_is_compiled_for_any_length():
     converted = loopgrad.convert(plain := tf.function(fn, input_signature=signature))
     assert loopgrad.explain(converted, *signature).loops[0].compiled
     assert_close(taped(converted)(normal(20, 100)), taped(plain)(normal(20, 100)))
+
+
+def stages_of(fn, *args):
+    return pieces.stages(Reader().whole(tf.function(fn).get_concrete_function(*args).graph))
+
+
+def test_an_op_whose_axis_varies_is_in_no_piece():
+    found = stages_of(lambda x: tf.sin(tf.reverse(tf.cos(x), [flag(x)])), X)
+    assert [is_compiled for is_compiled, nodes in found if "ReverseV2" in {n.type for n in nodes}] == [False]
+
+
+def test_pieces_do_not_hold_all_the_terms_of_a_sum_at_once():
+    def terms(x):
+        return sum(tf.math.top_k(tf.sin(x[:, None] + k * x)).values for k in range(16))
+
+    found = stages_of(terms, tf.TensorSpec([512], tf.float64))
+    assert max(sum(node.type == "Sin" for node in nodes) for _, nodes in found) <= 4
+
+
+@pytest.mark.slow
+def test_a_kept_tensor_is_read_in_a_piece():
+    def fn(lib, x):
+        def step(h, _):
+            return tf.sin(loopgrad.keep(tf.sort(h * x))) * h, None
+
+        return lib.scan(step, x, 5)[0]
+
+    with forced(IN_PIECES):
+        assert_close(*(tf.function(taped(lambda x, lib=lib: fn(lib, x)))(X) for lib in (loopgrad, Plain)))
+
+
+@pytest.mark.slow
+def test_an_empty_mask_does_not_raise_in_a_branch_that_is_not_taken():
+    def fn(lib, x):
+        def step(h, _):
+            chosen = tf.boolean_mask(h, np.zeros(6, bool))
+            return tf.cond(tf.size(chosen) > 0, lambda: h * chosen[0], lambda: tf.sin(h)), None
+
+        return lib.scan(step, x, 3)[0]
+
+    assert_close(tf.function(lambda x: fn(loopgrad, x))(X), tf.sin(tf.sin(tf.sin(X))))
+
+
+@pytest.mark.slow
+def test_a_complex_solve_that_is_forced_to_compile_conjugates():
+    def fn(lib, x, **options):
+        matrix = tf.complex(x[:4] + 4 * tf.eye(4, dtype=x.dtype), x[2:])
+        solve = functools.partial(tf.linalg.triangular_solve, matrix, adjoint=True)
+        return tf.math.imag(lib.scan(lambda h, _: (solve(h), None), matrix, 2, **options)[0])
+
+    assert_close(taped(lambda x: fn(loopgrad, x, jit_compile=True))(X), taped(lambda x: fn(Plain, x))(X))

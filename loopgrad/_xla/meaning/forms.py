@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.tensors import shape_of
+from loopgrad._ir import ops
 from loopgrad._ir.program import Node, Program
 from loopgrad._transforms.rewriting import Rewritten, Rule, rewritten
 
@@ -20,19 +21,22 @@ def written_out(program: Program) -> Program:
 def _rule_for(node: Node, program: Program) -> Rule | None:
     if node.type in ("Cos", "Cosh", "Sin", "Sinh"):
         return _trigonometric if node.specs[0].dtype.is_complex else None
-    return None if unknown_form(node, program) else _RULES.get(node.type)
+    is_real = node.type in _RULES and tf.as_dtype(node.attrs["T"].type) in (
+        ops.facts_of(node.type).dtypes or ()
+    )
+    return _RULES[node.type] if is_real and not unknown_form(node, program) else None
 
 
 def unknown_form(node: Node, program: Program) -> str | None:
     """Say which use of an op has no form here, in words that follow "the ... op"."""
-    if node.type not in _RULES:
-        return None
-    shapes = program.shapes(node.inputs)
-    if any(shape.rank is None for shape in shapes) or not (length := shapes[0][-1]):
+    shapes, is_search = program.shapes(node.inputs), node.type.endswith("Bound")
+    if any(shape.rank is None for shape in shapes) or not shapes[0][-1]:
         return "on an unknown shape"
-    return (
-        f"of more than {MOST_ROWS} rows" if length > MOST_ROWS and not node.type.endswith("Bound") else None
-    )
+    # The kernel raises if these differ, where the form would broadcast.
+    lengths = {shape[0] for shape in shapes} if is_search else {shapes[0][-1], *(x[-2] for x in shapes)}
+    if None in lengths or len(lengths) > 1:
+        return "on an unknown shape"
+    return None if is_search or shapes[0][-1] <= MOST_ROWS else f"of more than {MOST_ROWS} rows"
 
 
 def _trigonometric(node: Node, z: tf.Tensor) -> Rewritten:
@@ -43,8 +47,9 @@ def _trigonometric(node: Node, z: tf.Tensor) -> Rewritten:
     # A product may be finite where the hyperbolic function is not, so that is written with half the rate.
     up, down = tf.exp(half), tf.exp(-half)
     with_cosh = even * up * (up / 2) + even * down * (down / 2)
-    parts = with_cosh, odd * (tf.math.expm1(half) - tf.math.expm1(-half)) * ((up + down) / 2)
-    return [tf.complex(*parts[:: -1 if node.type == "Sinh" else 1])]
+    products = with_cosh, odd * (tf.math.expm1(half) - tf.math.expm1(-half)) * ((up + down) / 2)
+    parts = (tf.where(tf.equal(factor, 0), factor, part) for factor, part in zip((even, odd), products))
+    return [tf.complex(*list(parts)[:: -1 if node.type == "Sinh" else 1])]
 
 
 def _cholesky(_: Node, matrix: tf.Tensor) -> Rewritten:
