@@ -180,3 +180,12 @@ def test_a_complex_solve_that_is_forced_to_compile_conjugates():
         return tf.math.imag(lib.scan(lambda h, _: (solve(h), None), matrix, 2, **options)[0])
 
     assert_close(taped(lambda x: fn(loopgrad, x, jit_compile=True))(X), taped(lambda x: fn(Plain, x))(X))
+
+
+@pytest.mark.slow
+def test_a_solve_raises_for_the_wrong_number_of_rows():
+    def fn(sides):
+        return tf.foldl(lambda h, _: tf.linalg.triangular_solve(X[:2, :2], h), tf.zeros([3]), sides)
+
+    with forced("converting"), pytest.raises(tf.errors.InvalidArgumentError):
+        loopgrad.convert(fn).get_concrete_function(tf.TensorSpec([None, 4], tf.float64))(X[:1])

@@ -11,6 +11,7 @@ from harness import assert_close, normal, tangent, taped
 
 import loopgrad
 from loopgrad._base.tf_private import tf_graphs
+from loopgrad._transforms import split
 
 pytestmark = pytest.mark.filterwarnings("error::loopgrad.LoopgradWarning")
 X, Y = normal(6, 2), normal(6, 2, seed=1)
@@ -609,3 +610,35 @@ def test_a_trace_for_unknown_lengths_is_vectorized():
         loopgrad.convert(energy).get_concrete_function(tf.TensorSpec([None, 3], "float64")),
     )
     assert_close(tf.function(lambda: tf.vectorized_map(concrete, xs))(), tf.map_fn(energy, xs))
+
+
+def loops_in(function, *args):
+    graph = function.get_concrete_function(*args).graph.as_graph_def()
+    return [node for each in graph.library.function for node in each.node_def if node.op.endswith("While")]
+
+
+def test_two_small_slices_run_at_once_unless_a_limit_is_tight():
+    def at_once(**options):
+        converted = loopgrad.convert(
+            lambda x: tf.reduce_sum(tf.exp(x[:, None] - x)), jit_compile=False, **options
+        )
+        return {node.attr["parallel_iterations"].i for node in loops_in(converted, tf.TensorSpec([4096]))}
+
+    with forced(cores=2):
+        assert (at_once(), at_once(memory_limit="2MB")) == ({2}, {1})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [7, None])
+def test_an_inner_loop_goes_on_from_the_sum_of_the_outer_one(length, monkeypatch):
+    def head(x, w):
+        logits = tf.reshape(tf.reshape(x, [-1, 2]) @ w, [2, -1, 40])
+        return tf.reduce_sum(tf.sin(logits))
+
+    found, going_on = [], split._going_on
+    monkeypatch.setattr(split, "_going_on", lambda *args: found.append(going_on(*args)) or found[-1])
+    specs, args = (tf.TensorSpec([2, length, 2], tf.float64), normal(2, 40)), (normal(2, 7, 2), normal(2, 40))
+    with forced("splitting", sliced_bytes=700):
+        converted = loopgrad.convert(taped(head)).get_concrete_function(*specs)
+    assert any(found)
+    assert_close(converted(*args), taped(head)(*args))

@@ -104,6 +104,7 @@ def test_keras_3_is_imported_only_when_it_is_used(tmp_path):
     assert not done.returncode, done.stderr
 
 
+RUN_WITH_LIMIT = "-m", "loopgrad", "run", "--memory-limit", "50MB"
 UNTAPED = """
 import keras, numpy as np, tensorflow as tf, loopgrad
 from loopgrad.keras import _rnn
@@ -116,6 +117,10 @@ def walked(x):
     y = tf.foldl(lambda h, _: tf.sin(h) * made[0], tf.zeros([999]), x)
     return tf.gradients(y, x)[0] + 1
 
+def slope(y, x):
+    return tf.gradients(y, x)
+
+tf.function(lambda x: slope(tf.foldl(lambda h, _: tf.sin(h), tf.zeros([999]), x), x))(tf.ones([1000]))
 scans, run = [], _rnn.Steps.run
 _rnn.Steps.run = lambda *args: scans.append(1) or run(*args)
 keras.utils.set_random_seed(0)
@@ -129,8 +134,10 @@ print(len(scans), float(tf.norm(walked(x))), float(tf.norm(walked(x))), *losses)
 
 def test_an_eager_fit_and_a_loop_under_tf_gradients_are_converted(tmp_path):
     (tmp_path / "train.py").write_text(UNTAPED)
-    plain, converted = (python(tmp_path, *how, "train.py") for how in ((), ("-m", "loopgrad", "run")))
-    assert not converted.returncode and "LoopgradWarning" not in converted.stderr, converted.stderr
+    plain, converted = (python(tmp_path, *how, "train.py") for how in ((), RUN_WITH_LIMIT))
+    assert not converted.returncode, converted.stderr
+    (warning,) = re.findall("LoopgradWarning: .*", converted.stderr)
+    assert re.search(r"does not bound the loop at \S*train.py:16", warning)
     (scans, *numbers), (_, *expected) = (list(map(float, x.stdout.split())) for x in (converted, plain))
     assert scans == 2 and numbers == pytest.approx(expected, rel=1e-4)
     assert re.search(r"walked +train.py:\d+ +1 +0 ", converted.stderr)
