@@ -373,7 +373,7 @@ sys.modules.update(dict.fromkeys(sys.argv[1:]))
 import loopgrad
 for name in loopgrad.keras.__all__:
     try:
-        getattr(loopgrad.keras, name)(None)
+        getattr(loopgrad.keras, name)(sys.modules["keras"].Layer() if "keras" in sys.modules else None)
     except loopgrad.LoopgradError as error:
         print(error)
 """
@@ -385,7 +385,10 @@ def test_another_backend_is_refused(hidden, reason):
     if not hidden:
         pytest.importorskip("jax")
     printed = run_python(OTHER_BACKEND, *hidden, KERAS_BACKEND="jax")
-    assert printed.count(reason) == printed.count("KERAS_BACKEND=tensorflow") == len(loopgrad.keras.__all__)
+    # Where Keras cannot be imported there is no model, which is all that `convert` can say.
+    assert printed.count("must be a Keras model") == len(hidden)
+    count = len(loopgrad.keras.__all__) - len(hidden)
+    assert printed.count(reason) == printed.count("KERAS_BACKEND=tensorflow") == count
 
 
 def test_recompute_refuses_a_function():
