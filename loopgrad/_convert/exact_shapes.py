@@ -16,7 +16,6 @@ from loopgrad._transforms.sampling import KEEP_SHAPES
 
 # Takes the node's inputs, their shapes and the position of a result, and gives that result's shape.
 Rule = Callable[[list[tf.Tensor], list[tf.Tensor], int], tf.Tensor]
-_MEASURES = "Rank", "Shape", "ShapeN", "Size"
 # These give lengths if those of their inputs are lengths.
 _OF_LENGTHS = {
     **dict.fromkeys(("BroadcastArgs", "Identity", "Mul", "Pack"), slice(None)),
@@ -28,7 +27,7 @@ _OF_LENGTHS = {
 def measured(traced: TracedOps, avoided: Collection[str]) -> Values:
     """Replace each result of an op that measures one of these values. That holds for any lengths."""
     program, tensors = traced.program, traced.tensors
-    measures = [n for n in program.nodes if n.type in _MEASURES]
+    measures = [n for n in program.nodes if n.type in ops.SHAPES]
     measures = [node for node in measures if any(name in avoided for name in node.inputs)]
     needed, rules = {name for node in measures for name in node.inputs}, dict[Node, Rule]()
     lengths = _are_lengths(program)
@@ -99,7 +98,7 @@ def _are_lengths(program: Program) -> set[str]:
             is_length = bool(np.all(np.asarray(program.constant(node.outputs[0])) >= 0))
         else:
             given = node.inputs[_OF_LENGTHS[node.type]] if node.type in _OF_LENGTHS else [""]
-            is_length = node.type in _MEASURES or found.issuperset(given)
+            is_length = node.type in ops.SHAPES or found.issuperset(given)
         found.update(node.outputs if is_length else ())
     return found
 

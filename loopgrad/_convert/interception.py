@@ -156,8 +156,10 @@ def _for_loop() -> Conversion | None:
 
     `tf.gradients` shows only afterwards which loops it needs, and a second trace could change seeded numbers.
     """
-    if (conversion := nearest_conversion()) is None or not conversion.is_unshared or _current():
-        return _current()
+    if current := _current():
+        return current
+    if (conversion := nearest_conversion()) is None or not conversion.is_unshared:
+        return None
     codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
     callers = itertools.takewhile(lambda code: code is not tf_functions.traced.__code__, codes)
     is_named = (source.may_be_users(x.co_filename) and not _WALKERS.isdisjoint(x.co_names) for x in callers)

@@ -134,8 +134,8 @@ class Loop(abc.ABC):
         options, choices = self.options, self.choices
         leader = self.history[0].kernel.mode if self.history else None
         objection = choices.not_compiled or (choices.gradient_not_compiled if engine.is_backward else None)
-        request = Request(options.jit_compile, engine.obstacle, objection, leader, engine.may_print)
-        request = request._replace(wants_pieces=bool(choices.in_pieces))
+        asked = options.jit_compile, engine.obstacle, objection, leader, engine.may_print
+        request = Request(*asked, wants_pieces=bool(choices.in_pieces))
         plan = Plan.of(engine, operands, choices.target, request, options.name)
         return replace(plan, steps_in_flight=choices.steps_in_flight)
 

@@ -328,6 +328,8 @@ MONOIDS = {"Sum": "AddV2", "Max": "Maximum", "Min": "Minimum", "All": "LogicalAn
 MONOIDS["Mean"] = MONOIDS["Sum"]
 # The length of their results depends on the data.
 COUNTING = {"DynamicPartition", "Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2", "Where"}
+# They measure a plain tensor.
+SHAPES = {"Rank", "Shape", "ShapeN", "Size"}
 # How the types of convolutions and of their gradients start.
 CONVOLUTIONS = "Conv2D", "Conv3D", "DepthwiseConv"
 # For `Program.source`: the ops that hand on a value as it is, and those that hand on its buffer.

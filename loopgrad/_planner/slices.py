@@ -20,6 +20,7 @@ _SLICE_BYTES = 2**28
 _SHARED_TIMES_WITH_PRODUCTS, _SHARED_TIMES = 1, 4
 # On a CPU, a product of so many rows repays reading its other operand, however wide that is.
 _ENOUGH_ROWS = 128
+# So many small slices run at once in a graph on a CPU.
 _IN_FLIGHT = 2
 # Starting on a run of adjacent entries costs as much as so many of them.
 _ENTRIES_PER_RUN = 32

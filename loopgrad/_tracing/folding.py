@@ -113,9 +113,10 @@ class _Known:
             pairs = zip(shapes, op.outputs) if all(shape.is_fully_defined() for shape in shapes) else ()
             return [np.array(_MEASURES[op.type](x), y.dtype.as_numpy_dtype) for x, y in pairs] or None
         given = [x for x in map(self.value, op.inputs) if x is not None and x.size <= _MOST_ENTRIES]
+        if len(given) < len(op.inputs):
+            return None
         with contextlib.suppress(tf.errors.OpError, ValueError):  # Then the loop raises, if it takes a step.
-            sizes = (shape.num_elements() or 0 for shape in self._inferred(op))
-            if len(given) == len(op.inputs) and max(sizes) <= _MOST_ENTRIES:
+            if max(shape.num_elements() or 0 for shape in self._inferred(op)) <= _MOST_ENTRIES:
                 return tf_values.run_eagerly(op, given)
         return None
 

@@ -302,7 +302,7 @@ class Sample:
     def _folded(self, node: Node) -> list[np.ndarray] | None:
         if node.type == "Const":
             return [np.asarray(self.source.constant(node.outputs[0]))]
-        if node.type in ("Rank", "Shape", "ShapeN", "Size"):
+        if node.type in ops.SHAPES:
             if any(self._shapes[name] is None for name in node.inputs):
                 return None
             measure: Any = {"Rank": len, "Size": math.prod}.get(node.type, list)

@@ -259,7 +259,7 @@ def looped(proof: Slicing, results: Sequence[str], how: Looping, onto: str | Non
     node = proof.program.holder(ops.SPLIT, (*names, onto) if onto else names, results, bodies)
     ends = {name: nodes for name, spec in totals.items() if (nodes := _finished(proof, name, spec))}
     outputs = tuple(_total_name(proof, name) if name in ends else name for name in results)
-    sums = tuple("Sum" if how == "Mean" else how for how in joins)
+    sums = tuple("Sum" if join == "Mean" else join for join in joins)
     plan = Split(proof.units, how.size, cuts, sums, onto is not None, how.in_flight)
     made = tuple(totals.get(name, specs[name]) for name in results)
     return [

@@ -16,7 +16,7 @@ from loopgrad._base import context
 from loopgrad._base.tensors import are_known
 from loopgrad._base.tf_private import tf_graphs
 from loopgrad._convert.conversion import Conversion
-from loopgrad._convert.recomputing import budgets, gradients
+from loopgrad._convert.recomputing import gradients
 from loopgrad._ir import ops, sizes
 from loopgrad.keras._stock import runs_stock_methods
 
@@ -61,7 +61,7 @@ class TrainFunction:
     def measure(self, graph: tf.Graph) -> None:
         """Read the first trace of the step."""
         if self._bytes is None:
-            waiting = budgets.computed(gradients.waiting(graph))
+            waiting = gradients.waiting(graph)
             is_certain = waiting and are_known(waiting) and not _has_hidden_parts(graph)
             self._bytes = sizes.total(waiting) if is_certain else math.inf
 

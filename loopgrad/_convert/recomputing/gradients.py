@@ -82,7 +82,10 @@ def inner_bytes(graph: tf.Graph) -> list[int]:
 
 def waiting(graph: tf.Graph) -> list[tf.Tensor]:
     """List the tensors that wait for the gradients in a graph."""
-    backward = set(filter(_is_derived, graph.get_operations()))
+    return budgets.computed(_taken_by(set(filter(_is_derived, graph.get_operations()))))
+
+
+def _taken_by(backward: set[tf.Operation]) -> list[tf.Tensor]:
     return [tensor for op in backward for tensor in op.inputs if tensor.op not in backward]
 
 
@@ -124,7 +127,7 @@ def _within(outputs: list[tf.Tensor], own: int, budget: Budget) -> JointOps | No
     graph = tf.compat.v1.get_default_graph()
     operations = graph.get_operations()
     backward = set(filter(_is_derived, operations[:own]))
-    if not (backward and (budget.limit or budgets.may_hold(waiting(graph)))):
+    if not (backward and (budget.limit or budgets.may_hold(_taken_by(backward)))):
         return None
     order, late = _in_order(graph, outputs), set(operations[own:])
     for op, following in zip(order[-2::-1], order[::-1]):

@@ -173,7 +173,7 @@ class JointOps:
         moved = collections.defaultdict[int, list[Op]](list)
         for op in found:
             sources = [makers[value] for value in op.inputs]
-            is_measure = self.operations[op.number].type in ("Rank", "Shape", "ShapeN", "Size")
+            is_measure = self.operations[op.number].type in ops.SHAPES
             is_early = op.is_backward and sources and not (op.after or any(x.is_backward for x in sources))
             if is_measure and is_early and not self._takes_cotangent(op.number):
                 moved[max(each.number for each in sources)].append(op)
