@@ -119,13 +119,14 @@ def _obstacle(plain: PlainLoop, is_compiled: bool) -> Left | None:
 def cannot_be_vectorized(plain: PlainLoop) -> bool:
     """Tell whether the loop reads a list of floats, as `tf.scan` does, for which TensorFlow has no such rule.
 
-    One that draws is left all the same, since loopgrad's loop would give the examples other numbers.
+    One that draws or writes is left all the same, since loopgrad's loop would give other numbers.
     """
     captures = plain.body.inputs[FIRST_VARIABLE + len(plain.variables) :]
     reads = (op for tensor in captures for op in tensor.consumers() if op.type == "TensorListGetItem")
     operations = (op for graph in call_sites.graphs_of(plain.body) for op in graph.get_operations())
-    draws = any("seed2" in op.node_def.attr for op in operations)
-    return not draws and any(is_inexact(op.outputs[0].dtype) for op in reads)
+    kinds = {ops.kind_of(op.type, op.op_def.is_stateful) for op in operations}
+    is_pure = kinds <= {ops.Kind.PURE, ops.Kind.NESTED, ops.Kind.READ, ops.Kind.ONCE}
+    return is_pure and any(is_inexact(op.outputs[0].dtype) for op in reads)
 
 
 def _has_derivative(plain: PlainLoop, of_constants: bool) -> bool:

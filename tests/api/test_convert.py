@@ -430,3 +430,19 @@ def test_a_vectorized_loop_that_draws_keeps_its_numbers():
 
     assert_close(run(loopgrad.convert), run(tf.function))
     tf.random.set_seed(None)
+
+
+@pytest.mark.slow
+def test_a_vectorized_loop_keeps_the_numbers_of_a_generator():
+    def run(wrap):
+        generator = tf.random.Generator.from_seed(0)
+
+        def step(h, _):
+            return tf.sin(h) * generator.normal([3], dtype=h.dtype)
+
+        def loop(x):
+            return tf.scan(step, tf.ones([3], x.dtype), x, 1)
+
+        return wrap(lambda: tf.vectorized_map(taped(loop), normal(2, 3)))()
+
+    assert_close(run(loopgrad.convert), run(tf.function))

@@ -189,3 +189,17 @@ def test_a_solve_raises_for_the_wrong_number_of_rows():
 
     with forced("converting"), pytest.raises(tf.errors.InvalidArgumentError):
         loopgrad.convert(fn).get_concrete_function(tf.TensorSpec([None, 4], tf.float64))(X[:1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float64], ids=lambda dtype: dtype.name)
+def test_a_solve_with_a_huge_diagonal_underflows_as_the_kernel_does(dtype):
+    def fn(matrix):
+        return tf.foldl(
+            lambda _, __: tf.linalg.triangular_solve(matrix, matrix[:, :1]), tf.zeros([2]), matrix[:, :1]
+        )
+
+    matrix = tf.constant([[dtype.max / 2, 0], [1, 1]], dtype)
+    with forced("converting", "compiling"):
+        assert "it compiles" in notes(loopgrad.convert(fn), matrix)
+        assert_close(loopgrad.convert(fn)(matrix), tf.function(fn)(matrix))

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from loopgrad._base.tensors import shape_of
@@ -71,6 +72,10 @@ def _substituted(node: Node, matrix: tf.Tensor, sides: tf.Tensor) -> Rewritten:
     matrix = tf.linalg.matrix_transpose(matrix) if node.flag("adjoint") else matrix
     is_lower, rows = node.flag("lower") != node.flag("adjoint"), list[tf.Tensor]()
     own, others = (slice(1), slice(1, None)) if is_lower else (slice(-1, None), slice(-1))
+    # The kernel multiplies by reciprocals, and that of a huge entry underflows.
+    is_huge = tf.abs(matrix) > 1 / float(np.finfo(matrix.dtype.as_numpy_dtype).tiny)
+    is_diagonal = tf.equal(tf.range(matrix.shape[-1])[:, None], tf.range(matrix.shape[-1]))
+    matrix = tf.where(is_huge & is_diagonal, matrix * math.inf, matrix)
     for _ in range(matrix.shape[-1]):
         rows.append(sides[..., own, :] / matrix[..., own, own])
         matrix, sides = (
