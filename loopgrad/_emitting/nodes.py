@@ -70,11 +70,8 @@ def _key(node: Node, inputs: Sequence[Any]) -> Hashable:
     is_known = node.type == ops.FENCE or ops.facts_of(node.type).dtypes != ops.NONE
     if node.kind is not Kind.PURE or node.bodies or node.type in (ops.KEEP, ops.KEPT) or not is_known:
         return None
-    attrs = tuple(
-        (name, attr.SerializeToString(deterministic=True)) for name, attr in sorted(node.attrs.items())
-    )
     is_plain = all(spec.dtype in ops.PLAIN for spec in node.specs)
-    return (node.type, node.device, attrs, tuple(map(id, inputs))) if is_plain else None
+    return (node.type, node.device, node.attr_bytes, tuple(map(id, inputs))) if is_plain else None
 
 
 def unclustered() -> contextlib.AbstractContextManager[Any]:
@@ -183,7 +180,7 @@ def _copy(node: Node, inputs: Sequence[Any], frame: Frame) -> tf.Operation:
         if scaled := [tensor for tensor in tensors if tensor.op.type in _SCALES]:
             with tf.control_dependencies(scaled):
                 tensors = [tf.identity(t) if t.op.type == "Const" else t for t in tensors]
-    return graph.create_op(node.type, tensors, dtypes, attrs=attrs, name=name)
+    return tf_graphs.create_op(graph, node.type, tensors, dtypes=dtypes, attrs=attrs, name=name)
 
 
 def _stored(node: Node, inputs: Sequence[Any], frame: Frame) -> Sequence[tf.Tensor]:

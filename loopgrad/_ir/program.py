@@ -124,6 +124,13 @@ class Node:
     def is_compiled_call(self) -> bool:
         return self.type in (ops.PIECE, ops.ISOLATED) or self.flag("_XlaMustCompile")
 
+    @property
+    def attr_bytes(self) -> tuple[tuple[str, bytes], ...]:
+        """The attributes in a form that can be part of a key."""
+        return tuple(
+            (name, x.SerializeToString(deterministic=True)) for name, x in sorted(self.attrs.items())
+        )
+
     def flag(self, name: str) -> bool:
         return name in self.attrs and self.attrs[name].b
 

@@ -15,7 +15,7 @@ from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import Step
-from loopgrad._xla.meaning import assertions, obstacles
+from loopgrad._xla.meaning import assertions, front_end, obstacles
 from loopgrad._xla.meaning.draws import changes_draw
 from loopgrad._xla.passes import Mode
 
@@ -81,8 +81,11 @@ def decide(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Reque
     return Decision(Mode.COMPILED, "it compiles, and keeps its meaning", otherwise)
 
 
-def problem(function: Any) -> str | None:
+def problem(function: Any, steps: Sequence[Step]) -> str | None:
     """Try XLA's front end on the whole loop. The body alone would hide shapes that depend on the index."""
+    is_open = not are_known(tf.nest.flatten(function.structured_input_signature))
+    if not (is_open or any(front_end.needs_trial(_deferred(step.program)) for step in steps)):
+        return None
     try:
         program = tf_xla.compiler_ir(function, "hlo", _SAMPLE_LENGTH)
     except (ValueError, tf.errors.OpError) as error:

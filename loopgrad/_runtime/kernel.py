@@ -175,5 +175,5 @@ def _built(plan: Plan) -> Kernel:
             attempt = Kernel(plan, decision.mode, decision.reason)
         except HeldOptionalError:
             return Kernel(plan, decision.fallback, "XLA has no optionals, which a tf.cond in a loop needs")
-        problem = compiling.problem(attempt.function)
+        problem = compiling.problem(attempt.function, plan.engine.steps)
         return Kernel(plan, decision.fallback, problem) if problem else attempt

@@ -87,25 +87,20 @@ class Binomial(Schedule):
         def reverse(i: Int, adjoint: Adjoint, saved: Checkpoints, positions: Int, top: Int) -> LoopVars:
             step = first + i
 
-            def next_stride(state: State, top: Int) -> Int:
-                return stride(executor, step + 1 - executor.position(state), self.snapshots - top)
-
-            def descend(state: State, ahead: Int, saved: Checkpoints, positions: Int, top: Int) -> LoopVars:
-                state, top = executor.advance(state, ahead), top + 1
+            def descend(state: State, saved: Checkpoints, positions: Int, top: Int) -> LoopVars:
+                # The first state is saved over itself, so that a kernel has the step only once.
+                position, top = executor.position(state), top + 1
                 saved = executor.save(saved, executor.take(layout["order"], top), state)
-                positions = put(executor, positions, self.snapshots, top, executor.position(state))
-                return state, next_stride(state, top), saved, positions, top
+                ahead = stride(executor, step + 1 - position, self.snapshots - top)
+                state = executor.advance(state, executor.minimum(ahead, step - position))
+                return state, saved, put(executor, positions, self.snapshots, top, position), top
 
             state = executor.load(saved, executor.take(layout["order"], top), executor.take(positions, top))
-            state, _, saved, positions, top = executor.loop(
-                lambda state, ahead, *_: executor.position(state) + ahead < step,
-                descend,
-                (state, next_stride(state, top), saved, positions, top),
+            state, *stack = executor.loop(
+                lambda state, *_: executor.position(state) < step, descend, (state, saved, positions, top - 1)
             )
             # The state before `step` itself is used at once, so it is not saved.
-            left = step - executor.position(state)
-            adjoint = executor.reverse_step(adjoint, executor.advance(state, left))
-            return adjoint, saved, positions, executor.where(left > 0, top, top - 1)
+            return executor.reverse_step(adjoint, state), *stack
 
         start = adjoint, saved, layout["positions"], layout["count"] - 1
         adjoint, saved, *_ = executor.count_down(steps, reverse, *start, has_loop=True)

@@ -6,14 +6,14 @@ and constants. It runs in a scratch graph, from which its ops are read back as n
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
 
 import tensorflow as tf
 
 from loopgrad._base.cache import FrozenDict
 from loopgrad._base.tensors import spec_of
-from loopgrad._base.tf_private import tf_settings, tf_tapes
+from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_tapes
 from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program, plain_node
@@ -41,7 +41,7 @@ _INDEX_OPS = {
 def as_it_is(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
     """Apply the node's own op to these inputs."""
     graph = tf.compat.v1.get_default_graph()
-    return graph.create_op(node.type, list(inputs), attrs=dict(node.attrs), name=node.type).outputs
+    return tf_graphs.create_op(graph, node.type, inputs, attrs=dict(node.attrs), name=node.type).outputs
 
 
 def behind_barrier(tensor: tf.Tensor) -> tf.Tensor:
@@ -51,8 +51,38 @@ def behind_barrier(tensor: tf.Tensor) -> tf.Tensor:
 
 def rewritten(program: Program, rule_for: Callable[[Node], Rule | None]) -> Program:
     """Replace each node that has a rule by the ops which that writes."""
-    scratch = Scratch(program)
-    return program.rewritten(lambda n: ((rule := rule_for(n)) and scratch.replacing(n, rule)) or [n])
+    scratch, earlier = Scratch(program), dict[Hashable, tuple[Node, list[Node] | None]]()
+
+    def rewrite(node: Node) -> list[Node]:
+        if (rule := rule_for(node)) is None:
+            return [node]
+        if (key := (rule, _use(node, program))) not in earlier:
+            earlier[key] = node, scratch.replacing(node, rule)
+        first, nodes = earlier[key]
+        return [node] if not nodes else nodes if first is node else _in_place_of(node, first, nodes)
+
+    return program.rewritten(rewrite)
+
+
+def _use(node: Node, program: Program) -> Hashable:
+    """Give all that a rule sees of a node. It may look at how integers are computed."""
+    specs = program.specs_of(node.inputs)
+    if node.kind is not Kind.PURE or any(spec.dtype.is_integer for spec in specs):
+        return node
+    wiring = tuple(map(node.inputs.index, node.inputs)), tuple(map(bool, node.outputs))
+    return node.type, node.attr_bytes, node.specs, specs, wiring
+
+
+def _in_place_of(node: Node, first: Node, nodes: list[Node]) -> list[Node]:
+    """Copy the `nodes` that replace `first`, for another node that is used in the same way."""
+    names = dict(zip((*first.inputs, *first.outputs), (*node.inputs, *node.outputs)))
+
+    def own(old: str) -> str:
+        return node.name + old.removeprefix(first.name) if old not in names else names[old]
+
+    place = {"device": node.device, "controls": node.controls, "derived": node.derived}
+    wired = (replace(n, inputs=tuple(map(own, n.inputs)), outputs=tuple(map(own, n.outputs))) for n in nodes)
+    return [replace(n, name=node.name if n.name == first.name else own(n.name), **place) for n in wired]
 
 
 class Scratch:

@@ -195,10 +195,9 @@ class Sample:
     def _key(self, node: Node) -> "_Call":
         values = (self._values.get(name) for name in node.inputs)
         given = tuple(None if value is None else value.tobytes() for value in values)
-        attrs = tuple((name, attr.SerializeToString()) for name, attr in sorted(node.attrs.items()))
         dtypes = (getattr(self._values.get(name), "dtype", self._spec(name).dtype) for name in node.inputs)
         specs = tuple(tf.TensorSpec(self._shapes[name], dtype) for name, dtype in zip(node.inputs, dtypes))
-        return node.type, attrs, specs, given
+        return node.type, node.attr_bytes, specs, given
 
     def _alone(self, node: Node, results: Any) -> Program:
         """Make a program of one node, whose results have these shapes."""

@@ -9,19 +9,16 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from loopgrad._base.tensors import are_known
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
-from loopgrad._xla.meaning import checks, obstacles
+from loopgrad._xla.meaning import checks, front_end, obstacles
 from loopgrad._xla.meaning.draws import changes_draw
 
 # Ops that do not round are compiled only if so many stand together.
 _FEWEST_EXACT_OPS = 8
 # So many bytes may pass between the stages of any program.
 _PASSING_BYTES = 2**20
-_ON_ANY_INTEGERS = {"LowerBound", "Pack", "ReadVariableOp", "StatelessRandomGetKeyCounter", "UpperBound"}
-_ON_INTEGER_DATA = {"BroadcastTo", "OneHot", "StridedSlice", "Tile", "Transpose"}
 _MOVING = {"BroadcastTo", "ConcatV2", "Fill", "Pack", "ReadVariableOp", "StridedSlice", "Tile", "Transpose"}
 
 
@@ -48,13 +45,14 @@ def stages(program: Program) -> list[tuple[bool, list[Node]]]:
     what passes between the stages is as large as all that the program holds at once in its own order.
     """
     found, reached = collections.defaultdict[int, list[Node]](list), dict[str, int]()
-    static, room = _static_values(program), max(sizes.peak_bytes(program), _PASSING_BYTES)
+    static, room = front_end.static_values(program), max(sizes.peak_bytes(program), _PASSING_BYTES)
     first = last_effect = passing = 0
     for node in (node for node in program.nodes if node.type != "Const" or node.controls):
         is_ordered = node.kind not in (Kind.PURE, Kind.DRAW)
         needs = (reached.get(name, 0) for name in (*node.inputs, *node.controls))
         stage = max([first, last_effect * is_ordered, *needs])
-        stage += stage % 2 == (compiles(node, program) and static.issuperset(_operands(node, program)))
+        has_constants = static.issuperset(front_end.shape_operands(node, program))
+        stage += stage % 2 == (compiles(node, program) and has_constants)
         found[stage].append(node)
         reached |= dict.fromkeys(filter(None, (node.name, *node.outputs)), stage)
         last_effect = stage if is_ordered else last_effect
@@ -64,23 +62,6 @@ def stages(program: Program) -> list[tuple[bool, list[Node]]]:
         if passing > room:
             first, passing = max(found), 0
     return [(stage % 2 == 0 and _is_worth_it(found[stage], program), found[stage]) for stage in sorted(found)]
-
-
-def _static_values(program: Program) -> set[str]:
-    """Find the values that follow from constants and known shapes."""
-    found = set[str]()
-    for node in (node for node in program.nodes if node.kind is Kind.PURE and node.type != ops.KEPT):
-        is_measured = ops.has(node, ops.MEASURES) and are_known(program.specs_of(node.inputs))
-        found.update(node.outputs if is_measured or found.issuperset(node.inputs) else ())
-    return found
-
-
-def _operands(node: Node, program: Program) -> list[str]:
-    """List the integers that may be axes, shapes or paddings. XLA would compile again for each value."""
-    if ops.has(node, ops.ELEMENTWISE) or node.type in _ON_ANY_INTEGERS:
-        return []
-    has_data = ops.has(node, ops.RESHAPES | ops.REDUCES) or node.type in _ON_INTEGER_DATA
-    return [x for x in node.inputs[has_data:] if x and program.value_specs[x].dtype in ops.INDEX]
 
 
 def _is_worth_it(nodes: list[Node], program: Program) -> bool:
