@@ -117,8 +117,8 @@ class Accumulation:
                 results[accumulator.slot].set_shape(accumulator.shape(spec, extent))
         return results
 
-    def loop(self, condition: Turn, body: Turn, state: tuple[Any, ...], of_steps: bool = False) -> Any:
-        """`tf.while_loop`, where the shapes of the loop variables need no stating. Only steps overlap."""
+    def loop(self, condition: Turn, body: Turn, state: tuple[Any, ...], in_flight: int = 1) -> Any:
+        """`tf.while_loop`, where the shapes of the loop variables need no stating."""
         state = tf.nest.map_structure(tf.convert_to_tensor, tuple(state))
         shapes = [self.invariants.get(path[-1], tensor.shape) for path, tensor in leaves_with_paths(state)]
 
@@ -129,7 +129,6 @@ class Accumulation:
                     tensor.set_shape(shape)
             return result
 
-        in_flight = self.in_flight if of_steps else 1
         return repeated(condition, step, state, tf.nest.pack_sequence_as(state, shapes), in_flight)
 
     def steps(
@@ -140,7 +139,7 @@ class Accumulation:
             state = loop(functools.partial(has, 2), paired(step, then, self.extent.paired_sizes), state)
             if self.extent.is_even and SUM_RUN % 2 == 0:
                 return state
-        return loop(functools.partial(has, 1), lambda *old: then(*step(*old)), state, of_steps=True)
+        return loop(functools.partial(has, 1), lambda *old: then(*step(*old)), state, self.in_flight)
 
     def loop_over_varying_inputs(self, condition: Turn, body: Turn, state: tuple[Any, ...]) -> Any:
         """As `loop`, with `inputs` as loop variables meanwhile.

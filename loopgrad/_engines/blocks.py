@@ -130,12 +130,13 @@ class InBlocks(Engine):
         operands: Operands,
         shapes: Mapping[str, tf.TensorShape],
         in_place: bool = False,
+        in_flight: int = 1,
     ) -> Results:
         """Call the outer graph, and give its outputs the `shapes` that it cannot know."""
         if LENGTH not in operands.values:
             operands = operands._replace(values=operands.values | {LENGTH: tf.constant(length)})
         plan = Plan.of(self, operands, loop.choices.target, Request(), loop.options.name)
-        plan = replace(plan, steps_in_flight=loop.choices.blocks_in_flight or 1)
+        plan = replace(plan, steps_in_flight=in_flight)
         results = kernel_for(plan).unchecked(operands, in_place)
         for slot in () if tf.executing_eagerly() else shapes.keys() & results.outputs.keys():
             results.outputs[slot].set_shape(shapes[slot])

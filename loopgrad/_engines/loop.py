@@ -63,6 +63,8 @@ class Choices:
     pool: Pool | None = None
     # Whether the backward pass overwrites the checkpoints themselves. Eagerly, it can then run only once.
     in_place: bool | None = None
+    # Whether a spare core runs a segment again while the one after it is being differentiated.
+    runs_ahead: bool | None = None
     # If compiled steps are taken in pairs, the least size of a carry that has a barrier between the two.
     paired_bytes: int | None = None
     # The vectors that a fixed point's gradient tries first and second, and the side of a block of scores.

@@ -160,6 +160,11 @@ class Step:
     def prints(self) -> bool:
         return any(node.type == "PrintV2" for node in self.program.walk())
 
+    @functools.cached_property
+    def minds_order(self) -> bool:
+        """Whether two runs must not overlap, since they may show their order, or run Python code."""
+        return any(n.kind in (Kind.STORED, Kind.ONCE) or "PyFunc" in n.type for n in self.program.walk())
+
     def trimmed(self, kept: Collection[str]) -> "Step":
         """Without the unread inputs, other than `kept`. Their shapes then tell no steps apart."""
         program = self.program

@@ -38,6 +38,8 @@ _PAIRED_STEPS, _PAIRED_OPS, _PAIRED_CARRY_BYTES = 64, 200, 2**15
 _IN_PLACE_BYTES = 2**17
 # Segments are tapered if equal ones would store this much, and tapered ones less than this share of that.
 _TAPERED_BYTES, _TAPERED_SHARE = 2**21, 0.9
+# A segment that takes a graph this long is worth waking another core for.
+_AHEAD_SECONDS = 1e-3
 # A memory_limit warns if it forces more body runs a step than this. The second stands for an unknown length.
 _SLOW_REPEATS, _ASSUMED_SLOW_LENGTH = 10, 1000
 
@@ -129,9 +131,33 @@ class Planner:
             pool=pool,
             in_place=is_large and self._may_overwrite(limits.limit_of(self.options) is not None),
             paired_bytes=_PAIRED_CARRY_BYTES if is_long and self._copies_carries else None,
+            runs_ahead=self._runs_ahead(schedule) or None,
         )
         recurrence = replace(recurrence, pool=pool, paired_bytes=choices.paired_bytes)
+        recurrence = replace(recurrence, runs_ahead=bool(choices.runs_ahead))
         return RecurrenceOp(self.traced, self.options, choices, recurrence)
+
+    def _runs_ahead(self, schedule: Schedule) -> bool:
+        """Tell whether a core is likely to be idle, and a second segment takes little memory."""
+        plain, target = self.recurrence.plain, self.target
+        is_plain = type(schedule) in (TwoLevel, Blocked) and not (schedule.offload or context.now().in_body)
+        if not is_plain or target.on_gpu or target.cores < 2 or limits.limit_of(self.options) is not None:
+            return False
+        shapes = [spec.shape for spec in self.recurrence.checkpoint_specs.values()]
+        # One unknown length is most likely that of a batch. Several may be the sides of a huge grid.
+        is_bounded = all(shape.rank is not None and list(shape).count(None) < 2 for shape in shapes)
+        each = sum(sizes.entries(x, sizes.ASSUMED_LENGTH) * x.dtype.size for x in self._held(schedule))
+        is_small = schedule.segment * each + sizes.peak(plain.program).at() <= target.working_bytes
+        nodes = list(plain.program.walk())
+        # XLA shares out the other ops among the cores, but hardly a small product.
+        has_idle_core = not schedule.in_blocks or any(ops.has(node, ops.PRODUCT) for node in nodes)
+        is_flat = not (plain.minds_order or any(ops.has(node, ops.LOOP) for node in nodes))
+        is_long = schedule.segment * self.cost.seconds >= _AHEAD_SECONDS
+        return is_bounded and is_small and has_idle_core and is_flat and is_long
+
+    def _held(self, schedule: Schedule) -> list[tf.TensorSpec]:
+        saved = self.recurrence.saved_specs.values() if schedule.with_products else ()
+        return [*self.recurrence.checkpoint_specs.values(), *saved]
 
     def _site(self, schedule: Schedule) -> CallSite:
         return limits.site_of(self._op(schedule), self.inputs)

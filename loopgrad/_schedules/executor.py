@@ -63,6 +63,9 @@ class Executor(Protocol):
         `has_loop` says that `body` takes steps in a loop of its own.
         """
 
+    def loop_over_segments(self, condition: Callable[..., Int], body: Body, variables: LoopVars) -> LoopVars:
+        """As `loop`, but a turn may begin before the last has ended."""
+
     def reserve_segment(self, state: State) -> Checkpoints:
         """Room for what `reverse_step` needs of the states of one segment."""
 

@@ -84,7 +84,7 @@ class TwoLevel(Schedule):
 
         last, room = (steps - 1) // self.period, executor.reserve_segment(executor.load(saved, 0, 0))
         initial = (last, steps - last * self.period, adjoint, room)
-        return executor.loop(lambda number, *_: number >= 0, reverse, initial)[2:]
+        return executor.loop_over_segments(lambda number, *_: number >= 0, reverse, initial)[2:]
 
     def reversed(
         self, executor: Executor, adjoint: Adjoint, room: Checkpoints, state: State, at: Int, n: Int

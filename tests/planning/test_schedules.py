@@ -25,6 +25,8 @@ class Simulator:
             variables = body(*variables)
         return variables
 
+    loop_over_segments = loop
+
     def count_down(self, count, body, *variables, most=None, has_loop=False):
         assert most is None or count <= most
         for i in reversed(range(count)):

@@ -15,11 +15,12 @@ from loopgrad._engines.blocks import InBlocks, block
 from loopgrad._engines.loop import Loop
 from loopgrad._engines.recurrence.engines import BackwardPass, ForwardPass
 from loopgrad._engines.recurrence.executor import Adjoint, BackwardGraphExecutor, GraphExecutor, State
+from loopgrad._engines.recurrence.halves import halves
 from loopgrad._engines.recurrence.recurrence import Recurrence
 from loopgrad._engines.slicing import step_inputs
 from loopgrad._ir import sizes
 from loopgrad._ir.step import CONDITION, LENGTH, USE_XLA
-from loopgrad._runtime.kernel import checked
+from loopgrad._runtime.kernel import checked, kernel_for
 from loopgrad._runtime.plan import Operands, Plan, Results
 from loopgrad._schedules.executor import Executor
 from loopgrad._schedules.schedule import IN_TRANSIT, Schedule
@@ -40,18 +41,22 @@ def run_backward(
     loop: Loop, whole: BackwardPass, operands: Operands, in_place: bool, copied_bytes: int
 ) -> Results:
     recurrence, schedule, inputs = whole.recurrence, whole.schedule, operands.values
-    engine, given = block(whole, schedule.period, inputs)
+    (engine, given), filling = block(whole, schedule.period, inputs), None
     if loop.plan(engine, given).decision.mode == Mode.COMPILED and not tf_settings.is_vectorizing():
         # The blocks share the room for their states. Otherwise malloc would keep one for each thread.
         held = engine.recurrence.segment_plan(engine.pulled, engine.schedule, True)
         rows = tf.TensorShape([schedule.segment + held.saves_ahead])
         room = {s: tf.TensorSpec(rows.concatenate(spec.shape), spec.dtype) for s, spec in held.specs.items()}
         given = given._replace(checkpoints=room)
+        first, second = halves(engine)
+        if recurrence.runs_ahead and room and kernel_for(loop.plan(first, given)).mode == Mode.COMPILED:
+            engine, filling = second, loop.plan(first, given)
     # A block returns its cotangents and gradients beside those so far.
     sources = tuple(dict.fromkeys(accumulator.source for accumulator in whole.accumulators))
     specs = recurrence.step.specs | whole.pulled.specs
     returned = sum(sizes.size(specs[slot]) for slot in sources if slot not in recurrence.sliced)
     held_bytes = _held_bytes(whole, 3) + returned + copied_bytes
+    held_bytes += sizes.total(given.checkpoints.values()) if filling else 0
     plan = advancing = loop.kernel(engine, given, held_bytes=held_bytes).plan
     if schedule.overwrites:  # To advance from a checkpoint, a block carries only what one holds.
         carries = tuple(slot for slot in recurrence.carries if slot not in recurrence.unstored)
@@ -59,9 +64,9 @@ def run_backward(
         plain = replace(plain, carries=carries, unstored=frozenset())
         advancing = loop.plan(*block(ForwardPass(plain, schedule), schedule.period, inputs))
     between = schedule.for_any_length()
-    outer = BackwardInBlocks(plan, schedule.period, between, advancing, whole.initial, sources)
+    outer = BackwardInBlocks(plan, schedule.period, between, advancing, whole.initial, sources, filling)
     shapes = {slot: tensor.shape for slot, tensor in inputs.items()}
-    return outer.run(loop, recurrence.length, operands, shapes, in_place)
+    return outer.run(loop, recurrence.length, operands, shapes, in_place, 2 if filling else 1)
 
 
 def _held_bytes(whole: ForwardPass | BackwardPass, more: int) -> int:
@@ -69,9 +74,9 @@ def _held_bytes(whole: ForwardPass | BackwardPass, more: int) -> int:
     return (count + more) * whole.recurrence.carry_bytes
 
 
-def _room(slot: str) -> str:
-    """Name the loop variable that has the room for a block's values of `slot`."""
-    return f"{slot} room"
+def _room(slot: str, number: int) -> str:
+    """Name a loop variable that has the room for a block's values of `slot`. Blocks take them in turn."""
+    return f"{slot} room {number}"
 
 
 class _Driver(GraphExecutor):
@@ -108,12 +113,17 @@ class _Driver(GraphExecutor):
         return State(state.position + 1, carries, effects, totals)
 
     def reverse_step(self, adjoint: Adjoint, state: State) -> Adjoint:
-        room = {slot: adjoint.workspace[_room(slot)] for slot in self.engine.block.signature.checkpoints}
-        results, _ = self._call(self.engine.block, state, adjoint.cotangents, room)
+        engine = cast(BackwardInBlocks, self.engine)
+        slots, last = engine.block.signature.checkpoints, engine.rooms - 1
+        room = {slot: adjoint.workspace[_room(slot, 0)] for slot in slots}
+        room = self._call(engine.filling, state, {}, room)[0].checkpoints if engine.filling else room
+        results, _ = self._call(engine.block, state, adjoint.cotangents, room)
+        workspace = {_room(slot, 0): adjoint.workspace[_room(slot, last)] for slot in slots}
+        workspace |= {_room(slot, last): tensor for slot, tensor in results.checkpoints.items()}
         gradients, step = results.outputs, self.recurrence.step
         earlier = {step.cotangent_slot(s): gradients[s] for s in self.recurrence.carries if s in gradients}
         totals = self.accumulation.add(adjoint.totals, gradients, state.position * self.engine.rows)
-        return Adjoint(totals, earlier, (), {_room(slot): t for slot, t in results.checkpoints.items()})
+        return Adjoint(totals, earlier, (), workspace)
 
 
 @dataclass(frozen=True)
@@ -132,7 +142,7 @@ class _InBlocks(InBlocks):
 
     def _invariants(self) -> dict[str, tf.TensorShape]:
         specs = self.recurrence.carry_specs | dict(self.recurrence.checkpoint_specs)
-        specs |= {_room(slot): spec for slot, spec in self.block.signature.checkpoints.items()}
+        specs |= {_room(slot, i): x for slot, x in self.block.signature.checkpoints.items() for i in (0, 1)}
         return {slot: spec.shape for slot, spec in specs.items()}
 
     def _finished(self, accumulation: Accumulation, totals: Totals, length: Count | None = None) -> Values:
@@ -188,6 +198,10 @@ class BackwardInBlocks(_InBlocks):
     # The inputs that get a gradient: the carries among them, and the others.
     initial: frozenset[str]
     sources: tuple[str, ...]
+    # If the block only reads its room, the plan that fills it.
+    filling: Plan | None
+
+    rooms = property(lambda self: 2 if self.filling else 1)
 
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         recurrence, layout = self.recurrence, dict(operands.layout)
@@ -201,7 +215,7 @@ class BackwardInBlocks(_InBlocks):
         for slot, spec in self.block.signature.checkpoints.items():
             lengths = enumerate(spec.shape[1:])
             shape = [tf.shape(inputs[slot])[i] * scale if n is None else n for i, n in lengths]
-            workspace[_room(slot)] = tf.zeros([spec.shape[0], *shape], spec.dtype)
+            workspace |= {_room(slot, i): tf.zeros([spec.shape[0], *shape], spec.dtype) for i in range(self.rooms)}
         adjoint = Adjoint(accumulation.start, among(inputs, carried), (), workspace)
         driver = _Driver(self, accumulation)
         saved = driver.store.adopt(operands.checkpoints)

@@ -50,7 +50,8 @@ class _Pass(LoopEngine):
         stored = ((schedule.stored or 0) + 2 + 2 * bool(recurrence.inverse)) * recurrence.carry_bytes
         unread = sum(sizes.size(recurrence.step.specs[slot]) for slot in recurrence.unread(self.steps[0]))
         products = sizes.total(recurrence.saved_specs.values()) * schedule.with_products
-        return stored + schedule.segment * (products - unread * (schedule.period == schedule.segment))
+        segment = schedule.segment * (products - unread * (schedule.period == schedule.segment))
+        return stored + segment + recurrence.runs_ahead * (segment + schedule.segment * recurrence.carry_bytes)
 
     def carried_specs(self, inputs: Values) -> Values:
         """Give the specs with which carries enter a block. They may be looser than at the loop's start."""

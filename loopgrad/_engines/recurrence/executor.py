@@ -71,11 +71,11 @@ class GraphExecutor:
     def inputs(self) -> Values:
         return self.accumulation.inputs
 
-    def loop(self, condition: Any, body: Any, variables: Any, of_steps: bool = False) -> Any:
+    def loop(self, condition: Any, body: Any, variables: Any, in_flight: int = 1) -> Any:
         # A block is called with other slices each time, and has to be compiled only once.
         if self.recurrence.block and self.emitter.xla and self.inputs is self._outer_inputs:
             return self.accumulation.loop_over_varying_inputs(condition, body, variables)
-        return self.accumulation.loop(condition, body, variables, of_steps)
+        return self.accumulation.loop(condition, body, variables, in_flight)
 
     def argmin(self, vector: tf.Tensor) -> tf.Tensor:
         # tf.argmin does not say which of several it picks.
@@ -200,6 +200,10 @@ class BackwardGraphExecutor(GraphExecutor):
 
     def _lengths(self, state: State) -> Values:
         return {}
+
+    def loop_over_segments(self, condition: Any, body: Any, variables: Any) -> Any:
+        # A list holds references, so the next segment does not disturb the one that is being read.
+        return self.loop(condition, body, variables, 1 + (self.recurrence.runs_ahead and not self.emitter.xla))
 
     def reserve_segment(self, state: State) -> Checkpoints:
         if self.workspace:

@@ -145,7 +145,8 @@ class _Reversal:
         gradients = for_gradients(tuple(p for p in parts if p.source not in carries), recurrence.sliced)
         # The gradient of a loop with tangents may read kept values that its step has no use for.
         recalled = pulled.step.recalled.keys() - recurrence.slices
-        recurrence = replace(recurrence, sliced=recurrence.sliced | recalled)
+        runs_ahead = recurrence.runs_ahead and not pulled.step.minds_order
+        recurrence = replace(recurrence, sliced=recurrence.sliced | recalled, runs_ahead=runs_ahead)
         self.op, self.pulled, self.step, self.seeded = op, pulled, recurrence.step, seeded
         kind = InvertingPass if recurrence.inverse else BackwardPass
         self.engine = kind(recurrence, op.schedule, pulled.step, seeds, gradients, initial)

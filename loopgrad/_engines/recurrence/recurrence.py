@@ -66,10 +66,11 @@ class Recurrence:
     saved: frozenset[str] = frozenset()
     pool: Pool | None = None
     paired_bytes: int | None = None
+    runs_ahead: bool = False
 
     def for_block(self, rows: int) -> "Recurrence":
         step = self.step.trimmed((*self.carries, *self.step.writes))
-        return replace(self, step=step, length=None, block=rows)
+        return replace(self, step=step, length=None, block=rows, runs_ahead=False)
 
     def with_lists(self, values: Values) -> Values:
         """A kernel's inputs as the step takes them."""

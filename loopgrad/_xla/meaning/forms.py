@@ -43,12 +43,14 @@ def unknown_form(node: Node, program: Program) -> str | None:
 def _trigonometric(node: Node, z: tf.Tensor) -> Rewritten:
     """Each part is a circular function of one part of `z`, times a hyperbolic function of the other."""
     angle, rate = (tf.math.real(z), tf.math.imag(z))[:: -1 if node.type.endswith("h") else 1]
-    sin, cos, half = tf.sin(angle), tf.cos(angle), rate / 2
+    sin, cos, sign = tf.sin(angle), tf.cos(angle), tf.where(rate < 0, -tf.ones_like(rate), tf.ones_like(rate))
     even, odd = (sin, cos) if node.type.startswith("Sin") else (cos, -sin if node.type == "Cos" else sin)
     # A product may be finite where the hyperbolic function is not, so that is written with half the rate.
-    up, down = tf.exp(half), tf.exp(-half)
+    # One exponential serves, since XLA's front end takes twenty times as long for it as for a product.
+    growth = tf.math.expm1(sign * rate / 2)
+    up, down = growth + 1, 1 / (growth + 1)
     with_cosh = even * up * (up / 2) + even * down * (down / 2)
-    products = with_cosh, odd * (tf.math.expm1(half) - tf.math.expm1(-half)) * ((up + down) / 2)
+    products = with_cosh, sign * odd * (growth + 1 / (1 + 1 / growth)) * ((up + down) / 2)
     parts = (tf.where(tf.equal(factor, 0), factor, part) for factor, part in zip((even, odd), products))
     return [tf.complex(*list(parts)[:: -1 if node.type == "Sinh" else 1])]
 

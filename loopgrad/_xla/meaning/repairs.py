@@ -37,13 +37,18 @@ def _like(value: float, tensor: tf.Tensor) -> tf.Tensor:
     return tf.constant(np.array(value, tensor.dtype.as_numpy_dtype))
 
 
+def _is_nan(x: tf.Tensor) -> tf.Tensor:
+    """XLA's front end takes twenty times as long for the op `IsNan`."""
+    return tf.not_equal(x, x)
+
+
 def _maximum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """`tf.maximum` of floats, which is NaN if either is, under XLA too."""
-    return tf.where((x < y) | tf.math.is_nan(y), y, x)
+    return tf.where((x < y) | _is_nan(y), y, x)
 
 
 def _minimum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    return tf.where((y < x) | tf.math.is_nan(y), y, x)
+    return tf.where((y < x) | _is_nan(y), y, x)
 
 
 def _relu(x: tf.Tensor) -> tf.Tensor:
@@ -53,7 +58,7 @@ def _relu(x: tf.Tensor) -> tf.Tensor:
 def _extreme(node: Node, x: tf.Tensor, axes: tf.Tensor) -> Rewritten:
     options = {"axis": axes, "keep_dims": node.flag("keep_dims")}
     found = getattr(tf.raw_ops, node.type)(input=x, **options)
-    return [tf.where(tf.raw_ops.Any(input=tf.math.is_nan(x), **options), _like(math.nan, x), found)]
+    return [tf.where(tf.raw_ops.Any(input=_is_nan(x), **options), _like(math.nan, x), found)]
 
 
 def _at_least_finite(x: tf.Tensor) -> tf.Tensor:
@@ -97,7 +102,7 @@ def _gradient(formula: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> Rule:
 def _modulus(_: Node, z: tf.Tensor) -> Rewritten:
     """XLA passes over a NaN in one part."""
     found, total = tf.abs(z), tf.abs(tf.math.real(z)) + tf.abs(tf.math.imag(z))
-    return [tf.where(tf.math.is_nan(total), total, found)]
+    return [tf.where(_is_nan(total), total, found)]
 
 
 def _logarithm(node: Node, *inputs: tf.Tensor) -> Rewritten:
