@@ -215,7 +215,9 @@ class BackwardInBlocks(_InBlocks):
         for slot, spec in self.block.signature.checkpoints.items():
             lengths = enumerate(spec.shape[1:])
             shape = [tf.shape(inputs[slot])[i] * scale if n is None else n for i, n in lengths]
-            workspace |= {_room(slot, i): tf.zeros([spec.shape[0], *shape], spec.dtype) for i in range(self.rooms)}
+            workspace |= {
+                _room(slot, i): tf.zeros([spec.shape[0], *shape], spec.dtype) for i in range(self.rooms)
+            }
         adjoint = Adjoint(accumulation.start, among(inputs, carried), (), workspace)
         driver = _Driver(self, accumulation)
         saved = driver.store.adopt(operands.checkpoints)

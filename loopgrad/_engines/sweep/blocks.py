@@ -27,7 +27,9 @@ def run(loop: Loop, sweep: Sweep, rows: int, inputs: Values) -> Results:
     specs = kernel_for(plan).function.structured_outputs.outputs
     shapes = {slot: with_length(sweep.length, specs[slot]).shape for slot in stacks}
     outer = SweepInBlocks(plan, rows, replace(sweep, length=None), rest)
-    return outer.run(loop, sweep.length, Operands(inputs), shapes, in_flight=loop.choices.blocks_in_flight or 1)
+    return outer.run(
+        loop, sweep.length, Operands(inputs), shapes, in_flight=loop.choices.blocks_in_flight or 1
+    )
 
 
 @dataclass(frozen=True)
