@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from loopgrad._base import source
+from loopgrad._base import philox, source
 from loopgrad._base.tensors import Values, among
 from loopgrad._base.tf_private import tf_graphs, tf_xla
 from loopgrad._convert import exact_shapes, softmaxes, split_reports
 from loopgrad._convert.split_reports import Done
 from loopgrad._convert.traced_ops import TracedOps, is_pure
-from loopgrad._emitting import philox, streams
+from loopgrad._emitting import streams
 from loopgrad._engines.loop import Options
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Node, Program

@@ -19,9 +19,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from loopgrad._base import philox
 from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import Count, Values
-from loopgrad._emitting import draws, philox
+from loopgrad._emitting import draws
 from loopgrad._ir.program import Node
 
 # A key has the two seeds, the number of the run at index 0, and what each further index adds to that.

@@ -79,7 +79,7 @@ CPU_PASSES = (
 )
 
 
-_FOR_A_TARGET = repairs.repaired, splitting.in_panels, splitting.in_tiles
+_FOR_A_TARGET = repairs.repaired, draws.portable, splitting.in_panels, splitting.in_tiles
 
 
 def lowered(program: Program, mode: Mode, target: Target) -> Program:

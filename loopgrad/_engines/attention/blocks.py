@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from loopgrad._base import philox
 from loopgrad._base.tensors import Count, dimension, epsilon, larger, smaller
-from loopgrad._emitting import philox
 
 
 @dataclass(frozen=True)

@@ -6,24 +6,28 @@ the seed, or Philox's key and counter, before its inputs.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._base import philox
 from loopgrad._base.cache import FrozenDict
+from loopgrad._base.target import Target
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Node, Program
-from loopgrad._transforms.rewriting import Rule, rewritten
+from loopgrad._transforms.rewriting import Rule, behind_barrier, rewritten
 
 _PHILOX, _AUTO_SELECT = 1, 3
+# From this many entries on, a draw is computed entry by entry on a CPU. That takes longer to compile.
+_LARGE_DRAW = 2**12
 _SCRAMBLING_KEY = 0x02461E293EC8F720
 _bits = functools.partial(tf.raw_ops.StatelessRandomUniformFullIntV2, alg=_PHILOX)
 _COUNTED_SPECS = tf.TensorSpec([1], tf.uint64), tf.TensorSpec([2], tf.uint64)
 
 
-def portable(program: Program) -> Program:
+def portable(program: Program, target: Target) -> Program:
     """Write each draw that has a rule as arithmetic on Philox's bits."""
 
     def with_seed(node: Node) -> list[Node]:
@@ -36,7 +40,12 @@ def portable(program: Program) -> Program:
         seed = replace(seed, inputs=(), outputs=names, specs=specs)
         return [seed, replace(node, inputs=(*names, *node.inputs))]
 
-    return rewritten(program.rewritten(with_seed), _rule_for)
+    def rule_for(node: Node) -> Rule | None:
+        rule, count = _rule_for(node), node.specs[0].shape.num_elements() if node.specs else None
+        is_large = not target.on_gpu and _LARGE_DRAW <= (count or -1) <= tf.int32.max
+        return _ENTRYWISE.get(node.type, rule) if rule and is_large else rule
+
+    return rewritten(program.rewritten(with_seed), rule_for)
 
 
 def isolated(program: Program) -> Program:
@@ -67,25 +76,62 @@ def changes_draw(node: Node) -> bool:
     return differs_under_xla(node) and _rule_for(node) is None
 
 
-def _uniform(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """Random mantissa bits under the exponent of 1, less 1."""
-    options = {"key": key, "counter": counter, "dtype": tf.uint32}
+def _fraction(words: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+    """Put random mantissa bits under the exponent of 1, and subtract 1. A double takes two words."""
     if dtype == tf.float32:
-        bits = _bits(shape=shape, **options)
-        return tf.bitcast(bits & 0x7FFFFF | 0x3F800000, dtype) - 1
-    pairs = _bits(shape=[tf.reduce_prod(shape), 2], **options)
-    high, low = tf.unstack(tf.cast(pairs, tf.int64), 2, axis=1)
-    bits = tf.bitwise.left_shift(high & 0xFFFFF | 0x3FF00000, 32) | low
-    return tf.reshape(tf.bitcast(bits, dtype) - 1, shape)
+        return tf.bitcast(tf.cast(words[0], tf.uint32) & 0x7FFFFF | 0x3F800000, dtype) - 1
+    high, low = (tf.cast(word, tf.int64) for word in words)
+    return tf.bitcast(tf.bitwise.left_shift(high & 0xFFFFF | 0x3FF00000, 32) | low, dtype) - 1
+
+
+def _uniform(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    count = dtype.size // 4
+    rows = _bits(shape=[tf.reduce_prod(shape), count], key=key, counter=counter, dtype=tf.uint32)
+    return tf.reshape(_fraction(tf.unstack(rows, count, axis=1), dtype), shape)
+
+
+def _box_muller(first: tf.Tensor, second: tf.Tensor) -> list[tf.Tensor]:
+    radius = tf.sqrt(-2 * tf.math.log(tf.maximum(first, 1e-7)))
+    return [part * radius for part in _sine_and_cosine(second)]
 
 
 def _normal(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """The Box-Muller transform of consecutive pairs."""
+    """Make two numbers of each pair of uniform ones."""
     size = tf.reduce_prod(shape)
-    first, second = tf.unstack(_uniform(tf.stack([(size + 1) // 2, 2]), key, counter, dtype), 2, axis=1)
-    radius = tf.sqrt(-2 * tf.math.log(tf.maximum(first, 1e-7)))
-    pairs = tf.stack([part * radius for part in _sine_and_cosine(second)], 1)
-    return tf.reshape(tf.reshape(pairs, [-1])[:size], shape)
+    pairs = tf.unstack(_uniform(tf.stack([(size + 1) // 2, 2]), key, counter, dtype), 2, axis=1)
+    return tf.reshape(tf.reshape(tf.stack(_box_muller(*pairs), 1), [-1])[:size], shape)
+
+
+def _words_at(groups: tf.Tensor, count: int, key: tf.Tensor, counter: tf.Tensor) -> list[tf.Tensor]:
+    """Compute the words of these `groups`, which each have `count` consecutive ones.
+
+    So each entry of a draw works out all four words of its counter. That is vectorized on a CPU, where XLA's
+    own op, which interleaves the words, takes several times as long.
+    """
+    levels, (lower, upper) = 3 - count.bit_length(), tf.unstack(counter[:2], 2)
+    moved = lower + tf.cast(tf.bitwise.right_shift(groups, levels), tf.uint64)
+    given = key[0], moved, upper + tf.cast(moved < lower, tf.uint64)
+    words = philox.words(*(tf.bitcast(each, tf.int64) for each in given))
+    for level in reversed(range(levels)):
+        half, is_later = len(words) // 2, groups & (1 << level) > 0
+        words = [tf.where(is_later, *pair) for pair in zip(words[half:], words[:half])]
+    return words
+
+
+def _large_uniform(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    words = _words_at(_positions(shape), dtype.size // 4, key, counter)
+    return tf.reshape(behind_barrier(_fraction(words, dtype)), shape)
+
+
+def _large_normal(shape: tf.Tensor, key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    positions, count = _positions(shape), dtype.size // 4
+    words = _words_at(tf.bitwise.right_shift(positions, 1), 2 * count, key, counter)
+    even, odd = _box_muller(_fraction(words[:count], dtype), _fraction(words[count:], dtype))
+    return tf.reshape(behind_barrier(tf.where(positions & 1 > 0, odd, even)), shape)
+
+
+def _positions(shape: tf.Tensor) -> tf.Tensor:
+    return tf.range(tf.reduce_prod(shape))
 
 
 def _sine_and_cosine(turns: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -134,6 +180,12 @@ _PORTABLE: dict[str, Any] = {
     "StatelessRandomGetKeyCounter": _key_and_counter,
     "StatelessRandomUniformV2": _from_key(_uniform),
     "StatelessRandomNormalV2": _from_key(_normal),
+}
+_ENTRYWISE: dict[str, Rule] = {
+    "RandomUniform": _from_seed(_large_uniform),
+    "RandomStandardNormal": _from_seed(_large_normal),
+    "StatelessRandomUniformV2": _from_key(_large_uniform),
+    "StatelessRandomNormalV2": _from_key(_large_normal),
 }
 
 
