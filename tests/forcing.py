@@ -44,7 +44,7 @@ PATHS = {
 }
 AS_IF_LARGE = {name: value for constants in PATHS.values() for name, value in constants.items()}
 # Each piece takes a while to compile, so this path is not among the others.
-IN_PIECES = {"seconds_worth_compiling": -math.inf, "gain_of_pieces": -math.inf}
+IN_PIECES = {"seconds_worth_compiling": -math.inf, "gain_of_pieces": -math.inf, "most_guarded": 0}
 _FACTS = {field.name for field in dataclasses.fields(Target)}
 _current, _switches = Target.current, tf_settings.switches
 # What is forced now.

@@ -19,7 +19,8 @@ from loopgrad._xla.passes import Mode
 class Emitter:
     """For one kernel. A step is lowered once, however often it is written."""
 
-    def __init__(self, mode: Mode, target: Target, steps_in_flight: int = 1) -> None:
+    def __init__(self, mode: Mode, target: Target, steps_in_flight: int = 1, guarded: bool = False) -> None:
+        self.guarded = guarded
         self.mode, self.target, self.xla = mode, target, Mode.XLA in mode
         self.steps_in_flight = 1 if self.xla else steps_in_flight
         self._lowered = functools.cache(passes.lowered)
@@ -27,7 +28,7 @@ class Emitter:
     def first_effects(self, steps: Sequence[Step], inputs: Values, checked: bool) -> Effects:
         """What `steps` hand from one run to the next, as it is before the first."""
         sites = {site: node for step in steps for site, node in step.logs.items()}
-        is_checked = checked and self.mode == Mode.COMPILED
+        is_checked = (checked or self.guarded) and self.mode == Mode.COMPILED
         written = ((site, node.log_dtype) for site, node in sites.items() if node.type != ops.RECALL)
         return Effects(
             variables={slot: inputs[slot] for step in steps for slot in step.writes},
@@ -42,7 +43,7 @@ class Emitter:
     ) -> tuple[Values, Effects]:
         """Write the step into the current graph. `mode` adds to the kernel's own."""
         mode |= self.mode | (Mode.CHECKED if effects.checks_passed else Mode.GRAPH)
-        program = self._lowered(step.program, mode, self.target)
+        program = self._lowered(step.program, mode | Mode.GUARDED if self.guarded else mode, self.target)
         keys = {slot: draws.fold(inputs[slot], inputs.get(INDEX, 0), "step") for slot in step.keys}
         keys |= {slot: streams.at(inputs[slot], inputs.get(INDEX, 0)) for slot in step.streams}
         kept = {slot: tf.zeros(spec.shape, spec.dtype) for slot, spec in step.kept.items()}

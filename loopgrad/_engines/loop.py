@@ -45,6 +45,8 @@ class Choices:
     gradient_not_compiled: str | None = None
     # Whether it compiles around the ops that XLA cannot take, if there are any.
     in_pieces: bool | None = None
+    # Whether it compiles the ops that XLA takes only for ordinary inputs, if there are any.
+    guarded: bool | None = None
     # How many steps a graph runs at a time, and from how many entries on a gradient is added in patches.
     steps_in_flight: int = 1
     least_patched: int = 0
@@ -89,6 +91,8 @@ class LoopEngine(Engine):
     # Why "auto" must not compile it, and whether it is a block whose caller carries out its prints.
     obstacle: Any = None
     may_print: Any = False
+    # Whether a graph gives results of the same form as compiled code, and so can stand in for it.
+    has_twin: Any = False
 
 
 class Built(NamedTuple):
@@ -137,7 +141,9 @@ class Loop(abc.ABC):
         leader = self.history[0].kernel.mode if self.history else None
         objection = choices.not_compiled or (choices.gradient_not_compiled if engine.is_backward else None)
         asked = options.jit_compile, engine.obstacle, objection, leader, engine.may_print
-        request = Request(*asked, wants_pieces=bool(choices.in_pieces))
+        request = Request(
+            *asked, wants_pieces=bool(choices.in_pieces), may_guard=bool(choices.guarded and engine.has_twin)
+        )
         plan = Plan.of(engine, operands, choices.target, request, options.name)
         return replace(plan, steps_in_flight=choices.steps_in_flight)
 

@@ -17,6 +17,7 @@ from loopgrad._ir import ops, sizes
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.step import USE_XLA, Step
 from loopgrad._planner import costs, limits
+from loopgrad._xla.meaning import guards
 from loopgrad._xla.passes import Mode
 
 # An eager call that a graph finishes sooner than this is dominated by tracing the body.
@@ -24,6 +25,7 @@ _SECONDS_WORTH_COMPILING = 0.01
 # A body is compiled in pieces if that is likely to save this share of its time.
 _GAIN_OF_PIECES = 0.25
 # In a graph, a step that holds no more than this starts while the one before it is still running.
+# Independent steps gain more from that, and may hold as much as stays in the last cache.
 _OVERLAPPED_STEP_BYTES = 2**19
 # Below this many entries, adding a whole gradient is cheaper than scattering into it.
 _LEAST_PATCHED = 4096
@@ -41,7 +43,7 @@ def is_too_short(step: Step, runs: int | None, target: Target) -> bool:
     return tf.executing_eagerly() and seconds < _SECONDS_WORTH_COMPILING
 
 
-def common(step: Step, runs: int | None, options: Options) -> Choices:
+def common(step: Step, runs: int | None, options: Options, is_sweep: bool = False) -> Choices:
     """Choose whether to compile a step that `runs` so often, and how a graph runs it."""
     program, target = step.program, options.target
     # Convolutions take about twice the share of a gradient that they take of the step.
@@ -51,15 +53,23 @@ def common(step: Step, runs: int | None, options: Options) -> Choices:
         objections = ["the loop is too short to repay compiling", None]
     forward, backward = objections if options.jit_compile == "auto" else (None, None)
     # A second step fills the cores that small ops leave idle. Stored ops must keep their order.
-    overlaps = are_known(program.specs) and sizes.peak_bytes(program) <= _OVERLAPPED_STEP_BYTES
+    is_unlimited = limits.limit_of(options) is None
+    has_spare_core = (
+        is_sweep and is_unlimited and target.cores > 1 and not (target.on_gpu or context.now().in_body)
+    )
+    room = target.working_bytes if has_spare_core and not step.minds_order else _OVERLAPPED_STEP_BYTES
+    overlaps = are_known(program.specs) and sizes.peak_bytes(program) <= room
     stores = any(node.kind is Kind.STORED or node.type == ops.POSITION for node in program.walk())
     overlaps &= not (stores or any(ops.has(node, ops.LOOP) for node in program.walk()))
     # What passes between pieces is not counted, and so they cannot keep a limit.
-    is_free = may_choose_at_run_time(options) and limits.limit_of(options) is None
+    is_free = may_choose_at_run_time(options) and is_unlimited
     gain = costs.gain_of_pieces(program, target) if is_free else -math.inf
     is_long = (runs or sizes.ASSUMED_STEPS) * gain > _SECONDS_WORTH_COMPILING
     in_pieces = is_long and gain > _GAIN_OF_PIECES * costs.graph_seconds(program, target)
-    return Choices(target, forward, backward, in_pieces or None, 1 + overlaps, _LEAST_PATCHED)
+    guarded = is_free and not options.offload and guards.is_needed(program)
+    return Choices(
+        target, forward, backward, in_pieces or None, guarded or None, 1 + overlaps, _LEAST_PATCHED
+    )
 
 
 def may_choose_at_run_time(options: Options) -> bool:

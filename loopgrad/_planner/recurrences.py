@@ -151,7 +151,9 @@ class Planner:
         nodes = list(plain.program.walk())
         # XLA shares out the other ops among the cores, but hardly a small product.
         has_idle_core = not schedule.in_blocks or any(ops.has(node, ops.PRODUCT) for node in nodes)
-        is_flat = not (plain.minds_order or any(ops.has(node, ops.LOOP) for node in nodes))
+        is_flat = not (
+            plain.minds_order or self.common.guarded or any(ops.has(node, ops.LOOP) for node in nodes)
+        )
         is_long = schedule.segment * self.cost.seconds >= _AHEAD_SECONDS
         return is_bounded and is_small and has_idle_core and is_flat and is_long
 
@@ -179,7 +181,7 @@ class Planner:
         has_rows = recurrence.sliced or recurrence.stacks
         is_open = not self.cost.is_known or (length.exact is None and has_rows)
         is_cheaper = options.memory_limit is None and (is_generous or is_long_call)
-        if not (is_open or recurrence.step.prints or is_cheaper):
+        if not (is_open or recurrence.step.prints or self.common.guarded or is_cheaper):
             return False
         is_possible = choosing.may_choose_at_run_time(options) and recurrence.length != 0
         trial = is_possible and self._in_blocks("auto")

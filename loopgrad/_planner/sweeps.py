@@ -113,7 +113,7 @@ def _chosen(op: SweepOp, inputs: Values) -> SweepOp:
         sweep = replace(op.sweep, part=choices.part, stacks_terms=(choices.blocks_in_flight or 1) > 1)
         return replace(op, sweep=sweep, choices=choices, history=[])
 
-    choices = choosing.common(op.sweep.whole, op.sweep.most_steps, op.options)
+    choices = choosing.common(op.sweep.whole, op.sweep.most_steps, op.options, is_sweep=True)
     choices = replace(choices, chunk=op.sweep.chunk, part=_part(op.sweep, choices.target))
     blocked = _in_blocks(op, choices)
     return obeying(blocked if blocked and choosing.compiles(obeying(blocked), inputs) else choices)

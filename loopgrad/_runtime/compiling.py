@@ -15,7 +15,7 @@ from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import Step
-from loopgrad._xla.meaning import assertions, front_end, obstacles
+from loopgrad._xla.meaning import assertions, front_end, guards, obstacles
 from loopgrad._xla.meaning.draws import changes_draw
 from loopgrad._xla.passes import Mode
 
@@ -39,6 +39,8 @@ class Request(NamedTuple):
     may_decline: bool = False
     # Whether it pays to compile around what XLA cannot take.
     wants_pieces: bool = False
+    # Whether a graph could repeat the kernel's work, for inputs that a guard does not pass.
+    may_guard: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Decision:
     reason: str
     # If XLA is only to be tried, what to do if it turns the kernel down.
     fallback: Mode | None = None
+    is_guarded: bool = False
 
 
 def decide(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Request) -> Decision:
@@ -78,7 +81,8 @@ def decide(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Reque
         otherwise = Mode.IN_PIECES
     if against:
         return Decision(otherwise, against)
-    return Decision(Mode.COMPILED, "it compiles, and keeps its meaning", otherwise)
+    is_guarded = request.may_guard and any(guards.is_needed(step.program) for step in steps)
+    return Decision(Mode.COMPILED, "it compiles, and keeps its meaning", otherwise, is_guarded)
 
 
 def problem(function: Any, steps: Sequence[Step]) -> str | None:
@@ -128,7 +132,9 @@ def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], re
         if node.type.startswith("PyFunc"):
             return "the body runs Python code"
     for node, owner in nodes:
-        if reason := obstacles.obstacle(node, owner):
+        if (reason := obstacles.obstacle(node, owner)) and not (
+            request.may_guard and guards.covers(node, owner)
+        ):
             return reason
     # Otherwise they are loopgrad's own: the checkpoints of a forward pass that is a graph.
     taken = {step.specs[slot].dtype for step in steps for slot in step.inputs if slot in step.specs}

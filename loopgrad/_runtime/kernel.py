@@ -40,12 +40,15 @@ class Kernel:
         # The mode is the plan's, or its fallback. The reason for it is for `explain`.
         self.plan, self.mode, self.reason = plan, mode, reason
         xla = Mode.XLA in mode
+        self.is_guarded = xla and plan.decision.is_guarded
 
         def flat(*tensors: tf.Tensor) -> Results:
             each = iter(tensors)
             operands = Operands._make({slot: next(each) for slot in group} for group in plan.signature)
             with contextlib.nullcontext() if xla else nodes.unclustered():
-                return plan.engine.emit(operands, Emitter(mode, plan.target, plan.steps_in_flight))
+                return plan.engine.emit(
+                    operands, Emitter(mode, plan.target, plan.steps_in_flight, self.is_guarded)
+                )
 
         flat.__name__ = Mark.KERNEL.value + re.sub(r"\W", "_", plan.name, flags=re.ASCII)
         specs = (spec for group in plan.signature for spec in group.values())
@@ -107,7 +110,9 @@ class Kernel:
             return tf.cond(operands.values[USE_XLA], compiled, lambda: self._declined(operands))
 
     def _asserted(self, operands: Operands, in_place: bool) -> Results:
-        """If an assertion has failed, a graph repeats the work, and raises with its message and data."""
+        """After a failed check, a graph repeats the work. For an assertion, it raises with its message."""
+        if self.is_guarded:
+            return self._guarded(operands)
         asserts = any(step.has_assertions for step in self.plan.engine.steps)
         if not (asserts and self.function.structured_outputs.checks_passed):
             return self._called(operands, in_place)
@@ -118,6 +123,13 @@ class Kernel:
 
         passed = tf.cond(results.checks_passed[0], lambda: tf.constant(True), repeated)
         return results._replace(checks_passed=(passed,))
+
+    def _guarded(self, operands: Operands) -> Results:
+        compiled = self._called(operands, in_place=False)
+        results = tf.cond(compiled.checks_passed[0], lambda: compiled, lambda: self._declined(operands))
+        if not tf.executing_eagerly():  # A vectorized map would run the graph on no examples, and fail.
+            tf_graphs.vectorize_by_loop(results.checks_passed[0].op.inputs[0].op, "it has a guard")
+        return results
 
     def _declined(self, operands: Operands) -> Results:
         """A graph's results, in the form of the compiled ones."""

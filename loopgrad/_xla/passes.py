@@ -18,6 +18,7 @@ from loopgrad._xla.meaning import (
     extremes,
     fences,
     forms,
+    guards,
     moving_slices,
     pieces,
     repairs,
@@ -34,6 +35,8 @@ class Mode(enum.Flag):
     COMPILED = XLA | FAITHFUL
     # And for their errors, which are raised after the compiled function.
     CHECKED = enum.auto()
+    # If a check fails, a graph repeats the work. So some ops need to be right only for ordinary inputs.
+    GUARDED = enum.auto()
     # It runs as a graph, but repeats what a compiled one computed, so its ops are compiled in pieces.
     IN_PIECES = enum.auto()
     # Only the shapes of the results matter, and the loop may have no steps.
@@ -57,6 +60,7 @@ PASSES = (
     Pass(inlining.with_kernel_calls, Mode.XLA, unless=Mode.TRIAL),
     Pass(inlining.flattened, Mode.XLA),
     Pass(checks.added, Mode.CHECKED),
+    Pass(guards.added, Mode.CHECKED | Mode.GUARDED),
     Pass(trial.padded, Mode.TRIAL),
     Pass(forms.written_out, Mode.COMPILED),
     Pass(repairs.repaired, Mode.COMPILED),

@@ -82,7 +82,7 @@ def _room(slot: str, number: int) -> str:
 class _Driver(GraphExecutor):
     """An executor whose steps are blocks. In a loop that stops, the carry LENGTH counts the real steps."""
 
-    count_down = BackwardGraphExecutor.count_down
+    count_down, _guards_held = BackwardGraphExecutor.count_down, ()
 
     def __init__(self, engine: "_InBlocks", accumulation: Accumulation) -> None:
         self.engine, self.steps = engine, accumulation.inputs[LENGTH]

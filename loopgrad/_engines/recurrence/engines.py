@@ -29,6 +29,7 @@ class _Pass(LoopEngine):
 
     most_steps = property(lambda self: self.recurrence.length)
     per_step = property(lambda self: self.recurrence.per_step)
+    has_twin = property(lambda self: self.recurrence.block is not None)
     may_print = property(lambda self: self.recurrence.block is not None and not self.is_backward)
 
     @property

@@ -181,6 +181,8 @@ class BackwardGraphExecutor(GraphExecutor):
         self._saves_ahead = plan.saves_ahead
         # Room for a segment that the caller lends.
         self.workspace: Values = {}
+        # Whether the guards have held while the segment was run again.
+        self._guards_held: tuple[tf.Tensor, ...] = ()
 
     def _arguments(self, step: Step, state: State) -> Values:
         values = super()._arguments(step, state)
@@ -231,11 +233,15 @@ class BackwardGraphExecutor(GraphExecutor):
             products = {slot: outputs[slot] for slot in self.products}
             return following, saved if self._saves_ahead else save(saved, state._replace(products=products))
 
-        if not self._saves_ahead:
-            return self._steps(start + count, step, state, saved)[1]
-        state = self._read_whole(state) if self.recurrence.pool else state
-        first = state, save(saved, state)
-        return self._steps(start + count, step, *first, then=lambda now, saved: (now, save(saved, now)))[1]
+        if self.emitter.guarded:
+            state = state._replace(effects=state.effects._replace(checks_passed=(tf.constant(True),)))
+        if self._saves_ahead:
+            state = self._read_whole(state) if self.recurrence.pool else state
+            saved = save(saved, state)
+        then = (lambda now, saved: (now, save(saved, now))) if self._saves_ahead else unchanged
+        state, saved = self._steps(start + count, step, state, saved, then=then)
+        self._guards_held = state.effects.checks_passed
+        return saved
 
     def _read_whole(self, state: State) -> State:
         """Make each carry wait for all. XLA would copy a pool that is written while it is read."""
@@ -248,6 +254,8 @@ class BackwardGraphExecutor(GraphExecutor):
             adjoint, *more = body(count - 1 - i, adjoint._replace(totals=totals), *rest)
             return adjoint.totals, adjoint._replace(totals={}), *more
 
+        if self._guards_held:
+            adjoint = adjoint._replace(checks_passed=(adjoint.checks_passed[0] & self._guards_held[0],))
         # The totals go first, where they are flushed.
         totals, adjoint = adjoint.totals, adjoint._replace(totals={})
         totals, adjoint, *more = self.accumulation.repeat(count, turn, totals, adjoint, *rest, **options)

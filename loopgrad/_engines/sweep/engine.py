@@ -67,6 +67,7 @@ class Sweep(LoopEngine):
     is_backward = property(lambda self: self.whole.order > 0)
     gatherers = property(lambda self: self.accumulators)
     may_print = property(lambda self: bool(self.block) and self.has_forward)
+    has_twin = property(lambda self: not self.replicas)
     per_step = property(lambda self: self.sliced)
 
     @property
