@@ -19,6 +19,7 @@ PATHS = {
     "patches": {"least_patched": 0},
     "tiles": {"cached_bytes": 16},
     "large draws": {"large_draw": 1},
+    "batches": {"fewest_batched": 2},
     "lanes": {"lane_entries": 0},
     "panels": {"cached_bytes": 16, "paneled_caches": 2, "narrowest_panel": 1},
     "parts": {"cached_bytes": 16, "parted_caches": 1, "fewest_product_rows": 1},

@@ -5,6 +5,8 @@ variables, the code and the time to compile it grow with the square of their num
 """
 
 import collections
+import functools
+import operator
 
 from loopgrad._ir import ops
 from loopgrad._ir.program import Program
@@ -25,17 +27,18 @@ def cut(program: Program) -> Program:
 def _chains(program: Program, longest: int) -> tuple[int, set[str]]:
     """With chains cut at this length: how many more ops the results hold than the program, and the cuts."""
     uses = collections.Counter(name for node in program.nodes for name in set(node.inputs))
-    chains: dict[str, frozenset[str]] = collections.defaultdict(frozenset)
+    # Each op of a chain is a bit of a number. Sets would take time with the square of a long chain's length.
+    chains = collections.defaultdict[str, int](int)
     ends, cuts = list(program.outputs), set()
-    for node in program.nodes:
+    for number, node in enumerate(program.nodes):
         if not ops.has(node, ops.ELEMENTWISE | ops.RESHAPES) or node.type == ops.BARRIER:
             ends += node.inputs
             continue
         name, is_free = node.outputs[0], ops.has(node, ops.ALIASES) or node.type == ops.FENCE
-        own = () if is_free else (node.name,)
-        chain = frozenset(own).union(*(chains[operand] for operand in node.inputs))
-        if len(chain) >= longest and uses[name] > 1 and node.specs[0].dtype.is_floating:
+        own = 0 if is_free else 1 << number
+        chain = functools.reduce(operator.or_, (chains[operand] for operand in node.inputs), own)
+        if chain.bit_count() >= longest and uses[name] > 1 and node.specs[0].dtype.is_floating:
             cuts.add(name)
         else:
             chains[name] = chain
-    return sum(len(chains[name]) for name in set(ends)) - len(program.nodes), cuts
+    return sum(chains[name].bit_count() for name in set(ends)) - len(program.nodes), cuts

@@ -9,6 +9,7 @@ import tensorflow as tf
 from loopgrad._base.tensors import shape_of
 from loopgrad._ir import ops
 from loopgrad._ir.program import Node, Program
+from loopgrad._transforms.batching import batched
 from loopgrad._transforms.rewriting import Rewritten, Rule, rewritten
 
 # Matrices of up to so many rows are factorised and solved with, row by row.
@@ -16,6 +17,8 @@ MOST_ROWS = 12
 
 
 def written_out(program: Program) -> Program:
+    # A quantum circuit has a sine and a cosine for each gate, and each form has dozens of ops to compile.
+    program = batched(program, lambda node: _rule_for(node, program) is _trigonometric)
     return rewritten(program, lambda node: _rule_for(node, program))
 
 
