@@ -82,6 +82,7 @@ LIBRARIES := "sionna==1.2.*" gpflow tensorcircuit-ng tf-quant-finance attrs chec
 bench-libraries: .venv/.dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/libraries $(LIBRARIES)
 	PYTHONPATH=.venv/libraries $(BIN)/python -m benchmarks.libraries
+	PYTHONPATH=.venv/libraries $(BIN)/python -m benchmarks.first_calls
 
 # Runs the notebooks at full size, and saves their outputs in them.
 notebooks: .venv/.dev

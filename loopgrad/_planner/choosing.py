@@ -10,13 +10,13 @@ from loopgrad._base import context
 from loopgrad._base.errors import LoopgradValueError
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import Values, are_known, is_inexact
-from loopgrad._base.tf_private import tf_settings, tf_xla
+from loopgrad._base.tf_private import tf_functions, tf_settings, tf_xla
 from loopgrad._emitting import streams
 from loopgrad._engines.loop import Choices, Loop, Options
 from loopgrad._ir import ops, sizes
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.step import USE_XLA, Step
-from loopgrad._planner import costs, limits
+from loopgrad._planner import call_sites, costs, limits
 from loopgrad._xla.meaning import guards
 from loopgrad._xla.passes import Mode
 
@@ -32,6 +32,8 @@ _LEAST_PATCHED = 4096
 # An eager loop of this many steps runs in blocks, and so is not compiled again for another length. Each block
 # makes a gradient for all that the body closes over, so that must be no larger than this.
 BLOCKED_EAGER_STEPS, BLOCKED_CLOSURE_BYTES = 256, 2**22
+# So many of a function's earlier traces are searched for a loop's other lengths.
+_TRACES_READ = 4
 # A fixed point's gradient first tries a Krylov basis that fills the first size, and then the second.
 _SMALLEST_BASIS, _LARGEST_BASIS, _BASIS_BYTES, _LARGEST_BASIS_BYTES = 6, 256, 2**19, 2**30
 # The most queries, and keys, in a block of attention scores. The least is for a memory_limit.
@@ -80,6 +82,20 @@ def may_choose_at_run_time(options: Options) -> bool:
     is_read_again = tf_xla.in_xla_context() or context.now().in_body or tf_settings.is_exporting()
     is_v1 = not tf.compat.v1.executing_eagerly_outside_functions()
     return options.jit_compile == "auto" and not (is_read_again or is_v1)
+
+
+def had_another_length(step: Step, steps: int | None) -> bool:
+    """Tell whether the function that is being traced had a loop of this step, but of another length, before.
+
+    More lengths are then likely to come, and compiled blocks serve them all.
+    """
+    graphs = [] if steps is None or tf.executing_eagerly() else tf_functions.earlier_traces()[-_TRACES_READ:]
+    for graph in graphs:
+        loops = (found.site.loop for found in call_sites.find(graph.get_operations()) if found.site)
+        lengths = {x.engine.most_steps for x in loops if x.traced[0].step.trimmed(()) == step.trimmed(())}
+        if lengths and steps not in lengths:
+            return True
+    return False
 
 
 def compiles(loop: Loop, inputs: Values) -> bool:

@@ -177,7 +177,10 @@ class Planner:
         # Each block copies the arrays that it is given whole.
         is_light = sizes.total(recurrence.dense.values()) <= choosing.BLOCKED_CLOSURE_BYTES
         is_long = most >= choosing.BLOCKED_EAGER_STEPS
-        is_long_call = checkpoints == "auto" and is_long and tf.executing_eagerly() and is_light
+        is_one_of_many = choosing.had_another_length(self.traced[0].step, length.exact)
+        is_long_call = (
+            checkpoints == "auto" and is_light and (is_one_of_many or (is_long and tf.executing_eagerly()))
+        )
         has_rows = recurrence.sliced or recurrence.stacks
         is_open = not self.cost.is_known or (length.exact is None and has_rows)
         is_cheaper = options.memory_limit is None and (is_generous or is_long_call)

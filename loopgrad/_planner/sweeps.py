@@ -158,6 +158,7 @@ def _in_blocks(op: SweepOp, choices: Choices) -> Choices | None:
     retains &= is_small and not target.on_gpu and (steps is None or total > 8 * _RETAINING_SECONDS)
     spreads = is_light and total > _SIDE_BY_SIDE_SECONDS and _spreads(sweep, target)
     has_open_length = steps is None and (sweep.sliced or stacks or sweep.chunk)
+    has_open_length = has_open_length or (is_light and choosing.had_another_length(step, steps))
     keeps_waiting = is_eager and ((is_long and is_light) or total > _UNINTERRUPTED_SECONDS)
     if not (retains or spreads or has_open_length or step.prints or keeps_waiting):
         return None

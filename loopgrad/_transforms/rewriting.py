@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import tensorflow as tf
 
@@ -80,7 +81,7 @@ def _in_place_of(node: Node, first: Node, nodes: list[Node]) -> list[Node]:
     def own(old: str) -> str:
         return node.name + old.removeprefix(first.name) if old not in names else names[old]
 
-    place = {"device": node.device, "controls": node.controls, "derived": node.derived}
+    place: dict[str, Any] = {"device": node.device, "controls": node.controls, "derived": node.derived}
     wired = (replace(n, inputs=tuple(map(own, n.inputs)), outputs=tuple(map(own, n.outputs))) for n in nodes)
     return [replace(n, name=node.name if n.name == first.name else own(n.name), **place) for n in wired]
 

@@ -356,3 +356,22 @@ def test_the_global_generators():
         return stack([tf.random.get_global_generator().normal([SIZE]), keras.random.normal([SIZE])])
 
     assert_independent(replayed(draw, [2, 2, SIZE]))
+
+
+@pytest.mark.quick_cases("float32")
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float64], ids=lambda dtype: dtype.name)
+def test_large_draws_equal_the_kernels_across_a_carry_of_the_counter(dtype):
+    def run(lib):
+        def body(i):
+            counter = tf.bitcast(tf.cast(tf.stack([-300 - i, 7]), tf.int64), tf.uint64)
+            options = {"shape": [3, 1367], "key": [2**63 + 5], "counter": counter, "alg": 1, "dtype": dtype}
+            options["key"] = tf.constant(options["key"], tf.uint64)
+            return tf.raw_ops.StatelessRandomUniformV2(**options), tf.raw_ops.StatelessRandomNormalV2(
+                **options
+            )
+
+        return lib.map_loop(body, 2, jit_compile=True)
+
+    (uniform, drawn), expected = run(loopgrad), run(Plain)
+    np.testing.assert_array_equal(uniform, expected[0])
+    np.testing.assert_allclose(drawn, expected[1], atol=1e-5 if dtype == tf.float32 else 1e-13)

@@ -12,7 +12,8 @@ from forcing import AS_IF_LARGE, forced
 from harness import LOOPS, Plain, agrees, assert_close, gradient, normal, reachable_ops, taped
 
 import loopgrad
-from loopgrad._runtime.kernel import kernels
+from loopgrad._runtime.kernel import Kernel, kernels
+from loopgrad._xla.passes import Mode
 
 
 @pytest.fixture(autouse=True)
@@ -429,3 +430,24 @@ def test_a_traced_gradient_that_works_in_place_can_be_mapped(mapped, options):
         function = tf.function(functools.partial(single, loopgrad)).get_concrete_function(spec)
     assert "VarHandleOp" in reachable_ops(function)
     assert_close(mapped(function, batch), tf.stack([single(Plain, xs) for xs in batch]))
+
+
+@pytest.mark.quick_cases("recurrence")
+@pytest.mark.parametrize(
+    "program",
+    [recurrence, lambda lib, xs, w: lib.map_loop(lambda x: tf.sin(x * w), xs)],
+    ids=["recurrence", "sweep"],
+)
+def test_a_function_that_is_traced_for_each_length_compiles_for_the_first_two(program, monkeypatch):
+    compiled, build = [], Kernel.__init__
+
+    def noting(kernel, plan, mode, reason):
+        compiled.extend([plan] * (mode == Mode.COMPILED))
+        build(kernel, plan, mode, reason)
+
+    monkeypatch.setattr(Kernel, "__init__", noting)
+    function = tf.function(taped(lambda *args: program(loopgrad, *args)))
+    for length in 40, 41, 47, 52:
+        args, before = (normal(length, 3), normal(3)), len(compiled)
+        assert_close(function(*args), taped(lambda *args: program(Plain, *args))(*args))
+        assert len(compiled) == before or length < 42

@@ -18,6 +18,7 @@ from benchmarks import (
     deep,
     dense,
     everyday,
+    first_calls,
     fit,
     libraries,
     no_checkpoints,
@@ -157,6 +158,11 @@ def test_pairs_agree(name):
     with forced("converting"):
         plain, ours = (PAIRS[name](lib, True)() for lib in (tf, loopgrad))
     np.testing.assert_allclose(ours, plain, rtol=1e-3, atol=1e-5)
+
+
+def test_first_calls_are_measured():
+    (row,), (traced,) = first_calls.first_calls(["summed"], True).rows, first_calls.growth(True).rows
+    assert float(row[2]) > 0 and float(row[5].replace(",", "")) > 0 and float(traced[2]) > 0
 
 
 @pytest.mark.filterwarnings("ignore:memory_limit")

@@ -186,6 +186,15 @@ def _moving(read, source="table", weight=1.5, unless=("chunks",)):
     return Op(read, weight, ("no index", *unless), (source,))
 
 
+def _tridiagonal(s, a, b):
+    return tf.linalg.tridiagonal_solve((tf.sin(b), 3 + tf.sin(a), tf.cos(b)), a, "sequence")
+
+
+def _complex_sines(s, a, b):
+    first, second = (tf.complex(x, tf.sin(y)) for x, y in ((a, b), (b, a)))
+    return tf.math.real(tf.sin(first) * tf.sin(second)) / 2
+
+
 def _factorising(apply):
     return Op(apply, 0.3, ("xla",))
 
@@ -208,6 +217,11 @@ OPS = {
     "total": Op(lambda s, a, b: a * tf.cos(tf.reduce_sum(b, [-2, -1], keepdims=True))),
     "softmax": Op(lambda s, a: tf.nn.softmax(a), 0.5),
     "logsumexp": Op(lambda s, a: a - tf.reduce_logsumexp(a, -1, keepdims=True), 0.5),
+    "running_logsumexp": Op(
+        lambda s, a: tf.math.cumulative_logsumexp(a, -1) / 2, 0.3, ("xla", "higher order", "forward")
+    ),
+    "tridiagonal": _factorising(_tridiagonal),
+    "complex_sines": Op(_complex_sines, 0.3),
     "cumsum": Op(lambda s, a: tf.cumsum(a, -1) / 2, 0.5),
     "matmul": Op(lambda s, a: tf.tanh(a @ s.square), 3, reads=("square",)),
     "gram": Op(_gram),

@@ -59,7 +59,7 @@ def extended_trace_key(key: Any, more: object) -> Any:
 
 
 def earlier_traces() -> list[tf.Graph]:
-    """List the graphs of the `tf.function` whose key is being made."""
+    """List the graphs of the `tf.function` that is being traced, or whose key is being made."""
     frame = tf_settings.frame_of(tracing_compilation._maybe_define_function)
     cache = frame and frame.f_locals["tracing_options"].function_cache
     return [] if cache is None else [function.graph for function in cache.values()]

@@ -211,7 +211,7 @@ class BackwardInBlocks(_InBlocks):
         carried = among({recurrence.step.cotangent_slot(slot): slot for slot in recurrence.carries}, inputs)
         accumulation = self.gathering(accumulators, inputs, rows, emitter, self._invariants())
         # Compiled blocks keep their shapes. Any others need no room.
-        scale, workspace = tf.cast(inputs.get(USE_XLA, True), tf.int32), {}
+        scale, workspace = tf.cast(inputs.get(USE_XLA, True), tf.int32), Values()
         for slot, spec in self.block.signature.checkpoints.items():
             lengths = enumerate(spec.shape[1:])
             shape = [tf.shape(inputs[slot])[i] * scale if n is None else n for i, n in lengths]
