@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from loopgrad._base import context
 from loopgrad._base.errors import LoopgradValueError
+from loopgrad._base.notes import Note
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import Values, are_known, is_inexact
 from loopgrad._base.tf_private import tf_functions, tf_settings, tf_xla
@@ -34,6 +35,7 @@ _LEAST_PATCHED = 4096
 BLOCKED_EAGER_STEPS, BLOCKED_CLOSURE_BYTES = 256, 2**22
 # So many of a function's earlier traces are searched for a loop's other lengths.
 _TRACES_READ = 4
+_LENGTHS = Note[dict[Step, set[int | None]]]()
 # A fixed point's gradient first tries a Krylov basis that fills the first size, and then the second.
 _SMALLEST_BASIS, _LARGEST_BASIS, _BASIS_BYTES, _LARGEST_BASIS_BYTES = 6, 256, 2**19, 2**30
 # The most queries, and keys, in a block of attention scores. The least is for a memory_limit.
@@ -59,7 +61,11 @@ def common(step: Step, runs: int | None, options: Options, is_sweep: bool = Fals
     has_spare_core = (
         is_sweep and is_unlimited and target.cores > 1 and not (target.on_gpu or context.now().in_body)
     )
-    room = target.working_bytes if has_spare_core and not step.minds_order else _OVERLAPPED_STEP_BYTES
+    room = (
+        target.working_bytes
+        if has_spare_core and not (step.minds_order or program.has_custom_gradient)
+        else _OVERLAPPED_STEP_BYTES
+    )
     overlaps = are_known(program.specs) and sizes.peak_bytes(program) <= room
     stores = any(node.kind is Kind.STORED or node.type == ops.POSITION for node in program.walk())
     overlaps &= not (stores or any(ops.has(node, ops.LOOP) for node in program.walk()))
@@ -90,12 +96,17 @@ def had_another_length(step: Step, steps: int | None) -> bool:
     More lengths are then likely to come, and compiled blocks serve them all.
     """
     graphs = [] if steps is None or tf.executing_eagerly() else tf_functions.earlier_traces()[-_TRACES_READ:]
-    for graph in graphs:
-        loops = (found.site.loop for found in call_sites.find(graph.get_operations()) if found.site)
-        lengths = {x.engine.most_steps for x in loops if x.traced[0].step.trimmed(()) == step.trimmed(())}
-        if lengths and steps not in lengths:
-            return True
-    return False
+    earlier = (_lengths_in(graph).get(step.trimmed(())) for graph in graphs)
+    return any(lengths and steps not in lengths for lengths in earlier)
+
+
+def _lengths_in(graph: tf.Graph) -> dict[Step, set[int | None]]:
+    """Collect the lengths of the loops in a finished graph, by their steps."""
+    if (lengths := _LENGTHS.of(graph)) is None:
+        lengths = _LENGTHS.put(graph, {})
+        for loop in (found.site.loop for found in call_sites.find(graph.get_operations()) if found.site):
+            lengths.setdefault(loop.traced[0].step.trimmed(()), set()).add(loop.engine.most_steps)
+    return lengths
 
 
 def compiles(loop: Loop, inputs: Values) -> bool:

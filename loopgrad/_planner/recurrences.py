@@ -184,7 +184,8 @@ class Planner:
         has_rows = recurrence.sliced or recurrence.stacks
         is_open = not self.cost.is_known or (length.exact is None and has_rows)
         is_cheaper = options.memory_limit is None and (is_generous or is_long_call)
-        if not (is_open or recurrence.step.prints or self.common.guarded or is_cheaper):
+        is_guarded = self.common.guarded and checkpoints == "auto"
+        if not (is_open or recurrence.step.prints or is_guarded or is_cheaper):
             return False
         is_possible = choosing.may_choose_at_run_time(options) and recurrence.length != 0
         trial = is_possible and self._in_blocks("auto")

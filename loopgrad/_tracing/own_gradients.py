@@ -1,5 +1,6 @@
 """Gradients that stand in for TensorFlow's within a body, where those are missing, wrong or not linear."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -48,9 +49,15 @@ def _running_logsumexp_gradient(op: tf.Operation, cotangent: tf.Tensor) -> list[
 def _running_sum(weights: tf.Tensor, inner: tf.Tensor, outer: tf.Tensor, reverse: bool, options: Any) -> Any:
     """Compute `exp(outer) * cumsum(weights * exp(inner))` without overflow, and give it its derivatives."""
 
+    # A leading -inf makes `inner` infinite. That is kept from the sum, whose guard it would fail.
+    is_infinite = tf.equal(inner, math.inf)
+    is_reached = tf.cumsum(tf.cast(is_infinite, tf.int32), reverse=reverse, **options) > 0
+
     def of_positive(signed: tf.Tensor) -> tf.Tensor:
         logarithms = tf.where(signed > 0, tf.math.log(signed), tf.constant(signed.dtype.min, signed.dtype))
-        return tf.exp(tf.math.cumulative_logsumexp(logarithms + inner, reverse=reverse, **options) + outer)
+        terms = tf.where(is_infinite, tf.zeros_like(inner), logarithms + inner)
+        running = tf.math.cumulative_logsumexp(terms, reverse=reverse, **options)
+        return tf.exp(tf.where(is_reached, tf.constant(math.inf, signed.dtype), running) + outer)
 
     def gradient(op: tf.Operation, cotangent: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
         cotangent = tf.convert_to_tensor(cotangent)

@@ -13,16 +13,16 @@ _FEWEST_BATCHED, _BATCHED_ENTRIES = 4, 64
 
 
 def batched(program: Program, is_chosen: Callable[[Node], bool]) -> Program:
-    """Batch the chosen ops, which have one operand, unless they depend on another or on an effect.
+    """Batch the chosen ops, which have one operand, unless they depend on another, an effect or a loop.
 
     It is for XLA, where only values and effects order the ops.
     """
     chosen = [node for node in program.nodes if is_chosen(node)]
     if len(chosen) < _FEWEST_BATCHED or program.writes:
         return program
-    late = program.after(
-        x for node in (*chosen, *(n for n in program.nodes if n.has_effects)) for x in node.outputs
-    )
+    # A loop may end only because a check before it has failed.
+    fixed = (*chosen, *(node for node in program.nodes if node.has_effects or node.bodies))
+    late = program.after(name for node in fixed for name in node.outputs)
     groups = collections.defaultdict[object, list[Node]](list)
     for node in chosen:
         if node.inputs[0] not in late and 0 < (node.specs[0].shape.num_elements() or 0) <= _BATCHED_ENTRIES:

@@ -72,3 +72,26 @@ def test_a_binomial_backward_pass_has_the_step_once_besides_its_gradient():
         )[0]
 
     assert reachable_ops(tf.function(taped(fn)).get_concrete_function(X)).count("Erf") == 3
+
+
+def with_range(x):
+    grid = tf.range(x[0], x[0] + 2.5)
+    grid.set_shape([3])
+    return grid
+
+
+@pytest.mark.parametrize(
+    "body", [with_range, lambda x: (tf.sin(x), tf.constant("a"))], ids=["range", "string"]
+)
+def test_common_ops_that_xla_refuses_run_as_a_graph(body):
+    found, expected = (tf.function(lambda x, lib=lib: lib.map_loop(body, x))(X) for lib in (loopgrad, Plain))
+    assert_close(tf.nest.flatten(found)[0], tf.nest.flatten(expected)[0])
+
+
+def test_batching_keeps_a_loop_behind_the_check_that_ends_it():
+    def body(x):
+        tf.debugging.assert_positive(x)
+        return gates(tf.while_loop(lambda y: y[0] < 9, lambda y: [2 * y], [x])[0])
+
+    types = [node.type for node in forms.written_out(program_of(body, X[0])).nodes]
+    assert types.index("If") < types.index("StatelessWhile")

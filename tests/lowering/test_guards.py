@@ -128,3 +128,22 @@ def test_second_derivatives_and_jacobians(name, loop):
 def test_a_large_sort_is_left_to_the_kernel():
     report = loopgrad.explain(lambda xs: loopgrad.map_loop(tf.sort, xs), tf.TensorSpec([99, 1024]))
     assert not report.loops[0].compiled and "TopKV2" in str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_masked_logsumexp_passes_its_guards_in_both_passes(reverse, exclusive, repeats):
+    def step(x):
+        return tf.exp(tf.math.cumulative_logsumexp(x, exclusive=exclusive, reverse=reverse))
+
+    xs = normal(STEPS, 7) + np.where([1, 1, 0, 1, 0, 1, 1], -np.inf, 0)
+    same(*(tf.function(taped(lambda xs, lib=lib: lib.map_loop(step, xs)))(xs) for lib in (loopgrad, Plain)))
+    assert not repeats
+
+
+def test_a_guard_takes_none_of_a_few_checkpoints():
+    report = loopgrad.explain(
+        lambda x: loopgrad.scan(lambda h, _: (tf.sort(h), None), x, 999, checkpoints=4), normal(3)
+    )
+    assert "binomial, 4 checkpoints" in str(report) and "blocks" not in str(report)

@@ -78,7 +78,7 @@ def test_ops_are_gathered_into_as_few_pieces_as_possible():
 
 def test_only_a_body_with_enough_to_gain_is_compiled_in_pieces():
     def step(x):
-        return tf.exp(tf.cos(x) * x - x * x) + tf.sort(x[0])
+        return tf.exp(tf.cos(x) * x - x * x) + tf.math.erfinv(x[0])
 
     for side, is_compiled in (256, True), (8, False):
         function = loopgrad.convert(lambda x: tf.foldl(lambda h, _: step(h), tf.zeros([999]), x))

@@ -40,6 +40,8 @@ def needs_trial(program: Program) -> bool:
     def is_taken(node: Node) -> bool:
         if node.type not in _COMMON and not ops.has(node, _COMMON_TRAITS):
             return False
+        if any(spec.dtype not in ops.PLAIN and spec.dtype != tf.resource for spec in node.specs):
+            return False
         names = [name for name in (*node.inputs, *node.outputs) if name and name not in static]
         specs = [spec for spec in program.specs_of(names) if spec.dtype != tf.resource]
         return sizes.is_countable(specs) and static.issuperset(shape_operands(node, program))
@@ -57,9 +59,11 @@ def static_values(program: Program) -> set[str]:
 
 
 def shape_operands(node: Node, program: Program) -> list[str]:
-    """List the integers that may be axes, shapes or paddings. XLA needs their values while it compiles."""
+    """List what may be axes, shapes, bounds or paddings. XLA needs their values while it compiles."""
     if ops.has(node, ops.ELEMENTWISE) or node.type in _ON_ANY_INTEGERS:
         return []
+    if node.type == "Range":
+        return list(node.inputs)
     has_data = ops.has(node, ops.RESHAPES | ops.REDUCES) or node.type in _ON_INTEGER_DATA
     names = node.inputs[-1 if node.type in _ON_INDICES else has_data :]
     return [name for name in names if name and program.value_specs[name].dtype in ops.INDEX]
