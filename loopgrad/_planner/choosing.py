@@ -56,28 +56,27 @@ def common(step: Step, runs: int | None, options: Options, is_sweep: bool = Fals
     if not options.memory_limit and is_too_short(step, runs, target):
         objections = ["the loop is too short to repay compiling", None]
     forward, backward = objections if options.jit_compile == "auto" else (None, None)
-    # A second step fills the cores that small ops leave idle. Stored ops must keep their order.
     is_unlimited = limits.limit_of(options) is None
-    has_spare_core = (
-        is_sweep and is_unlimited and target.cores > 1 and not (target.on_gpu or context.now().in_body)
-    )
-    room = (
-        target.working_bytes
-        if has_spare_core and not (step.minds_order or program.has_custom_gradient)
-        else _OVERLAPPED_STEP_BYTES
-    )
-    overlaps = are_known(program.specs) and sizes.peak_bytes(program) <= room
-    stores = any(node.kind is Kind.STORED or node.type == ops.POSITION for node in program.walk())
-    overlaps &= not (stores or any(ops.has(node, ops.LOOP) for node in program.walk()))
+    in_flight = 1 + _overlaps(step, target, is_sweep and is_unlimited)
     # What passes between pieces is not counted, and so they cannot keep a limit.
     is_free = may_choose_at_run_time(options) and is_unlimited
     gain = costs.gain_of_pieces(program, target) if is_free else -math.inf
     is_long = (runs or sizes.ASSUMED_STEPS) * gain > _SECONDS_WORTH_COMPILING
     in_pieces = is_long and gain > _GAIN_OF_PIECES * costs.graph_seconds(program, target)
     guarded = is_free and not options.offload and guards.is_needed(program)
-    return Choices(
-        target, forward, backward, in_pieces or None, guarded or None, 1 + overlaps, _LEAST_PATCHED
-    )
+    return Choices(target, forward, backward, in_pieces or None, guarded or None, in_flight, _LEAST_PATCHED)
+
+
+def _overlaps(step: Step, target: Target, may_be_large: bool) -> bool:
+    """Tell whether a graph should start a second step, to fill the cores that the first leaves idle."""
+    program = step.program
+    has_spare_core = target.cores > 1 and not (target.on_gpu or context.now().in_body)
+    may_be_large &= has_spare_core and not (step.minds_order or program.has_custom_gradient)
+    room = target.working_bytes if may_be_large else _OVERLAPPED_STEP_BYTES
+    # Stored ops must keep their order.
+    stores = any(node.kind is Kind.STORED or node.type == ops.POSITION for node in program.walk())
+    is_flat = not (stores or any(ops.has(node, ops.LOOP) for node in program.walk()))
+    return is_flat and are_known(program.specs) and sizes.peak_bytes(program) <= room
 
 
 def may_choose_at_run_time(options: Options) -> bool:

@@ -132,9 +132,8 @@ def _against_compiling(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], re
         if node.type.startswith("PyFunc"):
             return "the body runs Python code"
     for node, owner in nodes:
-        if (reason := obstacles.obstacle(node, owner)) and not (
-            request.may_guard and guards.covers(node, owner)
-        ):
+        is_guarded = request.may_guard and guards.covers(node, owner)
+        if not is_guarded and (reason := obstacles.obstacle(node, owner)):
             return reason
     # Otherwise they are loopgrad's own: the checkpoints of a forward pass that is a graph.
     taken = {step.specs[slot].dtype for step in steps for slot in step.inputs if slot in step.specs}

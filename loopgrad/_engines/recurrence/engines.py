@@ -52,9 +52,8 @@ class _Pass(LoopEngine):
         unread = sum(sizes.size(recurrence.step.specs[slot]) for slot in recurrence.unread(self.steps[0]))
         products = sizes.total(recurrence.saved_specs.values()) * schedule.with_products
         segment = schedule.segment * (products - unread * (schedule.period == schedule.segment))
-        return (
-            stored + segment + recurrence.runs_ahead * (segment + schedule.segment * recurrence.carry_bytes)
-        )
+        second = segment + schedule.segment * recurrence.carry_bytes if recurrence.runs_ahead else 0
+        return stored + segment + second
 
     def carried_specs(self, inputs: Values) -> Values:
         """Give the specs with which carries enter a block. They may be looser than at the loop's start."""

@@ -205,9 +205,8 @@ class BackwardGraphExecutor(GraphExecutor):
 
     def loop_over_segments(self, condition: Any, body: Any, variables: Any) -> Any:
         # A list holds references, so the next segment does not disturb the one that is being read.
-        return self.loop(
-            condition, body, variables, 1 + (self.recurrence.runs_ahead and not self.emitter.xla)
-        )
+        overlaps = self.recurrence.runs_ahead and not self.emitter.xla
+        return self.loop(condition, body, variables, 1 + overlaps)
 
     def reserve_segment(self, state: State) -> Checkpoints:
         if self.workspace:

@@ -25,9 +25,8 @@ _GROUPED_STEPS = 8
 
 def halves(block: BackwardPass) -> tuple[BackwardPass, BackwardPass]:
     """Make the engines that fill the room and that read it."""
-    return replace(_as(_Filling, block), seeds=frozenset(), accumulators=(), initial=frozenset()), _as(
-        _Reading, block
-    )
+    filling = replace(_as(_Filling, block), seeds=frozenset(), accumulators=(), initial=frozenset())
+    return filling, _as(_Reading, block)
 
 
 def _as(kind: type[BackwardPass], engine: BackwardPass) -> BackwardPass:
