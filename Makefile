@@ -38,6 +38,7 @@ test-all-others: .venv/.dev
 test-all-oldest: .venv-oldest/.ready
 	$(OLDEST)/$(PYTEST) $(REWRITES)
 	$(UNOPTIMIZED) $(OLDEST)/$(PYTEST) -k "covering or not strict" tests/conformance/test_conformance.py
+	$(UNOPTIMIZED) $(OLDEST)/$(PYTEST) -m "not slow" $(addprefix tests/ready_made/test_keras,.py _attention.py _eager.py)
 
 # Random programs against unrolled loops, on all cores: make fuzz FIRST=5000 COUNT=100 PROCESSES=1
 FIRST ?= 0
@@ -100,5 +101,5 @@ notebooks: .venv/.dev
 
 .venv-oldest/.ready: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
-	$(OLDEST)/pip install --quiet "tensorflow==2.18.*" psutil pytest pytest-xdist
+	$(OLDEST)/pip install --quiet "tensorflow==2.18.*" "keras==3.12.*" psutil pytest pytest-xdist
 	touch $@

@@ -46,6 +46,8 @@ PATHS = {
 AS_IF_LARGE = {name: value for constants in PATHS.values() for name, value in constants.items()}
 # Each piece takes a while to compile, so this path is not among the others.
 IN_PIECES = {"seconds_worth_compiling": -math.inf, "gain_of_pieces": -math.inf, "most_guarded": 0}
+# Plans for a GPU, which run on the CPU all the same.
+AS_IF_GPU = {"device": "GPU", "rounds_products": True, "counted_run": 2}
 _FACTS = {field.name for field in dataclasses.fields(Target)}
 _current, _switches = Target.current, tf_settings.switches
 # What is forced now.

@@ -10,7 +10,16 @@ import tensorflow as tf
 from loopgrad._api.options import shared_options
 from loopgrad._base.arguments import checked_number, require_flags
 from loopgrad._base.errors import LoopgradTypeError, LoopgradValueError
-from loopgrad._base.tensors import Values, after, as_tensor, at_least_single, dimension, larger, shape_of
+from loopgrad._base.tensors import (
+    Values,
+    after,
+    as_tensor,
+    assertion,
+    at_least_single,
+    dimension,
+    larger,
+    shape_of,
+)
 from loopgrad._base.tf_private import tf_settings, tf_xla
 from loopgrad._emitting import draws
 from loopgrad._engines.attention.blocks import Band, Dropout, state_of
@@ -174,7 +183,7 @@ def _fitted(inputs: Values) -> Values:
         return inputs
     if tf_xla.in_xla_context():
         return inputs | failures.nan_unless(tf.reduce_all([h for h, _ in pending]), {VALUE: inputs[VALUE]})
-    checks = [tf.raw_ops.Assert(condition=holds, data=message) for holds, message in pending]
+    checks = [assertion(holds, *message) for holds, message in pending]
     return after(checks, inputs)
 
 

@@ -76,4 +76,4 @@ def checked_conversion(
     require_flags(strict=strict)
     count = checked_count("checkpoints", checkpoints, ("auto", "all"))
     limit, place = units.parse(memory_limit), usable(parsed_offload(offload))
-    return Conversion(count, limit, place, checked_jit_compile(jit_compile), strict)
+    return Conversion(count, limit, place, checked_jit_compile(jit_compile), strict, given_limit=limit)

@@ -1,10 +1,17 @@
 """Finds the line of the user's code that made an op."""
 
+import contextlib
+import functools
+import inspect
 import os
+import pathlib
+import traceback
+from typing import Any
 
 import tensorflow as tf
 
 from loopgrad._base.notes import Note
+from loopgrad._base.tf_private import tf_graphs
 
 # The folders whose code is not the user's. A package that builds on another library adds that one's.
 library_folders = ["tensorflow"]
@@ -39,3 +46,15 @@ def line_of(op: tf.Operation) -> str:
     frames = [frame for frame in frames if frame.filename != "<string>"] or frames
     frames = [frame for frame in frames if not is_installed(frame.filename)] or frames
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else f"'{op.name}'"
+
+
+def short_tracebacks() -> contextlib.AbstractContextManager[Any]:
+    """Keep all but the user's own lines out of the errors that the ops made in this block may raise."""
+    files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())}
+    others = (name for name in files if is_installed(name) or name.startswith("<frozen"))
+    return tf_graphs.hiding_files(_own_files().union(others))
+
+
+@functools.cache
+def _own_files() -> frozenset[str]:
+    return frozenset([contextlib.__file__, *map(str, pathlib.Path(_PACKAGE).rglob("*.py"))])

@@ -1,5 +1,6 @@
 """The facts of the machine that a loop runs on."""
 
+import functools
 import os
 from dataclasses import dataclass
 
@@ -28,6 +29,8 @@ class Target:
     seconds_per_transfer: float = 2e-4
     seconds_per_host_byte: float = 1e-10
     seconds_per_file_byte: float = 1e-9
+    # Whether the operands of float32 products are rounded to TensorFloat-32.
+    rounds_products: bool = False
 
     @property
     def on_gpu(self) -> bool:
@@ -40,4 +43,14 @@ class Target:
         device = asked or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU")
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         cores = tf.config.threading.get_intra_op_parallelism_threads() or usable or 1
-        return Target(device, cores, cores * 2**19, 2**29 if device == "GPU" else 2**24)
+        if device != "GPU":
+            return Target(device, cores, cores * 2**19)
+        is_rounding = tf.config.experimental.tensor_float_32_execution_enabled() and _has_tensor_float_32()
+        return Target(device, cores, cores * 2**19, 2**29, rounds_products=is_rounding)
+
+
+@functools.cache
+def _has_tensor_float_32() -> bool:
+    """Tell whether a GPU may have that format. NVIDIA's have had it since compute capability 8.0."""
+    models = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    return max((model.get("compute_capability", (8, 0)) for model in models), default=(8, 0)) >= (8, 0)

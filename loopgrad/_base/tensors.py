@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from loopgrad._base import source
 from loopgrad._base.errors import LoopgradTypeError
 from loopgrad._base.notes import Mark
 from loopgrad._base.tf_private import tf_values
@@ -66,7 +67,13 @@ def check(condition: tf.Tensor, *message: Any) -> tf.Operation | None:
     """Assert at run time. XLA drops assertions, so this only acts outside compiled code."""
     if tf.executing_eagerly():
         return tf.debugging.Assert(condition, list(message))
-    return tf.raw_ops.Assert(condition=condition, data=list(message), name=Mark.CHECK.value)
+    return assertion(condition, *message, name=Mark.CHECK.value)
+
+
+def assertion(condition: tf.Tensor, *message: Any, name: str | None = None) -> tf.Operation:
+    """Write an `Assert` op whose error is its message and a few of the user's lines."""
+    with source.short_tracebacks():
+        return tf.raw_ops.Assert(condition=condition, data=list(message), name=name)
 
 
 def after(dependencies: list[Any], values: Any) -> Any:

@@ -44,6 +44,8 @@ class Conversion:
     limits_slices: bool = True
     # Whether the trace only serves to try a limit. Its warnings are then noted, and not given.
     is_trial: bool = False
+    # The limit as the user gave it, before it was shared.
+    given_limit: int | None = None
     # The warnings that have been given. A function may be traced many times.
     warned: set[str] = field(default_factory=set, compare=False)
 

@@ -11,7 +11,7 @@ import inspect
 import itertools
 import threading
 import traceback
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from loopgrad._base.tf_private import tf_functions, tf_gradients, tf_graphs, tf_
 from loopgrad._convert import (
     adoption,
     copying,
+    cudnn,
     plain_loops,
     splitting,
 )
@@ -84,13 +85,13 @@ _lock, _originals, _users = threading.Lock(), dict[Any, Any](), collections.Coun
 _followers = list[Callable[[Callable[..., Any]], Callable[..., Any]]]()
 
 
-def _hold(places: Collection[Any], count: int) -> None:
+def _hold(places: Mapping[Any, Callable[..., Any]], count: int) -> None:
     """Count the users of some replacements. The first puts each in its place, and the last takes it out."""
     with _lock:
         for place in places:
             if not _users[place]:
                 _originals[place] = getattr(*place)
-                bound = functools.partial(_REPLACEMENTS[place], _originals[place])
+                bound = functools.partial(places[place], _originals[place])
                 setattr(
                     place[0],
                     place[1],
@@ -104,18 +105,19 @@ def _hold(places: Collection[Any], count: int) -> None:
 @contextlib.contextmanager
 def hooked() -> Iterator[None]:
     """Have the replacements in place. By themselves they only note which ops belong to a gradient."""
-    _hold(_REPLACEMENTS, 1)
+    replacements = _REPLACEMENTS | cudnn.replacements(_for_layer)
+    _hold(replacements, 1)
     try:
         yield
     finally:
-        _hold(_REPLACEMENTS, -1)
+        _hold(replacements, -1)
 
 
 def follow_traces(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """From now on, trace `wrap(f)` for each function, branch or loop body `f` that is not converted."""
     if wrap not in _followers:
         _followers.append(wrap)
-        _hold([tf_functions.FUNCTION_TRACER, tf_functions.TRACE_KEY], 1)
+        _hold({tf_functions.FUNCTION_TRACER: _trace_function, tf_functions.TRACE_KEY: _trace_key}, 1)
 
 
 @contextlib.contextmanager
@@ -164,6 +166,11 @@ def _for_loop() -> Conversion | None:
     callers = itertools.takewhile(lambda code: code is not tf_functions.traced.__code__, codes)
     is_named = (source.may_be_users(x.co_filename) and not _WALKERS.isdisjoint(x.co_names) for x in callers)
     return conversion if any(is_named) else None
+
+
+def _for_layer() -> Conversion | None:
+    """Give the conversion that would take the loop of a recurrent layer."""
+    return None if _exemption() or context.now().is_plain else _for_loop()
 
 
 def _exemption() -> Left | None:

@@ -19,9 +19,12 @@ from loopgrad._xla.passes import Mode
 class Emitter:
     """For one kernel. A step is lowered once, however often it is written."""
 
-    def __init__(self, mode: Mode, target: Target, steps_in_flight: int = 1, guarded: bool = False) -> None:
-        self.guarded = guarded
-        self.mode, self.target, self.xla = mode, target, Mode.XLA in mode
+    def __init__(
+        self, mode: Mode, target: Target, steps_in_flight: int = 1, wanted: Mode = Mode.GRAPH
+    ) -> None:
+        """`mode` says how the kernel runs, and `wanted` asks for further passes."""
+        self.mode, self.target, self.xla, self.wanted = mode, target, Mode.XLA in mode, wanted
+        self.guarded = self.xla and Mode.GUARDED in wanted
         self.steps_in_flight = 1 if self.xla else steps_in_flight
         self._lowered = functools.cache(passes.lowered)
 
@@ -43,7 +46,7 @@ class Emitter:
     ) -> tuple[Values, Effects]:
         """Write the step into the current graph. `mode` adds to the kernel's own."""
         mode |= self.mode | (Mode.CHECKED if effects.checks_passed else Mode.GRAPH)
-        program = self._lowered(step.program, mode | Mode.GUARDED if self.guarded else mode, self.target)
+        program = self._lowered(step.program, mode | self.wanted, self.target)
         keys = {slot: draws.fold(inputs[slot], inputs.get(INDEX, 0), "step") for slot in step.keys}
         keys |= {slot: streams.at(inputs[slot], inputs.get(INDEX, 0)) for slot in step.streams}
         kept = {slot: tf.zeros(spec.shape, spec.dtype) for slot, spec in step.kept.items()}

@@ -82,6 +82,11 @@ def has_steps(count: int, position: tf.Tensor, stop: Count) -> tf.Tensor:
     return position < stop if count == 1 else stop - position >= count
 
 
+def counted(loop: Turn, count: int, step: Turn, state: Any) -> Any:
+    """Take `count` steps in a `loop` whose count XLA can see. A GPU runs those without its host waiting."""
+    return loop(lambda i, *_: i < count, lambda i, *old: (i + 1, *step(*old)), (0, *state))[1:]
+
+
 def paired(step: Turn, then: Turn, paired_sizes: range) -> Turn:
     """Twice `then(*step(*state))`. The first step's tensors of `paired_sizes` are computed on their own.
 

@@ -11,7 +11,7 @@ from loopgrad._base.cache import FrozenDict
 from loopgrad._base.tensors import Count, Values, after, among, check, leaves_with_paths, spec_of
 from loopgrad._emitting.emitter import Emitter
 from loopgrad._emitting.frame import Effects
-from loopgrad._emitting.loops import Turn, has_steps, paired, repeated, unchanged
+from loopgrad._emitting.loops import Turn, counted, has_steps, paired, repeated, unchanged
 from loopgrad._engines.accumulators.basic import SUM_RUN, Accumulator, Extent, Stack, Sum
 from loopgrad._ir.step import Step
 from loopgrad._transforms import sums
@@ -132,14 +132,33 @@ class Accumulation:
         return repeated(condition, step, state, tf.nest.pack_sequence_as(state, shapes), in_flight)
 
     def steps(
-        self, loop: Turn, has: Turn, step: Turn, state: Any, has_loop: bool, then: Turn = unchanged
+        self,
+        loop: Turn,
+        has: Turn,
+        step: Turn,
+        state: Any,
+        has_loop: bool,
+        then: Turn = unchanged,
+        count: Count | None = None,
     ) -> Any:
-        """Repeat `state = then(*step(*state))` in a `loop`. `has(count, *state)` must ask `has_steps`."""
+        """Repeat `state = then(*step(*state))` in a `loop`. `has(n, *state)` must ask `has_steps`.
+
+        `count` is the number of steps, if the caller knows it.
+        """
+
+        def turn(*old: Any) -> Any:
+            return then(*step(*old))
+
+        if run := self.extent.counted_run:
+            if isinstance(count, int):
+                return counted(loop, count, turn, state)
+            if not has_loop:
+                state = loop(functools.partial(has, run), lambda *old: counted(loop, run, turn, old), state)
         if self.extent.paired_sizes is not None and not has_loop:
             state = loop(functools.partial(has, 2), paired(step, then, self.extent.paired_sizes), state)
             if self.extent.is_even and SUM_RUN % 2 == 0:
                 return state
-        return loop(functools.partial(has, 1), lambda *old: then(*step(*old)), state, self.in_flight)
+        return loop(functools.partial(has, 1), turn, state, self.in_flight)
 
     def loop_over_varying_inputs(self, condition: Turn, body: Turn, state: tuple[Any, ...]) -> Any:
         """As `loop`, with `inputs` as loop variables meanwhile.
@@ -166,18 +185,26 @@ class Accumulation:
         if isinstance(count, int) and count <= 1:
             return tuple(body(tf.constant(0), totals, *state)) if count else (totals, *state)
 
-        def run(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
-            has, step = (lambda n, i, *_: has_steps(n, i, stop)), (lambda i, *rest: (i + 1, *body(i, *rest)))
-            return self.steps(self.loop, has, step, (start, *state), has_loop)
+        def step(i: tf.Tensor, *state: Any) -> tuple[Any, ...]:
+            return i + 1, *body(i, *state)
 
-        def block(start: Any, stop: Any, *state: Any) -> tuple[Any, ...]:
-            stop, totals, *rest = run(start, stop, *state)
-            return stop, totals | {a.slot: a.flush(totals[a.slot]) for a in self.accumulators}, *rest
+        def block(steps: Count, start: Count, *state: Any) -> tuple[Any, ...]:
+            stop = steps if isinstance(start, int) else start + steps
+
+            def has(n: int, i: tf.Tensor, *_: Any) -> tf.Tensor:
+                return has_steps(n, i, stop)
+
+            end, totals, *rest = self.steps(self.loop, has, step, (start, *state), has_loop, count=steps)
+            return end, totals | {a.slot: a.flush(totals[a.slot]) for a in self.accumulators}, *rest
 
         if not self.blocked or (count if isinstance(count, int) else most or SUM_RUN + 1) <= SUM_RUN:
-            return block(0, count, totals, *state)[1:]
+            return block(count, 0, totals, *state)[1:]
+        if self.extent.counted_run and isinstance(count, int):
+            whole, rest = divmod(count, SUM_RUN)
+            state = counted(self.loop, whole, functools.partial(block, SUM_RUN), (0, totals, *state))
+            return (block(rest, *state) if rest else state)[1:]
         return self.loop(
             lambda start, *_: start < count,
-            lambda start, *state: block(start, start + tf.minimum(SUM_RUN, count - start), *state),
+            lambda start, *state: block(tf.minimum(SUM_RUN, count - start), start, *state),
             (0, totals, *state),
         )[1:]

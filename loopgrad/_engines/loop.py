@@ -50,6 +50,8 @@ class Choices:
     # How many steps a graph runs at a time, and from how many entries on a gradient is added in patches.
     steps_in_flight: int = 1
     least_patched: int = 0
+    # Whether its products keep the digits that TensorFloat-32 would lose.
+    precise_products: bool | None = None
     # For independent steps: the slices in a chunk, and in the parts that compiled code takes of it.
     chunk: int | None = None
     part: int | None = None
@@ -69,6 +71,8 @@ class Choices:
     runs_ahead: bool | None = None
     # If compiled steps are taken in pairs, the least size of a carry that has a barrier between the two.
     paired_bytes: int | None = None
+    # If compiled loops have counts that XLA can see, the steps in each where the length is not a constant.
+    counted_run: int | None = None
     # The vectors that a fixed point's gradient tries first and second, and the side of a block of scores.
     basis_sizes: tuple[int, int] | None = None
     side: int | None = None
@@ -145,7 +149,8 @@ class Loop(abc.ABC):
             *asked, wants_pieces=bool(choices.in_pieces), may_guard=bool(choices.guarded and engine.has_twin)
         )
         plan = Plan.of(engine, operands, choices.target, request, options.name)
-        return replace(plan, steps_in_flight=choices.steps_in_flight)
+        is_precise = bool(choices.precise_products)
+        return replace(plan, steps_in_flight=choices.steps_in_flight, has_precise_products=is_precise)
 
     def first_plan(self, inputs: Values) -> Plan:
         return self.plan(self.engine, Operands(inputs))

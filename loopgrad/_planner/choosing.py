@@ -18,6 +18,7 @@ from loopgrad._ir import ops, sizes
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.step import USE_XLA, Step
 from loopgrad._planner import call_sites, costs, limits
+from loopgrad._transforms import precise_products
 from loopgrad._xla.meaning import guards
 from loopgrad._xla.passes import Mode
 
@@ -127,7 +128,14 @@ def for_fixed_point(step: Step, carries: Iterable[str], options: Options) -> Cho
 
     bases = within(_BASIS_BYTES, _SMALLEST_BASIS), within(_LARGEST_BASIS_BYTES, 4 * _SMALLEST_BASIS)
     bases = bases if are_known(specs) else (2 * _SMALLEST_BASIS, _LARGEST_BASIS)
-    return replace(common(step, None, options), basis_sizes=bases)
+    is_precise = needs_precise_products([step], options.target)
+    return replace(common(step, None, options), basis_sizes=bases, precise_products=is_precise or None)
+
+
+def needs_precise_products(steps: Iterable[Step], target: Target) -> bool:
+    """Tell whether steps that have to settle, or to undo each other, have products that would be rounded."""
+    nodes = (found for step in steps for found in step.program.walk_with_owners())
+    return target.rounds_products and any(precise_products.is_rounded(*found) for found in nodes)
 
 
 def attention_side(widths: Sequence[int | None], entry_bytes: int, options: Options) -> int:

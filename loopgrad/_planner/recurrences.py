@@ -23,6 +23,7 @@ from loopgrad._planner.call_sites import CallSite
 from loopgrad._planner.schedules import Length, StepCost
 from loopgrad._runtime.bind import watched
 from loopgrad._runtime.offloading.conditions import refuse_where_impossible, usable
+from loopgrad._schedules.binomial import Binomial
 from loopgrad._schedules.reversible import Reversible
 from loopgrad._schedules.schedule import MOST_STEPS, Offload, Schedule
 from loopgrad._schedules.segments import Blocked, KeepAll, Tapered, TwoLevel
@@ -40,6 +41,8 @@ _IN_PLACE_BYTES = 2**17
 _TAPERED_BYTES, _TAPERED_SHARE = 2**21, 0.9
 # A segment that takes a graph this long is worth waking another core for.
 _AHEAD_SECONDS = 1e-3
+# On a GPU, a loop whose count is not a constant takes its steps in runs of this many.
+_COUNTED_RUN = 16
 # A memory_limit warns if it forces more body runs a step than this. The second stands for an unknown length.
 _SLOW_REPEATS, _ASSUMED_SLOW_LENGTH = 10, 1000
 
@@ -80,13 +83,14 @@ class Planner:
                 f'checkpoints="all" with {"XLA" if xla else "memory_limit"} needs a bound on the length. '
                 'Give a Python integer for the count or maximum_iterations, or use checkpoints="auto".'
             )
-        schedule, candidates = self._tapered(preferred), [preferred]
+        schedule, candidates = self._counted(preferred) or self._tapered(preferred), [preferred]
         if preferred.stored is not None and limit and limits.has_limit(site := self._site(schedule)):
             if type(preferred) is TwoLevel and length.exact and not preferred.offload:
                 lean = schedules.two_level(length.exact)
                 fits = length.exact * self.cost.carry_bytes <= self.target.working_bytes
                 keeps_all = fits and not preferred.with_products
-                candidates = [*[KeepAll(length.exact)] * keeps_all, schedule, self._tapered(lean), lean]
+                others = self._tapered(preferred), self._counted(lean), self._tapered(lean), lean
+                candidates = [*[KeepAll(length.exact)] * keeps_all, schedule, *filter(None, others)]
 
             def decide() -> tuple[Schedule, int]:
                 needs = functools.cache(lambda schedule: self._site(schedule).working_bytes)
@@ -110,6 +114,8 @@ class Planner:
         asked = checkpoints if isinstance(checkpoints, int) else 0
         anchors = min(asked, max((self.length.most or MOST_STEPS) - 1, 0))
         schedule = Reversible.with_anchors(anchors, self.length.online)
+        is_precise = choosing.needs_precise_products([each.step for each in self.traced], self.target)
+        self.common = replace(self.common, precise_products=is_precise or None)
         if self.options.memory_limit is not None and limits.has_limit(site := self._site(schedule)):
             needed = limits.decided(site, checkpoints, lambda: site.working_bytes)
             limits.enforce(self.options, needed, "with its inverse")
@@ -132,10 +138,26 @@ class Planner:
             in_place=is_large and self._may_overwrite(limits.limit_of(self.options) is not None),
             paired_bytes=_PAIRED_CARRY_BYTES if is_long and self._copies_carries else None,
             runs_ahead=self._runs_ahead(schedule) or None,
+            counted_run=self._counted_run(schedule),
         )
         recurrence = replace(recurrence, pool=pool, paired_bytes=choices.paired_bytes)
-        recurrence = replace(recurrence, runs_ahead=bool(choices.runs_ahead))
+        recurrence = replace(recurrence, runs_ahead=bool(choices.runs_ahead), counted_run=choices.counted_run)
         return RecurrenceOp(self.traced, self.options, choices, recurrence)
+
+    def _counted(self, equal: Schedule) -> Schedule | None:
+        """Give two levels loops of constant counts, if they run on a GPU."""
+        steps, is_plain = self.length.exact, type(equal) is TwoLevel and not equal.offload
+        return (
+            schedules.counted(cast(TwoLevel, equal), steps)
+            if self.target.on_gpu and is_plain and steps
+            else None
+        )
+
+    def _counted_run(self, schedule: Schedule) -> int | None:
+        """Choose how many steps a GPU takes before its host waits. A binomial schedule has few long runs."""
+        if not self.target.on_gpu or isinstance(schedule, Binomial):
+            return None
+        return schedule.segment if schedule.in_blocks else _COUNTED_RUN
 
     def _runs_ahead(self, schedule: Schedule) -> bool:
         """Tell whether a core is likely to be idle, and a second segment takes little memory."""

@@ -10,7 +10,7 @@ from loopgrad._base.target import Target
 from loopgrad._schedules.binomial import Binomial
 from loopgrad._schedules.online import Online
 from loopgrad._schedules.schedule import IN_TRANSIT, Offload, Schedule
-from loopgrad._schedules.segments import Blocked, KeepAll, Periodic, TwoLevel, best_period
+from loopgrad._schedules.segments import Blocked, Counted, KeepAll, Periodic, TwoLevel, best_period
 
 _LONGEST = 2**31
 # For a length that is unknown while tracing. No step of up to 2,144 then runs more than twice before it is
@@ -60,6 +60,14 @@ def two_level(steps: int, carry_bytes: int = 1, product_bytes: int = 0) -> TwoLe
     length = min(max(round(math.sqrt(steps * carry_bytes / (carry_bytes + product_bytes))), 1), steps)
     length -= length % 2 * (length > 16)  # Steps may be taken in pairs.
     return TwoLevel(-(-steps // length), length, product_bytes > 0)
+
+
+def counted(equal: TwoLevel, steps: int) -> Counted:
+    """Give the segments constant counts. If a length near theirs divides the steps, no short one is left."""
+    near = range(-(-2 * equal.segment // 3), 3 * equal.segment // 2 + 1)
+    dividing = (length for length in near if steps % length == 0)
+    length = min(dividing, key=lambda length: abs(length - equal.segment), default=equal.segment)
+    return Counted(-(-steps // length), length, equal.with_products)
 
 
 def unlimited(checkpoints: int | str, length: Length, step: StepCost) -> Schedule:

@@ -15,6 +15,7 @@ from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 from loopgrad._ir.step import Step
+from loopgrad._xla import back_end
 from loopgrad._xla.meaning import assertions, front_end, guards, obstacles
 from loopgrad._xla.meaning.draws import changes_draw
 from loopgrad._xla.passes import Mode
@@ -53,7 +54,7 @@ class Decision:
     is_guarded: bool = False
 
 
-def decide(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Request) -> Decision:
+def decide(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Request, device: str) -> Decision:
     """Find the mode of a kernel that runs these steps, and whose inputs have these specs."""
     jit_compile, leader = request.jit_compile, request.leader
     # TensorFlow compiles the gradient of a compiled function, but does not always say so while tracing it.
@@ -70,6 +71,13 @@ def decide(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Reque
                 'loop_vars, close over its stack(), or leave jit_compile at "auto".'
             )
         return Decision(Mode.COMPILED, "jit_compile=True")
+    decision = _automatic(steps, specs, request)
+    failure = decision.mode != Mode.GRAPH and back_end.failure(device)
+    return Decision(Mode.GRAPH, failure) if failure else decision
+
+
+def _automatic(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Request) -> Decision:
+    leader = request.leader
     against = request.obstacle or _against_compiling(steps, specs, request)
     if leader is None or all(obstacles.is_smooth(*found) for found in _interpreted(steps)):
         if against and request.wants_pieces and not request.objection:
@@ -79,9 +87,9 @@ def decide(steps: Sequence[Step], specs: Sequence[tf.TensorSpec], request: Reque
         return Decision(Mode.GRAPH, against or "the gradient has to round as the forward pass did")
     else:
         otherwise = Mode.IN_PIECES
-    if against:
-        return Decision(otherwise, against)
     is_guarded = request.may_guard and any(guards.is_needed(step.program) for step in steps)
+    if against:
+        return Decision(otherwise, against, is_guarded=is_guarded and leader == Mode.COMPILED)
     return Decision(Mode.COMPILED, "it compiles, and keeps its meaning", otherwise, is_guarded)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from loopgrad._base.errors import LoopgradError
-from loopgrad._base.tensors import Values, after, is_inexact
+from loopgrad._base.tensors import Values, after, assertion, is_inexact
 from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_xla
 
 
@@ -22,7 +22,7 @@ def required(holds: tf.Tensor, error: type[LoopgradError], message: list[Any], v
     with tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
         if not tf.executing_eagerly():
             # As a user's assertion, which an enclosing compiled loop raises with its message.
-            return after([tf.raw_ops.Assert(condition=holds, data=message)], values)
+            return after([assertion(holds, *message)], values)
         if not holds:
             raise error(" ".join(map(_text, message)))
     return values

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import re
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
+from loopgrad._base import source
 from loopgrad._base.cache import Cache
 from loopgrad._base.notes import Mark
 from loopgrad._base.tensors import after, check
@@ -31,6 +32,8 @@ _INVALID = (
     "a negative power, or another check of an op or of a nested loop failed. Pass jit_compile=False to see "
     "which."
 )
+# On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
+_WAITING_SECONDS = 0.1
 
 
 class Kernel:
@@ -41,19 +44,20 @@ class Kernel:
         self.plan, self.mode, self.reason = plan, mode, reason
         xla = Mode.XLA in mode
         self.is_guarded = xla and plan.decision.is_guarded
+        wanted = Mode.GUARDED if plan.decision.is_guarded else Mode.GRAPH
+        wanted |= Mode.PRECISE if plan.has_precise_products else Mode.GRAPH
 
         def flat(*tensors: tf.Tensor) -> Results:
             each = iter(tensors)
             operands = Operands._make({slot: next(each) for slot in group} for group in plan.signature)
             with contextlib.nullcontext() if xla else nodes.unclustered():
-                return plan.engine.emit(
-                    operands, Emitter(mode, plan.target, plan.steps_in_flight, self.is_guarded)
-                )
+                return plan.engine.emit(operands, Emitter(mode, plan.target, plan.steps_in_flight, wanted))
 
         flat.__name__ = Mark.KERNEL.value + re.sub(r"\W", "_", plan.name, flags=re.ASCII)
         specs = (spec for group in plan.signature for spec in group.values())
         is_opaque = plan.opaque and not xla
-        self.function = tf_functions.traced(flat, *specs, xla=mode == Mode.COMPILED, opaque=is_opaque)
+        with source.short_tracebacks():
+            self.function = tf_functions.traced(flat, *specs, xla=mode == Mode.COMPILED, opaque=is_opaque)
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
@@ -107,7 +111,7 @@ class Kernel:
             if USE_XLA not in operands.values or all(shape.is_fully_defined() for shape in shapes):
                 return self._asserted(operands, in_place)
             compiled = functools.partial(self._asserted, operands, in_place)
-            return tf.cond(operands.values[USE_XLA], compiled, lambda: self._declined(operands))
+            return tf.cond(operands.values[USE_XLA], compiled, lambda: self._by(self.as_graph, operands))
 
     def _asserted(self, operands: Operands, in_place: bool) -> Results:
         """After a failed check, a graph repeats the work. For an assertion, it raises with its message."""
@@ -125,17 +129,23 @@ class Kernel:
         return results._replace(checks_passed=(passed,))
 
     def _guarded(self, operands: Operands) -> Results:
+        """Pieces round as compiled code does, so the passes agree even if a guard fails in only one."""
+
+        def repeated() -> Results:
+            in_pieces = Decision(Mode.IN_PIECES, self.reason, is_guarded=True)
+            return self._by(kernel_for(replace(self.plan, decision=in_pieces)), operands)
+
         compiled = self._called(operands, in_place=False)
-        results = tf.cond(compiled.checks_passed[0], lambda: compiled, lambda: self._declined(operands))
+        results = tf.cond(compiled.checks_passed[0], lambda: compiled, repeated)
         if not tf.executing_eagerly():  # A vectorized map would run the graph on no examples, and fail.
             tf_graphs.vectorize_by_loop(results.checks_passed[0].op.inputs[0].op, "it has a guard")
         return results
 
-    def _declined(self, operands: Operands) -> Results:
-        """A graph's results, in the form of the compiled ones."""
+    def _by(self, graph: "Kernel", operands: Operands) -> Results:
+        """Give a graph's results, in the form of the compiled ones."""
         like = self.function.structured_outputs
         passed, prints = [tf.constant(True) for _ in like.checks_passed], [Prints.none() for _ in like.prints]
-        return self.as_graph(operands)._replace(checks_passed=tuple(passed), prints=tuple(prints))
+        return graph(operands)._replace(checks_passed=tuple(passed), prints=tuple(prints))
 
     def __call__(self, operands: Operands, in_place: bool = False) -> Results:
         return checked(self.unchecked(operands, in_place))
@@ -154,6 +164,8 @@ def _interruptibly(function: Any, arguments: list[tf.Tensor]) -> Results:
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(run)
         try:
+            while not wait([future], _WAITING_SECONDS).done:
+                pass
             return future.result()
         except KeyboardInterrupt:
             manager.start_cancel()

@@ -111,6 +111,7 @@ class Plan:
     # A tf.compat.v1 graph gets other control flow.
     in_v1_graph: bool
     steps_in_flight: int = 1
+    has_precise_products: bool = False
 
     @classmethod
     def of(
@@ -132,6 +133,6 @@ class Plan:
         specs = [spec for group in signature for spec in group.values()]
         # Once a loop is inlined, the optimizer takes a variable of unknown rank to keep its first one.
         opaque |= any(spec.shape.rank is None for step in engine.steps for spec in step.output_specs.values())
-        decision = compiling.decide(engine.steps, specs, request)
+        decision = compiling.decide(engine.steps, specs, request, target.device)
         in_v1_graph = not tf.compat.v1.executing_eagerly_outside_functions()
         return cls(engine, Operands._make(signature), decision, target, name, opaque, in_v1_graph)

@@ -46,6 +46,9 @@ class Executor(Protocol):
     def advance(self, state: State, count: Int) -> State:
         """Take `count` steps, or fewer if the loop ends."""
 
+    def advance_exactly(self, state: State, count: Int) -> State:
+        """Take `count` steps. The loop has as many left."""
+
     def reserve(self, state: State) -> Checkpoints:
         """Room for the schedule's snapshots of states like this one."""
 

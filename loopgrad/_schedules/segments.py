@@ -99,6 +99,40 @@ class TwoLevel(Schedule):
 
 
 @dataclass(frozen=True)
+class Counted(TwoLevel):
+    """For a length that is a Python integer. Every loop has a constant count, so a short segment is apart."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, in loops of constant counts"
+
+    def forward(self, executor: Executor, state: State, steps: Int) -> Forward:
+        def segment(number: Int, state: State, saved: Checkpoints, count: int = self.segment) -> LoopVars:
+            saved = executor.save(saved, number, state)
+            return number + 1, executor.advance_exactly(state, count), saved
+
+        whole, rest = divmod(steps, self.segment)
+        first = 0, state, executor.reserve(state)
+        _, state, saved = executor.loop(lambda number, *_: number < whole, segment, first)
+        if rest:
+            _, state, saved = segment(whole, state, saved, rest)
+        return state, saved, {}
+
+    def backward(
+        self, executor: Executor, adjoint: Adjoint, saved: Checkpoints, layout: Layout, steps: Int
+    ) -> LoopVars:
+        whole, rest = divmod(steps, self.segment)
+
+        def reverse(done: Int, adjoint: Adjoint, room: Checkpoints, count: int = self.segment) -> LoopVars:
+            number = whole - 1 - done
+            state = executor.load(saved, number, start := number * self.segment)
+            return done + 1, *self.reversed(executor, adjoint, room, state, start, count)
+
+        room = executor.reserve_segment(executor.load(saved, 0, 0))
+        first = reverse(-1, adjoint, room, rest) if rest else (0, adjoint, room)
+        return executor.loop(lambda done, *_: done < whole, reverse, first)[1:]
+
+
+@dataclass(frozen=True)
 class Periodic(TwoLevel):
     """Each segment has more steps than there is room for, and is reversed binomially.
 

@@ -13,7 +13,7 @@ from loopgrad._base.arguments import require_function
 from loopgrad._base.tensors import are_known
 from loopgrad._base.tf_private import tf_graphs, tf_settings, tf_xla
 from loopgrad._base.units import format_bytes
-from loopgrad._convert import plain_loops, rewriting_scope, split_reports
+from loopgrad._convert import cudnn, interception, plain_loops, rewriting_scope, split_reports
 from loopgrad._convert.recomputing import gradients
 from loopgrad._convert.recomputing.reports import Recomputation
 from loopgrad._engines.loop import Summary
@@ -26,6 +26,9 @@ from loopgrad._tracing.calls import TRACED_CALL
 from loopgrad._xla.passes import Mode
 
 _LARGEST_SHOWN = 3
+_INSTEAD_OF_CUDNN = (
+    "convert takes the loop under strict=True, or if cuDNN needs over a tenth of memory_limit."
+)
 
 
 @dataclass(frozen=True)
@@ -157,13 +160,11 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     def call(*args: Any) -> list[tf.Tensor]:
         return tensors_of(fn(*args))  # A converted model in it is rewritten as far as these need it.
 
-    with context.changed(for_gradient=True):
+    with context.changed(for_gradient=True), interception.hooked():
         graph = tf.function(call).get_concrete_function(*args).graph
-    notes = *_recomputed(graph), *tensorflow_loops.unrolled(graph)
-    loops, splits = (
-        list(_loops(graph.get_operations())),
-        [each for inner in call_sites.graphs_of(graph) for each in _splits(inner)],
-    )
+    notes = *_recomputed(graph), *tensorflow_loops.unrolled(graph), *_swapped_for_cudnn(graph)
+    loops = [*_loops(graph.get_operations()), *_on_cudnn(graph)]
+    splits = [each for inner in call_sites.graphs_of(graph) for each in _splits(inner)]
     plans = list(filter(None, map(gradients.predicted, call_sites.graphs_of(graph))))
     return Explanation(loops, notes, splits, plans, functools.partial(timelines.draw, fn, args, _loop_bytes))
 
@@ -192,6 +193,21 @@ def _loops(
             stored = [] if found.is_under_custom_gradient else tensorflow_loops.stored(found.op)
             if stored or not tf_graphs.is_gradient_loop(found.op):
                 yield _describe_plain(found, stored, compiled)
+
+
+def _on_cudnn(graph: tf.Graph) -> Iterator[Loop]:
+    for op in (op for inner in call_sites.graphs_of(graph) for op in inner.get_operations()):
+        if op.type == "CudnnRNNV3" and (kind := op.get_attr("rnn_mode").decode()) in ("lstm", "gru"):
+            sequences, state = op.inputs[:2]
+            needed = cudnn.stored_bytes(kind, sequences, state.shape[-1])
+            steps = sequences.shape[0 if op.get_attr("time_major") else 1]
+            notes = "cuDNN runs it, and stores all its steps. The memory is an estimate.", _INSTEAD_OF_CUDNN
+            yield Loop(f"cuDNN {kind.upper()}", source.line_of(op), steps, needed, 0, False, notes)
+
+
+def _swapped_for_cudnn(graph: tf.Graph) -> Iterator[str]:
+    for line in (line for inner in call_sites.graphs_of(graph) for line in cudnn.REGISTERED.of(inner) or ()):
+        yield f"On a GPU, cuDNN replaces the loop at {line}, and stores all its steps. {_INSTEAD_OF_CUDNN}"
 
 
 def _recomputed(graph: tf.Graph) -> Iterator[str]:

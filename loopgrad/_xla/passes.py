@@ -8,8 +8,8 @@ from typing import NamedTuple
 from loopgrad._base.target import Target
 from loopgrad._ir import ops
 from loopgrad._ir.program import Node, Program
-from loopgrad._transforms import inlining, trial, views
-from loopgrad._xla import simplifications
+from loopgrad._transforms import inlining, precise_products, trial, views
+from loopgrad._xla import gpu, simplifications
 from loopgrad._xla.cpu import chains, convolutions, products, splitting, stencils
 from loopgrad._xla.meaning import (
     assertions,
@@ -35,8 +35,10 @@ class Mode(enum.Flag):
     COMPILED = XLA | FAITHFUL
     # And for their errors, which are raised after the compiled function.
     CHECKED = enum.auto()
-    # If a check fails, a graph repeats the work. So some ops need to be right only for ordinary inputs.
+    # If a check fails, the work is repeated in pieces. So some ops need to be right only for ordinary inputs.
     GUARDED = enum.auto()
+    # Products keep the digits of float32, although the device rounds their operands to TensorFloat-32.
+    PRECISE = enum.auto()
     # It runs as a graph, but repeats what a compiled one computed, so its ops are compiled in pieces.
     IN_PIECES = enum.auto()
     # Only the shapes of the results matter, and the loop may have no steps.
@@ -54,6 +56,8 @@ class Pass(NamedTuple):
 
 PASSES = (
     Pass(assertions.deferred, Mode.CHECKED, is_deep=True),
+    Pass(precise_products.in_three_parts, Mode.PRECISE),
+    Pass(guards.beside_kernels, Mode.IN_PIECES | Mode.GUARDED),
     Pass(pieces.grouped, Mode.IN_PIECES),
     Pass(views.copied, Mode.GRAPH, unless=Mode.XLA),
     Pass(extremes.behind_barriers, Mode.XLA),
@@ -61,6 +65,7 @@ PASSES = (
     Pass(inlining.flattened, Mode.XLA),
     Pass(checks.added, Mode.CHECKED),
     Pass(guards.added, Mode.CHECKED | Mode.GUARDED),
+    Pass(guards.for_ordinary_inputs, Mode.XLA | Mode.GUARDED),
     Pass(trial.padded, Mode.TRIAL),
     Pass(forms.written_out, Mode.COMPILED),
     Pass(repairs.repaired, Mode.COMPILED),
@@ -81,14 +86,14 @@ CPU_PASSES = (
     products.short_sums,
     chains.cut,
 )
-
+GPU_PASSES = (gpu.with_native_barriers,)
 
 _FOR_A_TARGET = repairs.repaired, draws.portable, splitting.in_panels, splitting.in_tiles
 
 
 def lowered(program: Program, mode: Mode, target: Target) -> Program:
     """Apply each pass to the whole program in turn. Each sees the ops that the earlier ones have written."""
-    for each in PASSES + tuple(Pass(run, Mode.XLA) for run in CPU_PASSES if not target.on_gpu):
+    for each in PASSES + tuple(Pass(run, Mode.XLA) for run in (GPU_PASSES if target.on_gpu else CPU_PASSES)):
         program = _applied(each, program, mode, target)
     return program
 
@@ -97,8 +102,8 @@ def _applied(each: Pass, program: Program, mode: Mode, target: Target) -> Progra
     def with_bodies(node: Node) -> list[Node]:
         if not node.bodies:
             return [node]
-        own = mode & Mode.TRIAL | (Mode.COMPILED if node.type == ops.PIECE else Mode.XLA)
-        inner = own if node.is_compiled_call else mode
+        own = Mode.COMPILED | mode & Mode.GUARDED if node.type == ops.PIECE else Mode.XLA
+        inner = own | mode & (Mode.TRIAL | Mode.PRECISE) if node.is_compiled_call else mode
         return [replace(node, bodies=tuple(_applied(each, body, inner, target) for body in node.bodies))]
 
     applies = each.mode in mode and not each.unless & mode

@@ -13,6 +13,7 @@ import tensorflow as tf
 from loopgrad._base import context
 from loopgrad._base.target import Target
 from loopgrad._base.tf_private import tf_tapes
+from loopgrad._convert import cudnn
 from loopgrad._convert.conversion import Conversion
 from loopgrad._convert.plain_loops import CONVERTED_BYTES
 from loopgrad._ir import sizes
@@ -65,19 +66,20 @@ def _is_convertible(layer: Any) -> bool:
 
 
 def _inner_loop(
-    layer: Any,
-    plain: Callable[..., Any],
-    sequences: Any,
-    initial_state: Any,
-    mask: Any,
-    training: Any = False,
+    layer: Any, _: Callable[..., Any], sequences: Any, initial_state: Any, mask: Any, training: Any = False
 ) -> Any:
-    current, target = context.now().keras_call, Target.current()
-    cudnn = getattr(layer, "use_cudnn", False)
+    current, kind = context.now().keras_call, Target.current().on_gpu and cudnn.kind_of(layer)
     is_possible = tf.executing_eagerly() and isinstance(sequences, tf.Tensor) and _is_convertible(layer)
-    is_left = not is_possible or layer.unroll or cudnn is True or (cudnn and target.on_gpu)
-    if current is None or is_left or _stored_bytes(sequences, initial_state) < CONVERTED_BYTES:
-        return plain(sequences=sequences, initial_state=initial_state, mask=mask, training=training)
+    is_wanted = current and is_possible and not layer.unroll
+    is_wanted = is_wanted and _stored_bytes(sequences, initial_state) >= CONVERTED_BYTES
+    if is_wanted and kind:
+        needed = cudnn.stored_bytes(kind, sequences, layer.units)
+        is_wanted = cudnn.is_too_large(needed, current.conversion, current.shares)
+        if is_wanted and layer.use_cudnn is True:
+            current.conversion.warn(cudnn.insisted_on(layer))
+    if not is_wanted or getattr(layer, "use_cudnn", False) is True:
+        # While a function is converted, the class has another method than it had when the layer was patched.
+        return type(layer).inner_loop(layer, sequences, initial_state, mask, training)
     conversion, current.loops = current.conversion, current.loops + 1
     if conversion.memory_limit is not None and current.loops > current.shares:
         current.report(f"memory_limit counts one call of '{layer.name}' in an eager call, which makes more.")
@@ -87,7 +89,8 @@ def _inner_loop(
         "offload": conversion.offload and (conversion.offload.directory or "host"),
         "jit_compile": conversion.jit_compile,
     }
-    return Steps(layer, initial_state, training, options).run(sequences, mask)
+    results = Steps(layer, initial_state, training, options).run(sequences, mask)
+    return cudnn.as_from_cudnn(layer, mask, results) if kind else results
 
 
 def _stored_bytes(sequences: tf.Tensor, states: Any) -> int:

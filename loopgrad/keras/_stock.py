@@ -51,6 +51,8 @@ def _is_stock_itself(layer: Any) -> bool:
     return runs_stock_methods(layer, methods - _WRAPPED, kind) and all(is_known)
 
 
+# The first is the last for Python 3.10.
+_TESTED_VERSIONS = "3.12 to 3.16"
 _PRIVATE_NAMES = {
     "Layer": ("_flatten_layers", "_set_mask_metadata"),
     "RNN": ("_maybe_config_dropout_masks", "inner_loop"),
@@ -70,6 +72,6 @@ def require_tensorflow(layer_name: str) -> None:
             if not hasattr(getattr(keras.layers, owner), name):
                 raise UnsupportedError(
                     f"loopgrad.keras.{layer_name} relies on a private name that Keras {keras.__version__} "
-                    f"has moved ({owner}.{name}). Install Keras 3.16, with which it is tested, or a newer "
-                    "loopgrad."
+                    f"has moved ({owner}.{name}). It is tested with Keras {_TESTED_VERSIONS}: install "
+                    "one of those, or a newer loopgrad."
                 )

@@ -71,6 +71,7 @@ def _program(rng):
         as_if_large=rng.random() < 0.5,
         verifying=rng.random() < 0.15,
         in_pieces=len(steps) % 3 == 0,
+        as_if_gpu=len(steps) % 5 == 3,
         loop=loop,
         options=options,
         length=rng.choice(_LENGTHS),

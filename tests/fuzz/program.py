@@ -30,6 +30,7 @@ class Program:
     as_if_large: bool
     verifying: bool
     in_pieces: bool
+    as_if_gpu: bool
 
     loop: str
     options: dict
@@ -63,7 +64,7 @@ class Program:
         return [() if self.scalar and not k else self.shape for k in range(len(self.outputs))]
 
     def __str__(self):
-        settings = [name for name in ("as_if_large", "verifying", "in_pieces") if getattr(self, name)]
+        settings = [x for x in ("as_if_large", "verifying", "in_pieces", "as_if_gpu") if getattr(self, x)]
         options = [f"{name}={value!r}" for name, value in self.options.items()]
         carries = [f"h{k}={name}" for k, name in enumerate(self.init)]
         outputs = [f"sum({y})" if self.scalar and not k else y for k, y in enumerate(self.outputs)]

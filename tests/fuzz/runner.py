@@ -3,10 +3,13 @@
 import contextlib
 import dataclasses
 import traceback
+from unittest import mock
 
+import forcing
 import harness
 import numpy as np
-from forcing import AS_IF_LARGE, IN_PIECES, forced
+import tensorflow as tf
+from forcing import AS_IF_GPU, AS_IF_LARGE, IN_PIECES, forced
 
 import loopgrad
 from fuzz.generator import calls_for
@@ -15,6 +18,7 @@ from fuzz.modes import MODES
 from fuzz.ops import OPS
 from fuzz.program import listing
 from loopgrad._base import cache, context
+from loopgrad._transforms import precise_products
 
 TOLERANCE = 1e-8
 
@@ -60,12 +64,20 @@ def _in_mode(program, call):
     return MODES[program.mode].run(call.function, call.args, list(call.trainable.values()), program.order)
 
 
+def _in_single(x):
+    return tf.cast(tf.cast(x, tf.float32), x.dtype)
+
+
 def _check(program, kept):
     call, reference = Call(program, loopgrad, kept), Call(program)
     try:
         with contextlib.ExitStack() as settings:
             if program.as_if_large:
                 settings.enter_context(forced(AS_IF_LARGE, IN_PIECES if program.in_pieces else {}))
+            if program.as_if_gpu:
+                # In float64, the leading part of an operand is what float32 holds of it.
+                settings.enter_context(forced(dict(forcing.settings), AS_IF_GPU, rounded=(tf.float64,)))
+                settings.enter_context(mock.patch.object(precise_products, "leading_part", _in_single))
             if program.verifying:
                 settings.enter_context(context.changed(verifies_caches=True))
             actual = _in_mode(program, call)

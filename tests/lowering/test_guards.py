@@ -56,13 +56,13 @@ def same(found, expected):
 @pytest.fixture
 def repeats(monkeypatch):
     """Count the runs of the graphs that stand in for compiled code."""
-    count, declined = [], Kernel._declined
+    count, by = [], Kernel._by
 
-    def counting(kernel, operands):
+    def counting(*arguments):
         tf.numpy_function(lambda: count.append(1), [], [])
-        return declined(kernel, operands)
+        return by(*arguments)
 
-    monkeypatch.setattr(Kernel, "_declined", counting)
+    monkeypatch.setattr(Kernel, "_by", counting)
     with forced("compiling", "blocks", block_steps=4):
         yield count
 
@@ -147,3 +147,23 @@ def test_a_guard_takes_none_of_a_few_checkpoints():
         lambda x: loopgrad.scan(lambda h, _: (tf.sort(h), None), x, 999, checkpoints=4), normal(3)
     )
     assert "binomial, 4 checkpoints" in str(report) and "blocks" not in str(report)
+
+
+@pytest.mark.quick_cases("sweep")
+@pytest.mark.parametrize("loop", [recurrence, sweep])
+def test_a_guard_that_fails_in_the_backward_pass_alone_changes_no_tie(loop, repeats):
+    """The loss counts where one of two equal sums is rounded up. So does its derivative."""
+
+    def counted(xs, w, scale):
+        def op(x):
+            is_greater = tf.math.cumulative_logsumexp(x)[-1] >= tf.reduce_logsumexp(x, 0)
+            return tf.where(is_greater, w, 0 * w) + scale * (solved(x) - tf.stop_gradient(solved(x)))
+
+        with tf.GradientTape() as tape:
+            tape.watch([xs, w])
+            loss = tf.reduce_sum(tf.nest.flatten(loop(loopgrad, op, xs))[-1])
+        return loss, *tape.gradient(loss, [w, xs])
+
+    xs, one = -tf.abs(normal(60, 4, SIDE)) / 2, tf.constant(1, tf.float64)
+    loss, derivative, gradient = tf.function(counted)(xs, one, 1e100 * one)
+    assert repeats and 0 < loss == derivative and np.isfinite(gradient).all()

@@ -8,7 +8,7 @@ import pytest
 from loopgrad._schedules.binomial import Binomial, plain_steps
 from loopgrad._schedules.online import Online
 from loopgrad._schedules.reversible import Reversible
-from loopgrad._schedules.segments import KeepAll, Periodic, Tapered, TwoLevel, best_period
+from loopgrad._schedules.segments import Counted, KeepAll, Periodic, Tapered, TwoLevel, best_period
 
 
 class Simulator:
@@ -44,6 +44,10 @@ class Simulator:
         count = min(int(count), self.steps - state)
         self.runs += count
         return state + count
+
+    def advance_exactly(self, state, count):
+        assert state + count <= self.steps
+        return self.advance(state, count)
 
     def reserve(self, state):
         self.stores.append((self.schedule.snapshots, {}))
@@ -151,7 +155,8 @@ def test_online_is_near_optimal(snapshots):
 
 @pytest.mark.parametrize("steps", [1, 2, 11, 12, 13])
 def test_even_schedules(steps):
-    for schedule in (KeepAll(steps), KeepAll(None), TwoLevel(-(-steps // 4), 4), TwoLevel(1, steps)):
+    equal = TwoLevel(-(-steps // 4), 4), TwoLevel(1, steps), Counted(-(-steps // 4), 4), Counted(1, steps)
+    for schedule in (KeepAll(steps), KeepAll(None), *equal):
         assert backward_runs(schedule, steps) == schedule.body_runs(steps)
 
 

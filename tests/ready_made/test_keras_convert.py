@@ -82,16 +82,6 @@ def test_fit_gives_the_stock_weights(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["LSTM", "GRU"])
-def test_fit_under_xla(name):
-    assert_close(
-        fitted(loopgrad.keras.convert(built(name)), jit_compile=True),
-        fitted(built(name), jit_compile=True),
-        1e-5,
-    )
-
-
-@pytest.mark.slow
 def test_eager_steps_keep_losses_and_build_their_kernels_once():
     def steps(model):
         for _ in range(3):

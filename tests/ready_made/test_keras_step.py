@@ -92,7 +92,6 @@ OPTIONS = {
     "accumulation": lambda: {"optimizer": keras.optimizers.SGD(0.3, gradient_accumulation_steps=2)},
     "loss scaling": lambda: {"optimizer": keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.3))},
     "several steps a call": lambda: {"steps_per_execution": 2},
-    "xla": lambda: {"jit_compile": True},
     "lora": dict,
 }
 

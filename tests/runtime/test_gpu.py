@@ -1,9 +1,12 @@
 """What can be known of a GPU without one."""
 
+import functools
+import re
+
 import pytest
 import tensorflow as tf
-from forcing import AS_IF_LARGE, forced
-from harness import taped
+from forcing import AS_IF_GPU, AS_IF_LARGE, forced
+from harness import Plain, agrees, assert_close, normal, taped
 from programs import ARGUMENTS, PROGRAMS
 from tensorflow.python.framework import kernels
 
@@ -74,3 +77,58 @@ def test_stored_ops_keep_both_passes_on_the_host(loop, monkeypatch):
     function = tf.function(taped(lambda x: loop(lambda y: y * table.lookup(tf.cast(y, tf.int32)), x)))
     operations = function.get_concrete_function(tf.ones([3])).graph.get_operations()
     assert [op.device for op in operations if op.type.endswith("PartitionedCall")] == ["/device:CPU:0"] * 2
+
+
+def cell(w, h, x):
+    h = tf.tanh(h @ w + x)
+    return h, tf.reduce_max(h, -1)
+
+
+def inverted(lib, w, xs, **options):
+    def step(pair, x, sign=0.1):
+        return pair[1], pair[0] + sign * tf.tanh(pair[1] @ w + x)
+
+    def inverse(pair, x):
+        return step(pair[::-1], x, -0.1)[::-1]
+
+    return lib.scan(lambda pair, x: (step(pair, x), None), (xs[0], xs[1]), xs, inverse=inverse, **options)[0]
+
+
+def scanned(lib, w, xs, **options):
+    return lib.scan(functools.partial(cell, w), xs[0], xs, **options)
+
+
+def trip_counts(function, *arguments):
+    """Give the count of each loop as XLA sees it, or None."""
+    text = function.experimental_get_compiler_ir(*arguments)(stage="optimized_hlo")
+    loops = (line for line in text.splitlines() if " while(" in line)
+    return [(found := re.search(r'"known_trip_count":\{"n":"(\d+)', x)) and int(found[1]) for x in loops]
+
+
+@pytest.mark.quick_cases("23-auto")
+@pytest.mark.parametrize(("steps", "checkpoints"), [(23, "auto"), (36, "auto"), (4, "auto"), (23, "all")])
+def test_xla_sees_the_count_of_every_loop(steps, checkpoints):
+    arguments = normal(3, 3), normal(steps, 2, 3)
+    ours, plain = (taped(functools.partial(scanned, x, checkpoints=checkpoints)) for x in (loopgrad, Plain))
+    with forced(AS_IF_GPU, sum_run=5):
+        compiled = tf.function(ours, jit_compile=True)
+        counts = trip_counts(compiled, *arguments)
+        assert_close(compiled(*arguments), plain(*arguments))
+    assert len(counts) >= 2 and all(counts)
+
+
+@pytest.mark.quick_cases("function-scanned-11", "eager-inverted-11")
+@pytest.mark.parametrize("steps", [2, 11, 12])
+@pytest.mark.parametrize("program", [scanned, inverted])
+@pytest.mark.parametrize("mode", ["eager", "function", "unknown shapes"])
+def test_runs_of_constant_counts_leave_out_no_step(mode, program, steps):
+    with forced(AS_IF_GPU, "compiling", "blocks", "long sums", block_steps=4):
+        agrees(program, normal(3, 3), normal(steps, 2, 3), mode=mode, order=1 + (steps == 12))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["function", "xla"])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_plans_for_a_gpu_give_the_plain_results(program, mode):
+    with forced(AS_IF_LARGE, AS_IF_GPU):
+        agrees(program, *ARGUMENTS, mode=mode, tolerance=1e-4)

@@ -13,7 +13,7 @@ from loopgrad._base.tf_private.names import private
 FuncGraph = private(
     "framework.func_graph",
     "FuncGraph.capture FuncGraph.captures FuncGraph.deferred_external_captures FuncGraph.function_captures "
-    "FuncGraph.variables FuncGraph.structured_outputs "
+    "FuncGraph.variables FuncGraph.structured_outputs FuncGraph.is_control_flow_graph "
     "FuncGraph.mark_as_unsaveable FuncGraph.outer_graph FuncGraph.saving_errors FuncGraph.internal_captures",
 ).FuncGraph
 ops = private(
@@ -28,9 +28,8 @@ random_seed = private("framework.random_seed", "DEFAULT_GRAPH_SEED _graph_to_see
 cond_v2 = private("ops.cond_v2", "get_func_graphs")
 while_v2 = private("ops.while_v2", "_get_graph _WhileBodyGradFuncGraph")
 vectorizer = private("ops.parallel_for.pfor", "_fallback_converter PFor.pfor_converter")
-control_flow_graphs = private(
-    "ops.control_flow_v2_func_graphs", "ControlFlowFuncGraph.is_control_flow_graph WhileBodyFuncGraph"
-)
+tf_stack = private("util.tf_stack", "StackTraceFilter.get_filtered_filenames StackTraceFilter.parent")
+control_flow_graphs = private("ops.control_flow_v2_func_graphs", "WhileBodyFuncGraph")
 private("eager.polymorphic_function.concrete_function", "ConcreteFunction.set_external_captures")
 private("eager.polymorphic_function.atomic_function", "AtomicFunction.call_flat")
 private("tensorflow.core.function.capture.capture_container", "FunctionCaptures.control FunctionCaptures.pop")
@@ -46,7 +45,8 @@ FIRST_NOTED_SEED = 1_870_659_301
 
 def in_control_flow(graph: tf.Graph | None = None) -> bool:
     """Tell whether a graph, or the one being built, is a branch of a conditional or part of a plain loop."""
-    return getattr(graph or tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+    graph = graph or tf.compat.v1.get_default_graph()
+    return isinstance(graph, FuncGraph) and graph.is_control_flow_graph
 
 
 def is_loop_body(graph: Any) -> bool:
@@ -231,3 +231,17 @@ def refuse_export(reasons: Sequence[str]) -> None:
     graph = tf.compat.v1.get_default_graph()
     if reasons and not tf.executing_eagerly() and is_function_graph(graph):
         graph.mark_as_unsaveable(list(reasons))
+
+
+def hiding_files(names: frozenset[str]) -> contextlib.AbstractContextManager[Any]:
+    """Have errors leave out the frames of these files, for the ops that are made in this block."""
+    return _FileFilter(names)
+
+
+class _FileFilter(tf_stack.StackTraceFilter):  # type: ignore[name-defined]
+    def __init__(self, names: frozenset[str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def get_filtered_filenames(self) -> frozenset[str]:
+        return self.names | self.parent.get_filtered_filenames()

@@ -36,6 +36,8 @@ class Extent:
     paired_sizes: range | None = None
     # Whether every run of steps is known to have an even length.
     is_even: bool = False
+    # If its loops have counts that XLA can see, the steps in each where their number is not a constant.
+    counted_run: int | None = None
 
 
 @dataclass(frozen=True)

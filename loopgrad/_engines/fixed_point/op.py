@@ -26,8 +26,8 @@ from loopgrad._tracing.derivatives import Given, pull_back
 from loopgrad._tracing.reader import View
 
 _VALUE_ADVICE = (
-    "at its largest. That is the last move, and some entry's error is not known to be within the tolerance. "
-    "Raise maximum_iterations, rtol or atol, damp the body, or start nearer the solution."
+    "at its largest. That is the last move, and the error of some entry is not known to be within the "
+    "tolerance. Raise maximum_iterations, rtol or atol, damp the body, or start nearer the solution."
 )
 _GRADIENT_ADVICE = (
     "of the cotangent. Raise maximum_iterations or rtol, see that the loss does not depend on a direction "

@@ -61,10 +61,11 @@ class _Pass(LoopEngine):
 
     def _extent(self, rows: Count, emitter: Emitter, grows: bool = False) -> Extent:
         recurrence = self.recurrence
-        is_paired = emitter.xla and (self.is_backward or not recurrence.stops)
+        has_count = emitter.xla and (self.is_backward or not recurrence.stops)
         is_even = self.schedule.is_even(None if recurrence.stops else recurrence.length)
-        paired = recurrence.paired_sizes if is_paired else None
-        return Extent(rows, rows, xla=emitter.xla, grows=grows, paired_sizes=paired, is_even=is_even)
+        paired = recurrence.paired_sizes if has_count else None
+        extent = Extent(rows, rows, xla=emitter.xla, grows=grows, paired_sizes=paired, is_even=is_even)
+        return replace(extent, counted_run=recurrence.counted_run if has_count else None)
 
 
 @dataclass(frozen=True)

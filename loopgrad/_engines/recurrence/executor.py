@@ -106,13 +106,18 @@ class GraphExecutor:
     def advance(self, state: State, count: Count) -> State:
         if isinstance(count, int) and count == 1:
             return self._step(state)
-        stop = state.position + tf.minimum(count, self.length - state.position)
-        return self._steps(stop, lambda state: (self._step(state),), state)[0]
+        is_all = count is self.length and tf.get_static_value(state.position) == 0
+        return self.advance_exactly(
+            state, count if is_all else tf.minimum(count, self.length - state.position)
+        )
 
-    def _steps(self, stop: tf.Tensor, step: Turn, *variables: Any, then: Turn = unchanged) -> tuple[Any, ...]:
-        """`state, *rest = step(state, *rest)`, up to the position `stop` or the loop's end."""
-        has = functools.partial(self._before, stop)
-        return self.accumulation.steps(self.loop, has, step, variables, False, then)
+    def advance_exactly(self, state: State, count: Count) -> State:
+        return self._steps(count, lambda state: (self._step(state),), state)[0]
+
+    def _steps(self, count: Count, step: Turn, *variables: Any, then: Turn = unchanged) -> tuple[Any, ...]:
+        """`state, *rest = step(state, *rest)`, `count` times or until the loop's condition fails."""
+        has = functools.partial(self._before, variables[0].position + count)
+        return self.accumulation.steps(self.loop, has, step, variables, False, then, count)
 
     def _index(self, state: State) -> tf.Tensor:
         """That of the step's slice."""
@@ -238,7 +243,7 @@ class BackwardGraphExecutor(GraphExecutor):
             state = self._read_whole(state) if self.recurrence.pool else state
             saved = save(saved, state)
         then = (lambda now, saved: (now, save(saved, now))) if self._saves_ahead else unchanged
-        state, saved = self._steps(start + count, step, state, saved, then=then)
+        state, saved = self._steps(count, step, state, saved, then=then)
         self._guards_held = state.effects.checks_passed
         return saved
 

@@ -194,7 +194,7 @@ class InvertingPass(BackwardPass):
             message = [fault, found, bearable, fix]
             gradients = failures.required(found <= most, LoopgradValueError, message, gradients)
         names = ", ".join(self._inverse.names.values())
-        fault = f"inverse does not undo the body: the drift of {names} changes a step's gradient by"
+        fault = f"inverse does not undo the body: the drift of {names} changes the gradient of a step by"
         message = [fault, outputs[_EFFECT], "of its size.", fix]
         holds = outputs[_EFFECT] <= tolerances[_EFFECT]
         return failures.required(holds, LoopgradValueError, message, gradients)

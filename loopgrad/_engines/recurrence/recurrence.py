@@ -66,6 +66,7 @@ class Recurrence:
     saved: frozenset[str] = frozenset()
     pool: Pool | None = None
     paired_bytes: int | None = None
+    counted_run: int | None = None
     runs_ahead: bool = False
 
     def for_block(self, rows: int) -> "Recurrence":

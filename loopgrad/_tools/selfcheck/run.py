@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from loopgrad._base.target import Target
 from loopgrad._base.units import format_bytes
 from loopgrad._tools.profiling.profile import profile
 from loopgrad._tools.selfcheck.cases import Case, Function
 from loopgrad._tools.tables import Table
 
-# The greatest relative error in norm, in float32.
-TOLERANCE = 1e-3
+# The greatest relative error in norm: in float32, and if products are rounded to TensorFloat-32.
+TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 2e-2
 _COLUMNS = "function", "result", "error", "plain memory", "loopgrad memory", "plain ms", "loopgrad ms"
 
 
@@ -48,7 +49,7 @@ def _run(function: Function) -> _Run:
     return _Run(arrays, sum(found.peak_device_bytes.values()) or found.peak_host_bytes, seconds)
 
 
-def _table(cases: Mapping[str, Case]) -> Table:
+def _table(cases: Mapping[str, Case], tolerance: float) -> Table:
     rows, notes = [], []
     for name, case in cases.items():
         try:
@@ -60,23 +61,27 @@ def _table(cases: Mapping[str, Case]) -> Table:
         worst = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(ours.arrays, plain.arrays)])
         memory = (format_bytes(run.peak_bytes) for run in (plain, ours))
         times = (f"{1000 * run.seconds:.1f}" for run in (plain, ours))
-        rows.append((name, "ok" if worst <= TOLERANCE else "WRONG", f"{worst:.0e}", *memory, *times))
+        rows.append((name, "ok" if worst <= tolerance else "WRONG", f"{worst:.0e}", *memory, *times))
     return Table(_COLUMNS, rows, "<<>>>>>", notes=notes)
 
 
 def check(cases: Mapping[str, Case], version: str) -> bool:
-    """Returns whether all agreed."""
+    """Run the cases on each device, and tell whether all agreed."""
     packages = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("keras", "numpy"))
     print(f"loopgrad {version}, tensorflow {tf.__version__}, {packages}")
     print(f"Python {platform.python_version()} on {platform.platform()}")
-    tf.config.experimental.enable_tensor_float_32_execution(False)  # It rounds to about the tolerance.
     models = list(map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU")))
     print(f"GPUs: {models or 'none'}")
-    agrees = True
+    agrees, was_enabled = True, tf.config.experimental.tensor_float_32_execution_enabled()
     for device in tf.config.list_logical_devices():
-        print(f"\n{device.name}", flush=True)
         with tf.device(device.name):
-            table = _table(cases)
-        print(table.text())
-        agrees &= all(row[1] == "ok" for row in table.rows)
+            for is_enabled in False, True:
+                tf.config.experimental.enable_tensor_float_32_execution(is_enabled)
+                if is_enabled and not Target.current().rounds_products:
+                    continue
+                print(f"\n{device.name}{', with TensorFloat-32' * is_enabled}", flush=True)
+                table = _table(cases, _ROUNDED_TOLERANCE if is_enabled else TOLERANCE)
+                print(table.text())
+                agrees &= all(row[1] == "ok" for row in table.rows)
+    tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
     return agrees

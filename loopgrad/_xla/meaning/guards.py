@@ -1,7 +1,8 @@
 """Compiles for their ordinary inputs the ops whose kernels treat the others in ways that cannot be copied.
 
 What the kernel of `top_k` makes of a NaN depends on the C++ library, for example. So each such op gets a
-guard, which is a check of its inputs. If one fails, a graph repeats the work, and its results count.
+guard, which is a check of its inputs. If one fails, a graph repeats the work in pieces. There each such op
+gives the kernel's result if its own inputs are not ordinary, and otherwise the compiled one again.
 """
 
 import functools
@@ -14,9 +15,9 @@ import tensorflow as tf
 
 from loopgrad._base.cache import FrozenDict
 from loopgrad._ir import ops, sizes
-from loopgrad._ir.program import Node, Program
+from loopgrad._ir.program import Node, Program, plain_node
 from loopgrad._transforms.rewriting import Rewritten, Rule, Scratch, as_it_is, rewritten
-from loopgrad._xla.meaning import checks
+from loopgrad._xla.meaning import checks, pieces
 
 # With more entries than this, TensorFlow's kernel is the faster. A sort counts each entry several times.
 _MOST_GUARDED, _SORTING_WEIGHT = 2**12, 8
@@ -46,18 +47,47 @@ def is_needed(program: Program) -> bool:
 
 
 def added(program: Program) -> Program:
-    """Put a guard before each op that it covers, and write the op for the inputs that pass."""
+    """Put a guard before each op that it covers."""
     scratch = Scratch(program)
 
     def with_guard(node: Node) -> list[Node]:
         if not covers(node, program):
             return [node]
-        spec = tf.TensorSpec([], tf.bool)
-        holds = scratch.beside(node, f"{node.name} is ordinary", spec, _GUARDS[node.type].holds)
+        holds = _guard(node, scratch)
         return [*holds, checks.own_check(node, holds[-1].name), node]
 
-    guarded = program.rewritten(with_guard)
-    return rewritten(guarded, lambda node: _GUARDS[node.type].form if covers(node, program) else None)
+    return program.rewritten(with_guard)
+
+
+def for_ordinary_inputs(program: Program) -> Program:
+    """Write each op that has a guard in the form for the inputs that pass."""
+    return rewritten(program, lambda node: _GUARDS[node.type].form if covers(node, program) else None)
+
+
+def beside_kernels(program: Program) -> Program:
+    """Run each op that has a guard both compiled and on its kernel, and let the guard pick the result."""
+    scratch = Scratch(program)
+
+    def both(node: Node) -> list[Node]:
+        if not covers(node, program):
+            return [node]
+        holds, piece = _guard(node, scratch), pieces.holding([node], program)
+        results = [(name, spec) for name, spec in zip(node.outputs, node.specs) if name in piece.outputs]
+        piece = replace(piece, outputs=tuple(f"{name} compiled" for name in piece.outputs))
+        kernel = replace(node, outputs=tuple(name and f"{name} by kernel" for name in node.outputs))
+        picked = (
+            plain_node(name, "SelectV2", [holds[-1].name, f"{name} compiled", f"{name} by kernel"], spec)
+            for name, spec in results
+        )
+        return [*holds, piece, kernel, *picked]
+
+    return program.rewritten(both)
+
+
+def _guard(node: Node, scratch: Scratch) -> list[Node]:
+    """Give the nodes of an op's guard. The last tells whether it holds."""
+    name, spec = f"{node.name} is ordinary", tf.TensorSpec([], tf.bool)
+    return scratch.beside(node, name, spec, _GUARDS[node.type].holds)
 
 
 def _has_no_nan(_: Node, x: tf.Tensor, __: tf.Tensor) -> list[tf.Tensor]:

@@ -24,14 +24,10 @@ _MOVING = {"BroadcastTo", "ConcatV2", "Fill", "Pack", "ReadVariableOp", "Strided
 
 def grouped(program: Program) -> Program:
     """Put as few `PIECE`s as possible in place of the nodes that compile."""
-    # Every piece has its own copy of a constant, since XLA picks its algorithms by their values.
-    constants = {
-        node.outputs[0]: node for node in program.nodes if node.type == "Const" and not node.controls
-    }
-    nodes, names = list(constants.values()), dict[str, str]()
+    nodes, names = list(_constants(program).values()), dict[str, str]()
     for is_compiled, group in stages(program):
         if is_compiled:
-            piece = _piece(group, constants, program)
+            piece = holding(group, program)
             names |= {node.name: piece.name for node in group}
             group = [piece]
         nodes += (replace(node, controls=tuple(names.get(x, x) for x in node.controls)) for node in group)
@@ -85,7 +81,13 @@ def compiles(node: Node, program: Program) -> bool:
     )
 
 
-def _piece(nodes: list[Node], constants: dict[str, Node], program: Program) -> Node:
+def _constants(program: Program) -> dict[str, Node]:
+    return {node.outputs[0]: node for node in program.nodes if node.type == "Const" and not node.controls}
+
+
+def holding(nodes: list[Node], program: Program) -> Node:
+    """Make the `PIECE` that runs these nodes. It has its own constants, by which XLA picks its algorithms."""
+    constants = _constants(program)
     made, members = dict.fromkeys(x for node in nodes for x in node.outputs if x), set(nodes)
     taken = dict.fromkeys(name for node in nodes for name in node.inputs if name and name not in made)
     inputs = tuple(name for name in taken if name not in constants)
