@@ -57,7 +57,7 @@ def kind_of(layer: Any) -> str | None:
     if not isinstance(layer, layers.LSTM | layers.GRU) or not layer.use_cudnn or layer.recurrent_dropout:
         return None
     cell, kind = layer.cell, "lstm" if isinstance(layer, layers.LSTM) else "gru"
-    traits = cell.activation, cell.recurrent_activation, layer.unroll, cell.use_bias
+    traits = cell.activation, cell.recurrent_activation, layer.unroll, cell.bias is not None
     return kind if backend.cudnn_ok(*traits, cell.reset_after if kind == "gru" else None) else None
 
 
@@ -83,7 +83,8 @@ def _inner_loop(
     mask: Any,
     training: Any = False,
 ) -> Any:
-    conversion, kind = None if tf.executing_eagerly() else find(), kind_of(layer)
+    conversion = None if tf.executing_eagerly() else find()
+    kind = conversion and kind_of(layer)
     if conversion and kind and not _stays(stored_bytes(kind, sequences, layer.units), conversion):
         if layer.use_cudnn is not True:
             loop = sys.modules["keras"].layers.RNN.inner_loop

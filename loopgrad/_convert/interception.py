@@ -85,18 +85,24 @@ _lock, _originals, _users = threading.Lock(), dict[Any, Any](), collections.Coun
 _followers = list[Callable[[Callable[..., Any]], Callable[..., Any]]]()
 
 
+def _hook(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    hook = tf_settings.without_autograph(functools.partial(replacement, original))
+    vars(hook)["loopgrad_original"] = original
+    return hook
+
+
+def unhooked(function: Any) -> Any:
+    """Give the function that a hook stands for, or any other as it is."""
+    return getattr(function, "loopgrad_original", function)
+
+
 def _hold(places: Mapping[Any, Callable[..., Any]], count: int) -> None:
     """Count the users of some replacements. The first puts each in its place, and the last takes it out."""
     with _lock:
         for place in places:
             if not _users[place]:
                 _originals[place] = getattr(*place)
-                bound = functools.partial(places[place], _originals[place])
-                setattr(
-                    place[0],
-                    place[1],
-                    functools.partialmethod(bound) if isinstance(place[0], type) else bound,
-                )
+                setattr(place[0], place[1], _hook(places[place], _originals[place]))
             _users[place] += count
             if not _users[place]:
                 setattr(place[0], place[1], _originals[place])

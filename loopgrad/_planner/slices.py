@@ -107,12 +107,12 @@ class Option:
 
     @functools.cached_property
     def room(self) -> int:
-        """What a slice may hold. A matrix product of only a few rows would be slow."""
-        room = (
-            self.target.working_bytes // 4
-            if self._has_products or self.target.on_gpu
-            else 2 * self.target.cached_bytes
-        )
+        """What a slice may hold. A matrix product of only a few rows would be slow.
+
+        With small slices, a GPU spends its time on starting kernels. XLA fuses most of one with no product.
+        """
+        fused = self.target.working_bytes // 2 if self.target.on_gpu else 2 * self.target.cached_bytes
+        room = self.target.working_bytes // 4 if self._has_products else fused
         return int(min(room, _SLICE_BYTES, (self.memory_limit or math.inf) / 4))
 
     @functools.cached_property

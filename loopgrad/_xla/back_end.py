@@ -8,21 +8,25 @@ from loopgrad._base.errors import warn
 from loopgrad._base.tf_private import tf_functions, tf_settings
 
 
-@functools.cache
 def failure(device: str) -> str | None:
-    """Run a small compiled function on a type of device. If that fails, warn, and give the reason."""
+    """Tell why XLA cannot compile for a type of device, if it cannot. A v1 graph cannot find out."""
     with tf.init_scope(), tf_settings.without_op_callbacks():
-        try:
-            if tf.executing_eagerly():
-                with tf.device(device if tf.config.list_logical_devices(device) else "CPU"):
-                    _run_sample()
-        except tf.errors.OpError as error:
-            cause = error.message.rpartition("\n\n")[2].strip().partition("\n")[0][:200]
-            warn(
-                f'XLA cannot compile for the {device}, so jit_compile="auto" runs graphs there, which are '
-                f"slower. It says: {cause}" + _GPU_FIX * (device == "GPU")
-            )
-            return f"it cannot compile for the {device} of this machine"
+        return _tried(device) if tf.executing_eagerly() else None
+
+
+@functools.cache
+def _tried(device: str) -> str | None:
+    """Run a small compiled function, and warn if that fails."""
+    try:
+        with tf.device(device if tf.config.list_logical_devices(device) else "CPU"):
+            _run_sample()
+    except tf.errors.OpError as error:
+        cause = error.message.rpartition("\n\n")[2].strip().partition("\n")[0][:200]
+        warn(
+            f'XLA cannot compile for the {device}, so jit_compile="auto" runs graphs there, which are '
+            f"slower. It says: {cause}" + _GPU_FIX * (device == "GPU")
+        )
+        return f"it cannot compile for the {device} of this machine"
     return None
 
 

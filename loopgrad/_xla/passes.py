@@ -61,7 +61,7 @@ PASSES = (
     Pass(pieces.grouped, Mode.IN_PIECES),
     Pass(views.copied, Mode.GRAPH, unless=Mode.XLA),
     Pass(extremes.behind_barriers, Mode.XLA),
-    Pass(inlining.with_kernel_calls, Mode.XLA, unless=Mode.TRIAL),
+    Pass(inlining.with_kernel_calls, Mode.XLA, unless=Mode.TRIAL | Mode.PRECISE),
     Pass(inlining.flattened, Mode.XLA),
     Pass(checks.added, Mode.CHECKED),
     Pass(guards.added, Mode.CHECKED | Mode.GUARDED),

@@ -68,7 +68,8 @@ def convert(
         patch(model, "make_train_function", functools.partial(make_train_function, conversion))
     if offload is not None and hasattr(model, "supports_jit"):
         model.supports_jit = False  # type: ignore[attr-defined]
-    if offload is not None and getattr(model, "jit_compile", False):  # As Keras picks where there is a GPU.
+    # Keras picks XLA where there is a GPU, and XLA cannot offload.
+    if offload is not None and hasattr(model, "train_step") and getattr(model, "jit_compile", False):
         model.jit_compile = False  # type: ignore[attr-defined]
     # Keras keeps what it has traced.
     for name in {"train_function", "test_function", "predict_function"}.intersection(vars(model)):

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from loopgrad._base.errors import UnsupportedError
+from loopgrad._convert.interception import unhooked
 from loopgrad.keras._patches import unpatched
 
 _FOLDERS = tuple(os.path.dirname(module.__file__) + os.sep for module in (keras, tf))
@@ -26,8 +27,9 @@ def runs_stock_methods(layer: Any, names: Iterable[str], parent: type) -> bool:
     """Check that neither a subclass nor an assignment has replaced any of these methods of `parent`."""
 
     def is_stock(name: str) -> bool:
-        method, inherited = unpatched(layer, name), getattr(parent, name)
-        is_inherited = inspect.ismethod(method) and method.__func__ is inherited and method.__self__ is layer
+        method, inherited = unpatched(layer, name), unhooked(getattr(parent, name))
+        is_bound = inspect.ismethod(method) and method.__self__ is layer
+        is_inherited = is_bound and unhooked(getattr(method, "__func__", None)) is inherited
         is_known = is_inherited and is_library_function(inherited)
         return is_known or (is_inherited and inherited.__module__.startswith("loopgrad."))
 

@@ -10,6 +10,7 @@ from harness import assert_close, normal, reachable_ops, taped
 from keras.src.backend.tensorflow import rnn
 
 import loopgrad
+from loopgrad._convert import interception
 
 X = normal(3, 7, 2, dtype=np.float32)
 MASK = tf.sequence_mask([7, 4, 2])
@@ -146,3 +147,11 @@ def test_the_optimizer_can_swap_a_converted_loop_of_tf_keras(is_tape_inside, mon
         else:
             found = tf.function(taped(loopgrad.convert(lambda x: layer(x)), layer.trainable_weights))(X)
     assert_close(found, expected, 1e-5)
+
+
+def test_a_layer_is_stock_while_another_thread_converts_and_afterwards():
+    layer = loopgrad.keras.convert(built("LSTM", use_cudnn=False), strict=True)
+    expected = taped(built("LSTM", use_cudnn=False))(X)
+    with interception.hooked():
+        assert_close(taped(layer)(X), expected, 1e-5)
+    assert_close(taped(layer)(X), expected, 1e-5)

@@ -16,9 +16,9 @@ def no_libdevice(monkeypatch):
         raise tf.errors.InternalError(None, None, "Graph execution error:\n\nlibdevice not found\n\t[[x]]")
 
     monkeypatch.setattr(back_end, "_run_sample", fail)
-    back_end.failure.cache_clear()
+    back_end._tried.cache_clear()
     yield
-    back_end.failure.cache_clear()
+    back_end._tried.cache_clear()
 
 
 @pytest.mark.quick_cases("scan")
@@ -36,6 +36,8 @@ def test_the_warning_names_the_cause_once(no_libdevice):
     def report(body):
         return loopgrad.explain(lambda x: loopgrad.map_loop(body, x), normal(9))
 
+    with tf.Graph().as_default():
+        assert back_end.failure("CPU") is None
     with pytest.warns(loopgrad.LoopgradWarning, match="It says: libdevice not found$") as caught:
         loops = [report(body).loops[0] for body in (tf.sin, tf.exp)]
     assert len(caught) == 1 and not any(loop.compiled for loop in loops)

@@ -265,3 +265,20 @@ def test_a_running_logsumexp_has_higher_derivatives(reverse, order):
     running = functools.partial(tf.math.cumulative_logsumexp, reverse=reverse)
     pairs = (running, loopgrad), (by_sums, Plain)
     assert_close(*(taped(functools.partial(program, *each), order=order)(normal(3, 4)) for each in pairs))
+
+
+@pytest.mark.parametrize("has_inverse", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_jacobian_of_carries_that_swap(has_inverse):
+    w, x = normal(2, 2), normal(1, 2)
+
+    def step(pair, sign=1):
+        return pair[1], pair[0] + sign * tf.tanh(pair[1] @ w)
+
+    def jacobian(lib):
+        inverse = (lambda pair, _: step(pair[::-1], -1)[::-1]) if has_inverse else None
+        with tf.GradientTape() as tape:
+            tape.watch(w)
+            (y, _), _ = lib.scan(lambda pair, _: (step(pair), None), (x, -x / 2), 5, inverse=inverse)
+        return tape.jacobian(y, w)
+
+    assert_close(jacobian(loopgrad), jacobian(Plain))

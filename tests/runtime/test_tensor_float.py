@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from forcing import forced
-from harness import Plain, normal, taped
+from harness import Plain, normal, reachable_ops, taped
 
 import loopgrad
 from loopgrad._planner import choosing
@@ -97,3 +97,14 @@ def test_an_infinite_operand_gives_an_infinite_product():
     x, w = tf.constant([[np.inf, 1.1]]), tf.constant([[1.0, -1.0], [0.5, 0.5]])
     found = loopgrad.fixed_point(lambda z: z / 2 + tf.tanh(x @ w), tf.zeros([1, 2]), jit_compile=False)
     np.testing.assert_allclose(found, [[2, -2]], rtol=1e-5)
+
+
+def test_the_products_of_a_nested_loop_are_taken_in_parts(monkeypatch):
+    monkeypatch.undo()
+
+    def layer(z, w):
+        return loopgrad.map_loop(lambda rows: rows @ w, z, chunk_size=32)
+
+    function = tf.function(lambda w, x: equilibrium(loopgrad, layer, w, x))
+    types = reachable_ops(function.get_concrete_function(tf.ones([64, 64]), tf.ones([64, 64])))
+    assert types.count("BitwiseAnd") and types.count("MatMul") % 3 == 0

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from loopgrad._base.cache import FrozenDict
 from loopgrad._base.errors import UnsupportedError
-from loopgrad._base.tensors import Values, after, among, are_known, check, or_zeros
+from loopgrad._base.tensors import Values, after, among, are_known, check, is_inexact, or_zeros
 from loopgrad._base.tf_private import tf_settings, tf_tapes
 from loopgrad._engines.accumulators.basic import RunningSum
 from loopgrad._engines.accumulators.gradients import for_gradients, worth_patching
@@ -103,6 +103,17 @@ class RecurrenceOp(Loop):
         return self.traced[0].varying(slots, self.recurrence.carries)
 
 
+def _all_vectorized(cotangents: Values) -> Values:
+    """Make each cotangent depend on all, by adding an empty sum.
+
+    `tape.jacobian` crashes on a loop variable that it vectorizes, if its next value is one that it does not.
+    """
+    dense = {slot: tensor for slot, tensor in cotangents.items() if is_inexact(tensor.dtype)}
+    sums = (tf.reduce_sum(tf.reshape(tensor, [-1])[:0]) for tensor in dense.values())
+    zero = sum(tf.cast(tf.math.real(each), tf.float32) for each in sums)
+    return cotangents | {slot: t + tf.cast(zero, t.dtype) for slot, t in dense.items() if len(dense) > 1}
+
+
 class _Reversal:
     """The backward pass from the `seeded` outputs. Only carries between them and `wanted` take part."""
 
@@ -156,6 +167,7 @@ class _Reversal:
         if not engine.accumulators and not engine.initial:
             return {}
         given = {step.cotangent_slot(slot): or_zeros(cotangents, slot, kept.outputs) for slot in engine.seeds}
+        given = _all_vectorized(given) if tf_settings.is_vectorizing() else given
         inputs = self.pulled.complete(inputs | given | kept.logs | among(kept.outputs, step.kept))
         if engine.recurrence.stops or engine.recurrence.length is None:
             inputs[LENGTH] = self._affordable((kept.outputs if engine.recurrence.stops else inputs)[LENGTH])
