@@ -12,6 +12,7 @@ import tensorflow as tf
 from loopgrad._base.errors import LoopgradError, UnsupportedError
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import Values, are_known, is_differentiable, is_inexact
+from loopgrad._engines.accumulators.basic import LARGE_SUM_RUN, SUM_RUN
 from loopgrad._engines.loop import Choices, Options
 from loopgrad._engines.sweep.engine import Sweep
 from loopgrad._engines.sweep.op import SweepOp
@@ -68,10 +69,14 @@ def planned(trace: Callable[[Any], SweepOp], inputs: Values, chunk_size: Any, op
         size, needed = _fastest_chunk(lambda size: _step_bytes(site(size)), length, options.target), 0
         while limit and (needed := site(size).working_bytes) > limit and size > 1:
             size = schedules.power_of_two(size * limit // needed)
+        if limit and needed > limit and length:
+            # More steps than these are added up in double precision, which may outweigh a smaller chunk.
+            larger = (n for n in (-(-length // LARGE_SUM_RUN), -(-length // SUM_RUN)) if n > 1)
+            needed, size = min([(needed, size), *((site(n).working_bytes, n) for n in larger)])
         return size, needed
 
     size, needed = limits.decided(trial, chunk_size, decide)
-    limits.enforce(options, needed, "even with chunks of one slice")
+    limits.enforce(options, needed, "even with the best chunk_size")
     return _chosen(traced(size), inputs)
 
 

@@ -277,3 +277,20 @@ def test_a_generous_cap_on_checkpoints_is_not_reserved():
 
     assert loopgrad.explain(halved, tf.ones([1000])).loops[0].predicted_bytes < 20e6
     assert "compiled blocks" in loopgrad.explain(halved, tf.ones([10**6])).loops[0].notes[0]
+
+
+def test_the_least_limit_may_need_a_larger_chunk_than_one_slice():
+    """The sum over so many single slices would be kept in double precision."""
+
+    def predicted(**options):
+        def loss(w, x):
+            return loopgrad.reduce_loop(
+                lambda rows: tf.reduce_sum(rows @ w, 1), x, jit_compile=False, **options
+            )
+
+        report = loopgrad.explain(loss, tf.TensorSpec([200, 200]), tf.TensorSpec([256, 200]))
+        return report.loops[0].predicted_bytes
+
+    with pytest.raises(loopgrad.LoopgradError) as raised:
+        predicted(chunk_size="auto", memory_limit=1)
+    assert predicted(chunk_size="auto", memory_limit=raised.value.needed) < predicted(chunk_size=1)

@@ -60,3 +60,24 @@ def test_the_limit_that_an_error_names_will_do_and_a_lower_one_will_not(name, in
     held = sum(each.predicted_bytes for each in (*report.loops, *report.recomputations))
     assert held <= 1.1 * least
     assert held or report.splits[0].slices
+
+
+def test_explain_agrees_with_a_gradient_that_has_been_traced_and_needed_no_plan():
+    """TensorFlow has by then made results of what the gradient reads, and they are no targets of it."""
+
+    @loopgrad.convert(memory_limit="130MB")
+    def loss(features, kernel, labels):
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, features @ kernel))
+
+    @tf.function(jit_compile=True, autograph=False)
+    def gradients(*inputs):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs[:2])
+            value = loss(*inputs)
+        return tape.gradient(value, inputs[:2])
+
+    specs = tf.TensorSpec([8, 512, 64]), tf.TensorSpec([64, 32768]), tf.TensorSpec([8, 512], tf.int32)
+    with forced(device="GPU", working_bytes=2**29):
+        gradients.get_concrete_function(*specs)
+        report = loopgrad.explain(lambda *inputs: gradients(*inputs), *specs)
+    assert report.splits and not report.recomputations

@@ -214,7 +214,7 @@ def predicted(graph: tf.Graph) -> Recomputation | None:
     done = WITHIN.of(graph) or FORWARD.of(graph)
     if done or runs_gradient(graph) or budget is None or not budgets.may_hold(made):
         return done
-    if (found := _with_scratch_gradient(graph, graph.outputs, budget)) is None:
+    if (found := _with_scratch_gradient(graph, _own(graph), budget)) is None:
         return None
     joint, values = found[0], found[0].values_of([*_own(graph), *found[1]])
     run = budgets.planned(joint, budget, values, is_split=True) if joint.run.turns else None

@@ -17,7 +17,7 @@ WIDER = {tf.float16: tf.float32, tf.bfloat16: tf.float32, tf.float32: tf.float64
 
 # Longer sums are added up in runs of this length, and the runs in double precision. Large sums wait longer,
 # since that takes twice their memory again. 1,024 float32 terms are off by 1e-5 at worst.
-SUM_RUN, _LARGE_SUM_RUN, _LARGE_SUM_BYTES = 128, 1024, 2**20
+SUM_RUN, LARGE_SUM_RUN, _LARGE_SUM_BYTES = 128, 1024, 2**20
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def drifts(total: tf.Tensor, extent: Extent) -> bool:
         return False
     entries = total.shape.num_elements()
     large = entries is not None and entries * total.dtype.size > _LARGE_SUM_BYTES
-    return not isinstance(extent.steps, int) or extent.steps > (_LARGE_SUM_RUN if large else SUM_RUN)
+    return not isinstance(extent.steps, int) or extent.steps > (LARGE_SUM_RUN if large else SUM_RUN)
 
 
 @dataclass(frozen=True)
