@@ -4,7 +4,7 @@ BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-oldest test-all fuzz lint docs bench bench-quick bench-libraries notebooks
+.PHONY: demo test test-oldest test-all fuzz lint docs bench bench-quick bench-libraries bench-gpu-plan notebooks
 
 demo: .venv/.base
 	$(BIN)/python -m loopgrad
@@ -56,34 +56,35 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict
 
-# loopgrad against the plain loop on the headline workloads, in about five minutes. It saves nothing.
+# loopgrad against plain TensorFlow on some workloads, in about five minutes. It saves nothing.
 bench-quick: .venv/.dev
 	$(BIN)/python -m benchmarks.run --workloads energy,xent,lstm,wave --contenders while,loopgrad
 	$(BIN)/python -m benchmarks.unchanged
 
+# Each target that follows saves its figures in benchmarks/results, and writes the tables of the docs again.
 # JAX, Equinox, Optimistix, Deepwave and PyTorch take part once installed: .venv/bin/pip install -e ".[peers]"
+BENCHMARKS := dense deep fit unchanged everyday no_checkpoints attention training lengths budgets offload calls \
+	tracing profile_accuracy
+# With these settings the process holds little but the tensors, which are what a limit bounds.
+LEAN_ALLOCATOR := TF_ENABLE_ONEDNN_OPTS=0 MALLOC_MMAP_THRESHOLD_=32768 MALLOC_ARENA_MAX=1
 bench: .venv/.dev
 	$(BIN)/pytest benchmarks/suite.py -v --benchmark-columns=min,median,max
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name --save || exit; done
+	$(LEAN_ALLOCATOR) $(BIN)/python -m benchmarks.deep_limits --save
 	$(BIN)/python -m benchmarks.report
-	$(BIN)/python -m benchmarks.everyday
-	$(BIN)/python -m benchmarks.unchanged
-	$(BIN)/python -m benchmarks.dense
-	$(BIN)/python -m benchmarks.deep
-	$(BIN)/python -m benchmarks.deep_limits
-	$(BIN)/python -m benchmarks.fit
-	$(BIN)/python -m benchmarks.lengths
-	$(BIN)/python -m benchmarks.seismic
-	$(BIN)/python -m benchmarks.no_checkpoints
-	$(BIN)/python -m benchmarks.attention
-	$(BIN)/python -m benchmarks.offload
+
+# What XLA would allocate on an H100. It needs Linux and 1.4 GB of disk, and no GPU.
+bench-gpu-plan: .venv/.dev .venv-gpu-plan/.ready
+	$(BIN)/python -m benchmarks.gpu_plan --save --python .venv-gpu-plan/bin/python
+	$(BIN)/python -m benchmarks.report
 
 # The pins of these libraries would downgrade NumPy, so they come without their dependencies, which are named here.
 LIBRARIES := "sionna==1.2.*" gpflow tensorcircuit-ng tf-quant-finance attrs check-shapes deprecated dropstackframe \
 	graphviz importlib-resources lark mpmath multipledispatch networkx sympy tabulate tensornetwork-ng
 bench-libraries: .venv/.dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/libraries $(LIBRARIES)
-	PYTHONPATH=.venv/libraries $(BIN)/python -m benchmarks.libraries
-	PYTHONPATH=.venv/libraries $(BIN)/python -m benchmarks.first_calls
+	PYTHONPATH=.venv/libraries $(BIN)/python -m benchmarks.libraries --save
+	$(BIN)/python -m benchmarks.report
 
 # Runs the notebooks at full size, and saves their outputs in them.
 notebooks: .venv/.dev
@@ -102,4 +103,10 @@ notebooks: .venv/.dev
 .venv-oldest/.ready: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
 	$(OLDEST)/pip install --quiet "tensorflow==2.18.*" "keras==3.12.*" psutil pytest pytest-xdist
+	touch $@
+
+# benchmarks/gpu_compiler.py uses private names of this release.
+.venv-gpu-plan/.ready:
+	$(PYTHON) -m venv .venv-gpu-plan
+	.venv-gpu-plan/bin/pip install --quiet $(addsuffix ==0.10.2,jax jaxlib jax-cuda13-plugin jax-cuda13-pjrt) nvidia-cuda-nvcc
 	touch $@

@@ -3,15 +3,18 @@
 python -m benchmarks.calls
 """
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import psutil
 import tensorflow as tf
 
 import loopgrad
+from benchmarks import contests
+from benchmarks.gradients import seconds
 from loopgrad._runtime.kernel import kernels
+from loopgrad._tools.tables import Table
 
 
 def _gradient(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -24,16 +27,7 @@ def _gradient(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return gradient
 
 
-def _best_seconds(function: Callable[..., Any], *args: Any) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        function(*args)
-        return time.perf_counter() - start
-
-    return min(once() for _ in range(8))
-
-
-def eager_overhead() -> None:
+def eager_overhead() -> Iterator[tuple[str, str]]:
     def energy(points: tf.Tensor) -> tf.Tensor:
         return loopgrad.reduce_loop(
             lambda rows: tf.reduce_sum(tf.exp(-tf.reduce_sum(tf.square(rows[:, None] - points), -1)), -1),
@@ -48,28 +42,31 @@ def eager_overhead() -> None:
             0
         ][0]
 
-    for function, shape in ((energy, [2048, 3]), (lstm, [256, 16, 8])):
+    for name, function, shape in ("a pair energy", energy, [2048, 3]), ("an LSTM", lstm, [256, 16, 8]):
         x, gradient = tf.random.normal(shape), _gradient(function)
-        eager, graph = (_best_seconds(version, x) for version in (gradient, tf.function(gradient)))
-        print(
-            f"{function.__name__}: an eager call adds {(eager - graph) * 1e3:.0f} ms to {graph * 1e3:.0f} ms"
-        )
+        versions = (partial(version, x) for version in (gradient, tf.function(gradient)))
+        eager, graph = (1e3 * min(seconds(version) for _ in range(8)) for version in versions)
+        yield f"An eager call of {name}", f"{eager - graph:.0f} ms more than the {graph:.0f} ms of a graph"
 
 
-def soak(calls: int = 1000) -> None:
+def soak(calls: int) -> Iterator[tuple[str, str]]:
     """Each call has a fresh lambda over a fresh 4 MB tensor and a new Python number."""
 
     def loss(x: tf.Tensor, scale: float) -> tf.Tensor:
         return loopgrad.reduce_loop(lambda i: tf.reduce_sum(tf.sin(x[i] * scale)), 1000, jit_compile=True)
 
+    levels = []
     for call in range(1, calls + 1):
         _gradient(loss)(tf.random.normal([1000, 1000]), 1 + call / calls)
-        if call == 10 or call % (calls // 4) == 0:
-            resident = psutil.Process().memory_info().rss / 1e6
-            print(f"soak: after {call} calls, {resident:.0f} MB resident and {kernels.builds} kernels built")
+        levels.append((psutil.Process().memory_info().rss / 1e6, kernels.builds))
+    grown, built = (last - tenth for last, tenth in zip(levels[-1], levels[9]))
+    yield (
+        f"Eager calls 11 to {calls}, each with new tensors",
+        f"{grown:+.0f} MB resident, {built} new kernels",
+    )
 
 
-def recompute_saving() -> None:
+def recompute_saving() -> Iterator[tuple[str, str]]:
     """16 blocks of 8 elementwise ops on a 4 MB tensor."""
 
     def block(x: tf.Tensor) -> tf.Tensor:
@@ -86,19 +83,16 @@ def recompute_saving() -> None:
         return _gradient(run)
 
     x = tf.random.normal([1000, 1000])
-    modes = {"eager": lambda f: f, "graph": tf.function, "XLA": tf.function(jit_compile=True)}
+    modes = {"eagerly": lambda f: f, "as a graph": tf.function, "under XLA": tf.function(jit_compile=True)}
     for mode, wrap in modes.items():
         peaks = []
         for function in (wrap(chain(block)), wrap(chain(loopgrad.recompute(block)))):
             function(x)
             peaks.append(loopgrad.profile(function, x).peak_host_bytes / 1e6)
-        print(
-            f"recompute, {mode}: {peaks[0]:.0f} MB plain, {peaks[1]:.0f} MB, {peaks[0] / peaks[1]:.1f} "
-            "times less"
-        )
+        yield f"16 blocks with `recompute`, {mode}", f"{peaks[1]:.0f} MB in place of {peaks[0]:.0f} MB"
 
 
 if __name__ == "__main__":
-    eager_overhead()
-    recompute_saving()
-    soak()
+    options = contests.parser("calls", __doc__).parse_args()
+    rows = [*eager_overhead(), *recompute_saving(), *soak(12 if options.small else 300)]
+    contests.show({"calls": Table(("Measurement", "Result"), rows)}, "calls", options)

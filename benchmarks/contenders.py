@@ -10,18 +10,7 @@ from benchmarks.frameworks import Prepared
 from benchmarks.workloads import Workload
 
 BASELINE = "while"
-DEFAULT = "loopgrad"
-
-# The options of "loopgrad-small", which give time for memory.
-SMALL: dict[str, dict[str, Any]] = {
-    "energy": {"chunk_size": 8},
-    "xent": {"chunk_size": 128},
-    "lstm": {"checkpoints": 48},
-    "wave": {"checkpoints": 8},
-    "tiny": {"checkpoints": 64},
-    "conv": {"checkpoints": 8},
-    "likelihood": {"chunk_size": 4096},
-}
+DEFAULT, INVERSE = "loopgrad", "loopgrad-inverse"
 
 
 @dataclass(frozen=True)
@@ -31,7 +20,7 @@ class Contender:
     framework: str  # a module of benchmarks.frameworks, less its "in_"
     method: str  # a key of that module's METHODS
     options: dict[str, Any] = field(default_factory=dict)
-    workload_options: dict[str, dict[str, Any]] | None = None
+    only_on: str | None = None  # a workload
     scans_only: bool = False
     no_second_order: str | None = None  # the reason, if it cannot
 
@@ -43,20 +32,17 @@ class Contender:
         return (
             (workload.loop == "scan" or not self.scans_only)
             and (self.is_loopgrad or workload.variant_of is None)
-            and (self.workload_options is None or workload.name in self.workload_options)
+            and self.only_on in (None, workload.name)
         )
 
     def missing_package(self) -> str | None:
         package = "equinox" if self.method == "equinox" else self.framework
         return None if importlib.util.find_spec(package) else package
 
-    def options_for(self, workload: Workload) -> dict[str, Any]:
-        return self.options | (self.workload_options or {}).get(workload.name, {})
-
     def prepare(self, workload: Workload, size: str) -> Prepared:
         module = importlib.import_module(f"benchmarks.frameworks.in_{self.framework}")
         method = module.METHODS[self.method]
-        return module.prepare(workload.name, workload.problem(size), method, **self.options_for(workload))
+        return module.prepare(workload.name, workload.problem(size), method, **self.options)
 
 
 _while = partial(Contender, framework="tensorflow", method="while")
@@ -76,7 +62,7 @@ _ALL = (
     _loopgrad("loopgrad-graph", "loopgrad, jit_compile=False", options={"jit_compile": False}),
     _loopgrad("loopgrad-16", "loopgrad, 16 checkpoints", options={"checkpoints": 16}, scans_only=True),
     _loopgrad("loopgrad-64", "loopgrad, 64 checkpoints", options={"checkpoints": 64}, scans_only=True),
-    _loopgrad("loopgrad-small", "loopgrad small", workload_options=SMALL),
+    _loopgrad(INVERSE, "loopgrad, with an inverse", options={"is_leapfrog": True}, only_on="wave"),
     _jax("jax", "jax.lax.scan"),
     _jax("jax-checkpoint", "jax.checkpoint", options={"checkpoint": True}),
     _nested("jax-nested", "JAX nested scans", options={"checkpoint": True}),

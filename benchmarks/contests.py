@@ -3,19 +3,23 @@
 import argparse
 import dataclasses
 import importlib.util
-import multiprocessing
 import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 import loopgrad
-from benchmarks.pairs import seconds
+from benchmarks import contest_tables, records
+from benchmarks.gradients import Case, seconds
+from benchmarks.processes import in_fresh_process
 from loopgrad._tools.tables import Table
+
+# A quick call is timed up to so many times as often, until that has taken this long.
+_MOST_TIMES, _TIMED_SECONDS = 5, 2
 
 
 class Prepared(NamedTuple):
@@ -44,8 +48,21 @@ class Contest:
     small: Mapping[str, int]
 
 
+def _of_case(case: Case, is_ours: bool, small: int) -> Prepared:
+    return Prepared(case(loopgrad if is_ours else tf, bool(small)))
+
+
+def pair(case: Case, ours: str = "Converted", peers: Mapping[str, Contender] | None = None) -> Contest:
+    """Make the contest of a program that is written once for `tf` and for `loopgrad`."""
+    labels = {"As it is": False, ours: True}
+    contenders = {label: Contender(partial(_of_case, case, is_ours)) for label, is_ours in labels.items()}
+    return Contest({**contenders, **(peers or {})}, {"small": False}, {"small": True})
+
+
 class Measurement(NamedTuple):
     first_seconds: float
+    # The most by which the process grows during the first call.
+    first_bytes: int
     seconds: float
     # The peak less the results.
     working_bytes: int
@@ -55,18 +72,18 @@ class Measurement(NamedTuple):
 
 def measure(prepare: Callable[..., Prepared], sizes: Mapping[str, int], repeats: int) -> Measurement:
     call, arrays, least_bytes, note = prepare(**sizes)
-    first, *later = (seconds(call) for _ in range(1 + repeats))
-    # Memory has a call of its own, because watching it slows the call.
+    first = loopgrad.profile(lambda: call() is None)
+    later = [seconds(call) for _ in range(repeats)]
+    # Memory has a call of its own, because watching it slows a warm call.
     profile = loopgrad.profile(call)
     peak = max(sum(profile.peak_device_bytes.values()) or profile.peak_host_bytes, least_bytes)
     results = sum(np.asarray(leaf).nbytes for leaf in tf.nest.flatten(profile.result))
     found = [np.asarray(array) for array in arrays(profile.result)]
-    return Measurement(first, statistics.median(later), peak - results, found, note)
-
-
-def in_fresh_process(*args: Any) -> Measurement:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *args).result()
+    # Only now, since a call may train, and the contenders are compared after the same number of steps.
+    while sum(later) < _TIMED_SECONDS and len(later) < _MOST_TIMES * repeats:
+        later.append(seconds(call))
+    figures = first.seconds, first.peak_host_bytes, statistics.median(later), max(peak - results, 0)
+    return Measurement(*figures, found, note)
 
 
 def error(found: Measurement, expected: Measurement) -> float:
@@ -75,33 +92,49 @@ def error(found: Measurement, expected: Measurement) -> float:
     return float(np.linalg.norm(a - b) / np.linalg.norm(b))
 
 
-def report(contest: Contest, small: bool, repeats: int) -> Table:
-    sizes, rows, baseline = contest.small if small else contest.full, [], None
-    notes = [", ".join(f"{name} {size:,}" for name, size in sizes.items())]
+def run(contest: Contest, small: bool, repeats: int) -> dict[str, Any]:
+    """Give the figures of each contender that is installed, as JSON types."""
+    figures, baseline = {}, None
     for label, contender in contest.contenders.items():
         if not importlib.util.find_spec(contender.needs):
-            notes.append(f"{label}: skipped, since {contender.needs} is not installed.")
+            print(f"{label} is skipped, since {contender.needs} is not installed.")
             continue
-        found = in_fresh_process(contender.prepare, sizes, repeats)
+        found = in_fresh_process(
+            measure, contender.prepare, contest.small if small else contest.full, repeats
+        )
         baseline = baseline or found
-        saving = max(baseline.working_bytes, 1e6) / max(found.working_bytes, 1e6)
-        row = label, f"{found.seconds:.3f}", f"{found.working_bytes / 1e6:,.1f}", f"{found.first_seconds:.1f}"
-        if not contender.is_compared:
-            rows.append((*row, "", "", ""))
-        else:
-            ratios = f"{found.seconds / baseline.seconds:.2f}x", f"{saving:.1f}x"
-            rows.append((*row, *ratios, f"{error(found, baseline):.0e}"))
-        notes += [f"{label}: {found.note}"] if found.note else []
-    columns = "Contender", "Seconds", "Working MB", "First call, s", "Time", "Memory saving", "Error"
-    return Table(columns, rows, "<>>>>>>", notes=notes)
+        difference = float(f"{error(found, baseline):.1e}") if contender.is_compared else None
+        times = round(found.first_seconds, 2), float(f"{found.seconds:.4g}")
+        figures[label] = contest_tables.Figures(
+            *times, found.first_bytes, found.working_bytes, difference, found.note
+        )._asdict()
+    return figures
+
+
+def parser(module: str, description: str | None) -> argparse.ArgumentParser:
+    """Make the parser for the options that all the benchmarks have."""
+    made = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
+    either = made.add_mutually_exclusive_group()
+    either.add_argument("--small", action="store_true", help="tiny sizes, whose figures mean nothing")
+    either.add_argument("--save", action="store_true", help="keep the figures for benchmarks.report")
+    return made
 
 
 def main(contests: Mapping[str, Contest], module: str, description: str | None) -> None:
-    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
-    parser.add_argument("names", nargs="*", help=f"run only some of: {', '.join(contests)}")
-    parser.add_argument("--repeats", type=int, default=5, help="timed calls, of which the median counts")
-    parser.add_argument("--small", action="store_true", help="tiny sizes, whose figures mean nothing")
-    options = parser.parse_args()
+    arguments = parser(module, description)
+    arguments.add_argument("names", nargs="*", help=f"run only some of: {', '.join(contests)}")
+    arguments.add_argument("--repeats", type=int, default=3, help="timed calls, of which the median counts")
+    options = arguments.parse_args()
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Too coarse for the errors to mean anything.
     for name in options.names or contests:
-        print(f"\n{name}\n{report(contests[name], options.small, options.repeats).text()}", flush=True)
+        figures = {name: run(contests[name], options.small, options.repeats)}
+        print(f"\n{contest_tables.whole(figures).text()}", flush=True)
+        if options.save:
+            records.save_figures(module, figures)
+
+
+def show(tables: Mapping[str, Table], module: str, options: argparse.Namespace) -> None:
+    """Print the tables of a benchmark that is no contest, and save them if that was asked for."""
+    print("\n\n".join(table.text() for table in tables.values()), flush=True)
+    if options.save:
+        records.save_figures(module, {name: [x.columns, *x.rows] for name, x in tables.items()})

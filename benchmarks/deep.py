@@ -1,7 +1,6 @@
 """Deep networks and Python loops, as they are and under `convert`, beside other ways to recompute.
 
 python -m benchmarks.deep [--small] [NAME ...]
-python -m benchmarks.deep_limits draws memory against time as `memory_limit` falls.
 """
 
 import itertools
@@ -156,14 +155,13 @@ def _torch_resnet(torch: Any) -> list[Any]:
     return blocks
 
 
-def in_torch(name: str, budget: float | None = None, **sizes: int) -> Prepared:
-    """Checkpoint each block, or have `torch.compile` keep that share of what it would."""
+def in_torch(name: str, **sizes: int) -> Prepared:
+    """Checkpoint each block."""
     import torch
-    from torch._functorch import config
     from torch.utils.checkpoint import checkpoint
 
     def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
-        return call if budget else partial(checkpoint, call, use_reentrant=False)
+        return partial(checkpoint, call, use_reentrant=False)
 
     if name == "resnet":
         blocks = _torch_resnet(torch)
@@ -178,9 +176,6 @@ def in_torch(name: str, budget: float | None = None, **sizes: int) -> Prepared:
         inputs = list(map(torch.tensor, (_wave_inputs if is_wave else _decoder_inputs)(**sizes)))
         sources = [each.requires_grad_() for each in inputs[: 1 if is_wave else None]]
         loss = partial(_wave if is_wave else _decoder, torch, wrap, steps)
-    if budget:
-        config.activation_memory_budget = budget
-        loss = torch.compile(loss)
 
     def gradients() -> list[Any]:
         value = loss(*inputs)
@@ -201,7 +196,6 @@ def _contest(name: str, full: dict[str, int], small: dict[str, int]) -> Contest:
     }
     if is_network:
         contenders["keras.RematScope"] = Contender(partial(with_remat_scope, name))
-        contenders["PyTorch, memory budget 0.2"] = Contender(partial(in_torch, name, 0.2), "torch", False)
     return Contest(contenders, full, small)
 
 

@@ -3,6 +3,7 @@
 python -m benchmarks.dense [--small] [NAME ...]
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -53,9 +54,9 @@ def dense_head(features: tf.Tensor, kernel: tf.Tensor, labels: tf.Tensor) -> tf.
 LOSSES = {loss.__name__: loss for loss in (dense_energy, dense_attention, dense_head)}
 
 
-def in_tensorflow(name: str, ours: bool, xla: bool = False, **sizes: int) -> Prepared:
+def in_tensorflow(name: str, decorate: Callable[..., Any], xla: bool = False, **sizes: int) -> Prepared:
     """The tape is in a `tf.function`, around the call of the loss."""
-    loss = loopgrad.convert(LOSSES[name]) if ours else tf.function(LOSSES[name])
+    loss = decorate(LOSSES[name])
 
     @tf.function(autograph=False, jit_compile=xla)
     def gradients(*inputs: tf.Tensor) -> list[tf.Tensor]:
@@ -116,10 +117,10 @@ def in_torch(name: str, **sizes: int) -> Prepared:
 
 
 def _contest(name: str, full: dict[str, int], small: dict[str, int]) -> Contest:
-    converted = partial(in_tensorflow, name, True)
+    converted = partial(in_tensorflow, name, loopgrad.convert)
     contenders = {
-        "As it is": Contender(partial(in_tensorflow, name, False)),
-        "As it is, XLA": Contender(partial(in_tensorflow, name, False, True)),
+        "As it is": Contender(partial(in_tensorflow, name, tf.function)),
+        "As it is, XLA": Contender(partial(in_tensorflow, name, tf.function, True)),
         "Converted": Contender(converted),
         "Converted, ten times the pairs": Contender(
             partial(converted, times_the_pairs=10), is_compared=False

@@ -1,9 +1,8 @@
-"""Loops as people write them, each with one everyday trait, against `tf.while_loop` in the same run.
+"""Loops as people write them, each with one everyday trait, against `tf.while_loop`.
 
 python -m benchmarks.everyday [--small] [NAME ...]
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 import loopgrad
-from benchmarks import pairs
+from benchmarks import contests
 from benchmarks.frameworks import CUBIC, SOFTENING
-from benchmarks.pairs import Call, gradient_of, normal
+from benchmarks.gradients import Call, gradient_of, normal
 
 
 def wave(trait: str, lib: Any, small: bool) -> Call:
@@ -47,7 +46,7 @@ def wave(trait: str, lib: Any, small: bool) -> Call:
     return gradient_of(loss, normal(side, side))
 
 
-def energy(known: bool, lib: Any, small: bool) -> Call:
+def energy(lib: Any, small: bool) -> Call:
     def loss(points: tf.Tensor) -> tf.Tensor:
         def of_rows(rows: tf.Tensor) -> tf.Tensor:
             r2 = tf.reduce_sum(tf.square(rows[:, None] - points), -1) + SOFTENING
@@ -61,7 +60,7 @@ def energy(known: bool, lib: Any, small: bool) -> Call:
 
         return tf.while_loop(lambda i, _: i < tf.shape(points)[0], body, (0, 0.0), parallel_iterations=1)[1]
 
-    return gradient_of(loss, normal(200 if small else 8192, 3), known)
+    return gradient_of(loss, normal(200 if small else 8192, 3), known=False)
 
 
 def paths(lib: Any, small: bool) -> Call:
@@ -124,18 +123,10 @@ def padded_fit(lib: Any, small: bool) -> Call:
     return epoch
 
 
-CASES: dict[str, Callable[[Any, bool], Call]] = {
-    **{
-        f"wave, {trait}": partial(wave, trait)
-        for trait in ("clean", "assertion", "print", "array", "unknown shape", "conv2d")
-    },
-    "energy, clean": partial(energy, True),
-    "energy, unknown count": partial(energy, False),
-    "paths": paths,
-    "kalman": kalman,
-    "padded fit": padded_fit,
-}
-
+_TRAITS = "clean", "assertion", "print", "array", "unknown shape", "conv2d"
+_CASES = {f"wave, {trait}": partial(wave, trait) for trait in _TRAITS}
+_CASES |= {"energy, unknown count": energy, "paths": paths, "kalman": kalman, "padded fit": padded_fit}
+CONTESTS = {name: contests.pair(case, "loopgrad") for name, case in _CASES.items()}
 
 if __name__ == "__main__":
-    pairs.main(CASES, "everyday", __doc__)
+    contests.main(CONTESTS, "everyday", __doc__)

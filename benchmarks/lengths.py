@@ -3,13 +3,13 @@
 python -m benchmarks.lengths
 """
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import loopgrad
-from benchmarks import fit
-from benchmarks.pairs import seconds
+from benchmarks import contests, fit
+from benchmarks.gradients import seconds
+from benchmarks.processes import in_fresh_process
+from loopgrad._tools.tables import Table
 
 # Six first lengths, and later ones. The second series holds enough to be split.
 SERIES = {"300 to 500 tokens": 1, "900 to 1,500 tokens": 3}
@@ -27,15 +27,15 @@ def timed(is_converted: bool, factor: int) -> list[float]:
     return [sum(map(seconds, each)) for each in steps]
 
 
-def main() -> None:
-    for name, factor in SERIES.items():
-        for label, is_converted in ("as it is", False), ("converted", True):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                first, later = pool.submit(timed, is_converted, factor).result()
-            print(
-                f"{name}, {label}: the first six {first:.1f} s, twenty later ones {later:.1f} s", flush=True
-            )
+def measure(small: bool) -> Table:
+    rows = []
+    for name, factor in list(SERIES.items())[: 1 if small else None]:
+        plain, ours = (in_fresh_process(timed, is_converted, factor) for is_converted in (False, True))
+        rows.append((name, *(f"{time:.1f}" for both in zip(plain, ours) for time in both)))
+    columns = "First six batches, s", "Converted, s", "Twenty later ones, s", "Converted, s"
+    return Table(("Lengths", *columns), rows, "<>>>>")
 
 
 if __name__ == "__main__":
-    main()
+    options = contests.parser("lengths", __doc__).parse_args()
+    contests.show({"lengths": measure(options.small)}, "lengths", options)

@@ -1,4 +1,4 @@
-"""The loops of five libraries, as they are and under `convert` with default options, in the same run.
+"""The loops of five libraries, as they are and under `convert` with default options.
 
 python -m benchmarks.libraries [--small] [NAME ...]
 
@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from benchmarks import pairs
-from benchmarks.pairs import Call, Case, gradient_of, normal
+from benchmarks import contests
+from benchmarks.gradients import Call, gradient_of, normal
 from benchmarks.unchanged import traced
 
 
@@ -132,9 +132,9 @@ _PACKAGES = {
     circuit: "tensorcircuit",
     gaussian_processes: "gpflow",
 }
-CASES: dict[str, Case] = {
-    case.__name__: case for case, package in _PACKAGES.items() if importlib.util.find_spec(package)
+CONTESTS = {
+    case.__name__: contests.pair(case) for case, name in _PACKAGES.items() if importlib.util.find_spec(name)
 }
 
 if __name__ == "__main__":
-    pairs.main(CASES, "libraries", __doc__)
+    contests.main(CONTESTS, "libraries", __doc__)

@@ -1,4 +1,4 @@
-"""A wave that is run backwards by its inverse, and two fixed points, beside their plain loops and Optimistix.
+"""Fixed points, beside their plain loops and Optimistix.
 
 python -m benchmarks.no_checkpoints [--small] [NAME ...]
 """
@@ -14,34 +14,10 @@ import tensorflow as tf
 import loopgrad
 from benchmarks import contests
 from benchmarks.contests import Contender, Contest, Prepared
-from benchmarks.frameworks import tensorflow_bodies
-from benchmarks.pairs import gradient_of
-from benchmarks.workloads import wave_problem
+from benchmarks.gradients import gradient_of
 
 # loopgrad's default in float32, which the others are given too.
 RTOL, MOST_ITERATIONS = 5e-6, 1000
-
-
-def wave(method: str, length: int, side: int, times_as_long: int = 1) -> Prepared:
-    """The suite's wave. Leapfrog is its own inverse, with the two fields swapped."""
-    problem = wave_problem(np.random.default_rng(0), times_as_long * length, side)
-
-    def loss(velocity: tf.Tensor) -> tf.Tensor:
-        loop = tensorflow_bodies.wave(velocity, tf.constant(problem.data["field"]), **problem.constants)
-        step = partial(loop.body, loop.shared)
-        if method == "plain":
-            _, last = tf.while_loop(
-                lambda i, _: i < loop.over,
-                lambda i, c: (i + 1, step(c, i)),
-                (0, loop.init),
-                parallel_iterations=1,
-            )
-        else:
-            inverse = (lambda carry, i: step(carry[::-1], i)[::-1]) if method == "inverse" else None
-            last, _ = loopgrad.scan(lambda c, i: (step(c, i), None), loop.init, loop.over, inverse=inverse)
-        return tf.reduce_sum(tf.square(last[0]))
-
-    return Prepared(gradient_of(loss, tf.constant(problem.params["velocity"])))
 
 
 def equilibrium(lib: Any, batch: int, width: int) -> tuple[np.ndarray, Callable[..., Any]]:
@@ -139,16 +115,6 @@ def _fixed_point(problem: Callable[..., Any], full: dict[str, int], small: dict[
 
 
 CONTESTS = {
-    "wave": Contest(
-        {
-            "tf.while_loop": Contender(partial(wave, "plain")),
-            "loopgrad.scan": Contender(partial(wave, "scan")),
-            "With its inverse": Contender(partial(wave, "inverse")),
-            "Ten times as long": Contender(partial(wave, "inverse", times_as_long=10), is_compared=False),
-        },
-        {"length": 2048, "side": 256},
-        {"length": 24, "side": 8},
-    ),
     "equilibrium": _fixed_point(equilibrium, {"batch": 512, "width": 128}, {"batch": 3, "width": 4}),
     **{
         name: _fixed_point(

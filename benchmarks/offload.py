@@ -1,9 +1,8 @@
-"""A 3-D wave whose checkpoints fill gigabytes: in memory, offloaded, and in memory within the same limit.
+"""A 3-D wave with large checkpoints: in memory, offloaded, and in memory within the same limit.
 
-python -m benchmarks.offload [--small] [--directory DIRECTORY]
+python -m benchmarks.offload [--small] [--large] [--directory DIRECTORY]
 """
 
-import argparse
 import tempfile
 import time
 from typing import Any
@@ -12,7 +11,8 @@ import psutil
 import tensorflow as tf
 
 import loopgrad
-from benchmarks.pairs import gradient_of, normal
+from benchmarks import contests
+from benchmarks.gradients import gradient_of, normal
 from loopgrad._tools.tables import Table
 
 
@@ -30,12 +30,12 @@ def wave(side: int, steps: int, **options: Any) -> Any:
     return gradient_of(loss, normal(side, side, side))
 
 
-def measure(directory: str, small: bool = False) -> Table:
+def measure(directory: str, small: bool = False, large: bool = False) -> Table:
     """Each runs once, so its time and its peak include compiling.
 
-    The offloaded loop is limited to an eighth of the default's memory, and the last to the peak of that one.
+    The offloaded loop is limited to a part of the default's memory, and the last to the peak of that one.
     """
-    side, steps = (16, 900) if small else (176, 4096)
+    side, steps = (16, 900) if small else (176, 4096) if large else (128, 1024)
     rows, expected, limit = [], None, None
     for name in "default", "offloaded", "in memory":
         options = {"memory_limit": limit, "offload": directory if name == "offloaded" else None}
@@ -44,7 +44,11 @@ def measure(directory: str, small: bool = False) -> Table:
         before, start = psutil.Process().io_counters().read_bytes, time.perf_counter()
         profile = loopgrad.profile(call)
         seconds, read = time.perf_counter() - start, psutil.Process().io_counters().read_bytes - before
-        limit = profile.peak_host_bytes if limit else (loop.predicted_bytes or 0) // (2 if small else 8)
+        limit = (
+            profile.peak_host_bytes
+            if limit
+            else (loop.predicted_bytes or 0) // (2 if small else 8 if large else 4)
+        )
         limit = max(limit, loop.predicted_bytes or 0) if name == "offloaded" else limit
         expected = profile.result if expected is None else expected
         error = float(tf.norm(profile.result - expected) / tf.norm(expected))
@@ -56,8 +60,10 @@ def measure(directory: str, small: bool = False) -> Table:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.offload", description=__doc__)
-    parser.add_argument("--small", action="store_true")
+    parser = contests.parser("offload", __doc__)
+    parser.add_argument(
+        "--large", action="store_true", help="a larger grid and more steps, for 16 GB of files"
+    )
     parser.add_argument("--directory", default=tempfile.gettempdir())
-    args = parser.parse_args()
-    print(measure(args.directory, args.small).text())
+    options = parser.parse_args()
+    contests.show({"offload": measure(options.directory, options.small, options.large)}, "offload", options)

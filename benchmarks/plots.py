@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
+from benchmarks import contest_tables
 from benchmarks.contenders import CONTENDERS, DEFAULT, Contender
 from benchmarks.records import RESOLUTION_BYTES, Record
 from benchmarks.tables import Results
@@ -62,4 +63,19 @@ def plot(results: Results, workloads: Sequence[str], path: Path) -> None:
     for number, workload in enumerate(workloads, 1):
         _panel(figure.add_subplot(rows, 2, number), workload, results.of(workload))
     path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def plot_limits(saved: contest_tables.Saved, path: Path) -> None:
+    """Draw the measured memory of ResNet50's gradient against its time, as the limit falls."""
+    plain, *_ = found = list(contest_tables.contenders(saved, "resnet").values())
+    points = [(each.working_bytes / 1e6, each.seconds / plain.seconds) for each in found]
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes = figure.add_subplot(title="ResNet50 under each memory_limit")
+    axes.plot(*zip(*points), "o-")
+    for each, point in zip(found, points):
+        label = f"{each.note} MB" if each.note else "as it is"
+        axes.annotate(label, point, (0, 8), textcoords="offset points", ha="center")
+    axes.set(xlabel="Measured working memory, MB", ylabel="Time, relative to the plain gradient")
+    axes.set(xlim=(0, 1.1 * points[0][0]), ylim=(0, 1.2 * max(ratio for _, ratio in points)))
     figure.savefig(path, dpi=110)

@@ -1,19 +1,17 @@
 """Print profile's error on allocations of known size, and how much it slows a function.
 
-    python benchmarks/profile_accuracy.py [--sizes 32 128 512 2000] [--repeats 9]
+python -m benchmarks.profile_accuracy [--small]
 
 Run it again with TF_ENABLE_ONEDNN_OPTS=0 and =1, which give TensorFlow different allocators.
 """
 
-import argparse
-import platform
 import statistics
 import time
 
 import numpy as np
 import tensorflow as tf
 
-from loopgrad._base.units import format_bytes
+from benchmarks import contests
 from loopgrad._tools.profiling.profile import profile
 from loopgrad._tools.tables import Table, format_seconds
 
@@ -43,15 +41,15 @@ def accuracy(sizes, repeats):
     }
     for fn in functions.values():
         fn(tf.constant(64))  # Tracing takes memory of its own, which is not of known size.
-    rows, methods = [], set()
-    for size in sizes:
-        for name, fn in functions.items():
-            found = [profile(fn, tf.constant(size // 4)) for _ in range(1 + repeats)]
-            first, *later = [entry.peak_host_bytes / size - 1 for entry in found]
-            rows.append((format_bytes(size), name, f"{first:+.1%}", f"{max(later, key=abs):+.1%}"))
-            methods.update(entry.methods["host"] for entry in found)
-    columns = ("size", "allocation", "first call", "worst later call")
-    return Table(columns, rows, "><>>", "Error of peak_host_bytes", [f"Method: {m}" for m in sorted(methods)])
+    rows = []
+    for name, fn in functions.items():
+        runs = [(size, i > 0) for size in sizes for i in range(1 + repeats)]
+        errors = [
+            (later, profile(fn, tf.constant(size // 4)).peak_host_bytes / size - 1) for size, later in runs
+        ]
+        worst = (max((e for later, e in errors if later == wanted), key=abs) for wanted in (False, True))
+        rows.append((name, *(f"{error:+.1%}" for error in worst)))
+    return Table(("Allocation", "Worst error of a first call", "Of a later call"), rows, "<>>")
 
 
 def slowdown(repeats):
@@ -86,21 +84,12 @@ def slowdown(repeats):
             profiled.append(profile(fn).seconds)
         alone, watched = statistics.median(plain), statistics.median(profiled)
         rows.append((name, format_seconds(alone), format_seconds(watched), f"{watched / alone - 1:+.1%}"))
-    return Table(("function", "alone", "profiled", "slowdown"), rows, "<>>>", f"Median of {repeats} calls")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[32, 128, 512, 2000], help="in MB")
-    parser.add_argument("--later", type=int, default=3, help="calls after the first, for each size")
-    parser.add_argument("--repeats", type=int, default=9, help="timed calls; 0 skips the timing")
-    options = parser.parse_args()
-    print(f"TensorFlow {tf.__version__}, {platform.system()} {platform.machine()}\n")
-    with tf.device("CPU:0"):
-        print(accuracy([size * 10**6 for size in options.sizes], max(1, options.later)).text())
-        if options.repeats > 0:
-            print("\n" + slowdown(options.repeats).text())
+    return Table(("Function", "Alone", "Profiled", "Slowdown"), rows, "<>>>")
 
 
 if __name__ == "__main__":
-    main()
+    options = contests.parser("profile_accuracy", __doc__).parse_args()
+    sizes = [megabytes * 10**6 for megabytes in ([32] if options.small else [32, 128, 512, 2000])]
+    with tf.device("CPU:0"):
+        tables = {"profile_errors": accuracy(sizes, 2), "profile_slowdown": slowdown(5)}
+    contests.show(tables, "profile_accuracy", options)

@@ -1,7 +1,8 @@
-"""What one measurement holds, and the JSON file of a run."""
+"""What one measurement holds, and the JSON files of the results."""
 
 import json
 import platform
+import statistics
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -35,7 +36,7 @@ class Record:
 
     @property
     def seconds(self) -> float:
-        return min(self.later_seconds)
+        return statistics.median(self.later_seconds)
 
     @property
     def peak_bytes(self) -> int:
@@ -86,3 +87,15 @@ def save(records: list[Record], path: Path) -> None:
 def load(path: Path) -> tuple[dict[str, Any], list[Record]]:
     saved = json.loads(path.read_text())
     return saved["machine"], [Record(**fields) for fields in saved["records"]]
+
+
+def save_figures(module: str, figures: dict[str, Any], folder: Path = RESULTS) -> None:
+    """Put these entries among those that a benchmark has saved before."""
+    path = folder / f"{module}.json"
+    entries = (load_figures(module, folder) if path.exists() else {}) | figures
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
+    path.write_text(f"{{\n{lines}\n}}\n")
+
+
+def load_figures(module: str, folder: Path = RESULTS) -> dict[str, Any]:
+    return json.loads((folder / f"{module}.json").read_text())

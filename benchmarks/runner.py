@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.contenders import BASELINE, CONTENDERS, DEFAULT
+from benchmarks.contenders import BASELINE, CONTENDERS, DEFAULT, INVERSE
 from benchmarks.records import Record
 from benchmarks.worker import measure_in_subprocess
 from benchmarks.workloads import WORKLOADS, Arrays
@@ -28,14 +28,16 @@ class Case(NamedTuple):
 def cases(size: str, workloads: Sequence[str] = (), contenders: Sequence[str] = ()) -> list[Case]:
     """The chosen cases, each after its baseline; at "x10", which no baseline fits, without it.
 
-    By default every contender runs, except on the variants and at "x10", which take loopgrad's defaults.
+    By default every contender runs, except on the variants and at "x10", which only loopgrad takes.
     """
     chosen = []
     for name in workloads or WORKLOADS:
         workload = WORKLOADS[name]
         if size == "x10" and workload.variant_of and not workloads:
             continue
-        for contender in contenders or ([DEFAULT] if size == "x10" or workload.variant_of else CONTENDERS):
+        for contender in contenders or (
+            [DEFAULT, INVERSE] if size == "x10" or workload.variant_of else CONTENDERS
+        ):
             if CONTENDERS[contender].enters(workload):
                 case = Case(name, size, contender)
                 chosen += [case] if size == "x10" else [case.baseline, case]
@@ -89,7 +91,7 @@ class Runner:
 
     def _record(self, case: Case) -> Record:
         workload, contender = WORKLOADS[case.workload], CONTENDERS[case.contender]
-        record = Record(*case, options=contender.options_for(workload))
+        record = Record(*case, options=contender.options)
         if package := contender.missing_package():
             return replace(
                 record, status="skipped", reason=f"{package} is missing; install the `peers` extra"

@@ -1,13 +1,15 @@
-"""The Markdown tables of docs/benchmarks.md, from one run's records."""
+"""The Markdown tables of the suite, from one run's records. Only `workloads` gives the measured figures."""
 
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 
-from benchmarks.contenders import BASELINE, CONTENDERS, DEFAULT
+from benchmarks.contenders import BASELINE, CONTENDERS, DEFAULT, INVERSE
 from benchmarks.records import Record, ratio
 from benchmarks.workloads import WORKLOADS
 
 HEADLINE = ("energy", "xent", "lstm", "wave")
+# Figures within this factor of each other are a tie.
+TIE = 4 / 3
 
 FIGURES_HEADER = (
     "Seconds",
@@ -43,26 +45,26 @@ class Results:
                 yield workload, [records[name] for name in contenders]
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
-def _times(value: float) -> str:
-    return f"{_number(value)}x"
+def times(value: float) -> str:
+    return f"{number(value)}x"
 
 
-def _megabytes(count: int) -> str:
+def megabytes(count: int) -> str:
     return f"{count / 1e6:,.{0 if count >= 1e8 else 1}f}"
 
 
 def _both(record: Record) -> str:
-    return f"{_number(record.seconds)} s, {_megabytes(record.working_bytes)} MB"
+    return f"{number(record.seconds)} s, {megabytes(record.working_bytes)} MB"
 
 
-def _markdown(header: Row, rows: Sequence[Row]) -> str:
+def markdown(header: Row, rows: Sequence[Sequence[object]]) -> str:
     if not rows:
-        return "None in this run."
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+        return "There are none."
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
 
 
 def figures(record: Record, baseline: Record | None) -> Row:
@@ -74,13 +76,13 @@ def figures(record: Record, baseline: Record | None) -> Row:
         and WORKLOADS[record.workload].order == WORKLOADS[baseline.workload].order
     ):
         speed, saving = (
-            _times(ratio(baseline, record, "seconds")),
-            _times(ratio(baseline, record, "working_bytes")),
+            times(ratio(baseline, record, "seconds")),
+            times(ratio(baseline, record, "working_bytes")),
         )
-        first = _times(ratio(record, baseline, "first_seconds"))
-    memory = _megabytes(record.peak_bytes), _megabytes(record.working_bytes)
+        first = times(ratio(record, baseline, "first_seconds"))
+    memory = megabytes(record.peak_bytes), megabytes(record.working_bytes)
     error = "" if record.error is None else f"{record.error:.0e}"
-    return _number(record.seconds), speed, *memory, saving, _number(record.first_seconds), first, error
+    return number(record.seconds), speed, *memory, saving, number(record.first_seconds), first, error
 
 
 def summary(results: Results) -> str:
@@ -92,9 +94,9 @@ def summary(results: Results) -> str:
                 geometric_mean([ratio(*pair, quantity) for pair in pairs])
                 for quantity in ("seconds", "working_bytes", "peak_bytes", "first_seconds")
             )
-            rows.append([contender.label, *map(_times, (speed, working, peak, 1 / first))])
+            rows.append([contender.label, *map(times, (speed, working, peak, 1 / first))])
     header = "Speed-up", "Working memory saving", "Peak memory saving", "First-call ratio"
-    return _markdown([f"Geometric mean of {', '.join(HEADLINE)}", *header], rows)
+    return markdown([f"Geometric mean of {', '.join(HEADLINE)}", *header], rows)
 
 
 def workloads(results: Results) -> str:
@@ -102,13 +104,9 @@ def workloads(results: Results) -> str:
     for workload in results.workloads:
         if WORKLOADS[workload].variant_of:
             continue
-        baseline, rows = results.of(workload).get(BASELINE), []
-        for name, record in results.of(workload).items():
-            label = CONTENDERS[name].label
-            if CONTENDERS[name].workload_options:
-                label += f" ({', '.join(f'{key}={value}' for key, value in record.options.items())})"
-            rows.append([label, *figures(record, baseline)])
-        sections.append(f"### {workload}\n\n{_markdown(['Contender', *FIGURES_HEADER], rows)}")
+        records = results.of(workload)
+        rows = [[CONTENDERS[name].label, *figures(x, records.get(BASELINE))] for name, x in records.items()]
+        sections.append(f"### {workload}\n\n{markdown(['Contender', *FIGURES_HEADER], rows)}")
     return "\n\n".join(sections)
 
 
@@ -116,61 +114,43 @@ def ahead(results: Results) -> str:
     rows = []
     for workload, (ours,) in results.having(DEFAULT):
         peers = [record for name, record in results.of(workload).items() if not CONTENDERS[name].is_loopgrad]
-        better = [p for p in peers if ratio(p, ours, "seconds") < 1 and ratio(p, ours, "working_bytes") < 1]
+        faster = {CONTENDERS[p.contender].label for p in peers if ratio(ours, p, "seconds") > TIE}
+        smaller = {CONTENDERS[p.contender].label for p in peers if ratio(ours, p, "working_bytes") > TIE}
         if peers:
-            text = "; ".join(f"{CONTENDERS[p.contender].label} ({_both(p)})" for p in better)
-            rows.append([workload, _both(ours), text or "none"])
-    return _markdown(["Workload", "loopgrad", "Peers both smaller and faster"], rows)
-
-
-def first_call(results: Results) -> str:
-    rows = [
-        [workload, *(_number(r.first_seconds) for r in pair), _times(ratio(*pair, "first_seconds"))]
-        for workload, pair in results.having(DEFAULT, BASELINE)
-    ]
-    return _markdown(["Workload", "loopgrad, s", "tf.while_loop, s", "Ratio"], rows)
+            groups = faster - smaller, smaller - faster, faster & smaller
+            rows.append([workload, *("; ".join(sorted(labels)) or "none" for labels in groups)])
+    return markdown(["Workload", "Faster than loopgrad", "Smaller", "Both"], rows)
 
 
 def _growth(name: str, before: Record, after: Record) -> Row:
-    quantities = "seconds", "working_bytes", "first_seconds"
-    return [name, _both(before), _both(after), *(_times(ratio(after, before, q)) for q in quantities)]
+    return [name, _both(after), *(times(ratio(after, before, q)) for q in ("seconds", "working_bytes"))]
 
 
 def scaling(results: Results) -> str:
     rows = [
-        _growth(workload, record, larger)
-        for workload, (record,) in results.having(DEFAULT)
-        if (larger := results.of(workload, "x10").get(DEFAULT))
+        _growth(workload + " with an inverse" * (name == INVERSE), results.of(workload)[name], larger)
+        for workload in results.workloads
+        for name, larger in results.of(workload, "x10").items()
+        if name in results.of(workload)
     ]
-    return _markdown(
-        ["Workload", "loopgrad", "Ten times as long", "Time", "Working memory", "First call"], rows
-    )
+    return markdown(["Workload", "Ten times as long", "Time", "Memory"], rows)
 
 
 def variants(results: Results) -> str:
     rows = [
-        _growth(f"{workload} against {original}", plain, record)
+        _growth(f"{workload}, against {original}", plain, record)
         for workload, (record,) in results.having(DEFAULT)
         if (original := WORKLOADS[workload].variant_of) and (plain := results.of(original).get(DEFAULT))
     ]
-    return _markdown(["loopgrad on", "Original", "Variant", "Time", "Working memory", "First call"], rows)
-
-
-def equinox(results: Results) -> str:
-    rows = [
-        [workload, str(count), _both(ours), _both(theirs), _times(ratio(theirs, ours, "seconds"))]
-        for count in (16, 64)
-        for workload, (ours, theirs) in results.having(f"loopgrad-{count}", f"equinox-{count}")
-    ]
-    return _markdown(["Workload", "Checkpoints", "loopgrad", "Equinox", "Speed-up"], rows)
+    return markdown(["Variant", "loopgrad", "Time", "Memory"], rows)
 
 
 def jit_compile(results: Results) -> str:
-    rows = []
-    for workload, records in results.having(DEFAULT, "loopgrad-xla", "loopgrad-graph"):
-        auto, *forced = seconds = [record.seconds for record in records]
-        rows.append([workload, *map(_number, seconds), _times(auto / min(forced))])
-    return _markdown(["Workload", '`"auto"`, s', "`True`, s", "`False`, s", '`"auto"` over the better'], rows)
+    rows = [
+        [workload, *(times(ratio(auto, each, "seconds")) for each in forced)]
+        for workload, (auto, *forced) in results.having(DEFAULT, "loopgrad-xla", "loopgrad-graph")
+    ]
+    return markdown(["Workload", "Speed of `jit_compile=True`", "Speed of `jit_compile=False`"], rows)
 
 
 def absent(results: Results) -> str:
@@ -180,10 +160,9 @@ def absent(results: Results) -> str:
             where = r.workload if r.size == results.size else f"{r.workload} ({r.size})"
             grouped.setdefault((CONTENDERS[r.contender].label, f"{r.status}: {r.reason}"), []).append(where)
     rows = [[label, ", ".join(names), why] for (label, why), names in grouped.items()]
-    return _markdown(["Contender", "Workloads", "Why there is no figure"], rows)
+    return markdown(["Contender", "Workloads", "Why there is no figure"], rows)
 
 
 TABLES: dict[str, Callable[[Results], str]] = {
-    table.__name__: table
-    for table in (summary, ahead, first_call, scaling, equinox, jit_compile, variants, workloads, absent)
+    table.__name__: table for table in (summary, ahead, scaling, jit_compile, variants, workloads, absent)
 }

@@ -1,4 +1,4 @@
-"""Plain TensorFlow and Keras code, as it is and under `convert` with default options, in the same run.
+"""Plain TensorFlow and Keras code, as it is and under `convert` with default options.
 
 python -m benchmarks.unchanged [--small] [NAME ...]
 """
@@ -12,9 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 import loopgrad
-from benchmarks import pairs
+from benchmarks import contests
+from benchmarks.contests import Contender, Prepared
 from benchmarks.frameworks import SOFTENING
-from benchmarks.pairs import Call, Case, gradient_of, normal
+from benchmarks.gradients import Call, gradient_of, normal
+
+# Steps and the side of the grid, by whether it is small.
+_SEISMIC_SIZES = {False: (1500, 192), True: (12, 16)}
 
 
 def traced(lib: Any, loss: Callable[..., tf.Tensor]) -> Any:
@@ -41,11 +45,8 @@ def keras_lstm(lib: Any, small: bool) -> Call:
 
 
 def seismic(lib: Any, small: bool) -> Call:
-    return seismic_of(lib, *((12, 16) if small else (1500, 192)))
-
-
-def seismic_of(lib: Any, steps: int, side: int) -> Call:
     """Five-point leapfrog with a damping border, a source, a line of receivers and an assertion."""
+    steps, side = _SEISMIC_SIZES[small]
     edge = np.minimum(np.arange(side), np.arange(side)[::-1]) / (side / 10)
     damping = tf.constant(1 - 0.05 * np.maximum(1 - np.minimum.outer(edge, edge), 0) ** 2, tf.float32)
     receivers = tf.constant([[side // 8, column] for column in range(4, side - 4, 2)])
@@ -66,17 +67,44 @@ def seismic_of(lib: Any, steps: int, side: int) -> Call:
     return gradient_of(traced(lib, loss), 0.4 + 0.01 * normal(side, side))
 
 
-def summed(lib: Any, small: bool, times_as_long: int = 1) -> Call:
-    """A pairwise energy, added up over chunks of 128 rows. A longer loop goes round the points again."""
+def in_deepwave(small: bool) -> Prepared:
+    """The same grid, stencil and steps, in C. The border is a perfectly matched layer, which costs more."""
+    import deepwave
+    import torch
+
+    steps, side = _SEISMIC_SIZES[small]
+    border = side // 10
+    inner, row = side - 2 * border, side // 8 - border
+    # A little slower, so that Deepwave does not split the steps.
+    speeds = 0.37 + 0.01 * np.random.default_rng(0).standard_normal((inner, inner), np.float32)
+    velocity, frequency = torch.tensor(speeds, requires_grad=True), 75 / (np.pi * steps)
+    options = {
+        "source_amplitudes": deepwave.wavelets.ricker(frequency, steps, 1.0, steps / 25)[None, None],
+        "source_locations": torch.tensor([[[row, inner // 2]]]),
+        "receiver_locations": torch.tensor([[[row, column] for column in range(0, inner, 2)]]),
+        "accuracy": 2,
+        "pml_width": border,
+        "pml_freq": frequency,
+    }
+
+    def gradient() -> Any:
+        traces = deepwave.scalar(velocity, 1.0, 1.0, **options)[-1]
+        return torch.autograd.grad(traces.square().sum(), velocity)
+
+    return Prepared(gradient)
+
+
+def summed(lib: Any, small: bool) -> Call:
+    """A pairwise energy, added up over chunks of 128 rows."""
     count = 256 if small else 6144
 
     def loss(points: tf.Tensor) -> tf.Tensor:
         def body(i: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            rows = tf.gather(points, i * 128 % count + tf.range(128))
+            rows = tf.gather(points, i * 128 + tf.range(128))
             r2 = tf.reduce_sum(tf.square(rows[:, None] - points), -1) + SOFTENING
             return i + 1, total + tf.reduce_sum(tf.exp(-r2) * tf.math.rsqrt(r2))
 
-        return tf.while_loop(lambda i, _: i < times_as_long * count // 128, body, (0, 0.0))[1]
+        return tf.while_loop(lambda i, _: i < count // 128, body, (0, 0.0))[1]
 
     return gradient_of(traced(lib, loss), normal(count, 3))
 
@@ -100,12 +128,8 @@ def mapped(lib: Any, small: bool) -> Call:
     return gradient_of(traced(lib, loss), normal(blobs + 2 * views, 3))
 
 
-CASES: dict[str, Case] = {case.__name__: case for case in (keras_lstm, seismic, summed, mapped)}
+CONTESTS = {case.__name__: contests.pair(case) for case in (keras_lstm, summed, mapped)}
+CONTESTS["seismic"] = contests.pair(seismic, peers={"Deepwave": Contender(in_deepwave, "deepwave", False)})
 
 if __name__ == "__main__":
-    small = pairs.main(CASES, "unchanged", __doc__)
-    for times in 1, 10:
-        call = summed(loopgrad, small, times)
-        call()
-        peak = loopgrad.profile(call).peak_host_bytes
-        print(f"summed, converted, at {times} times the length: {peak / 1e6:.1f} MB")
+    contests.main(CONTESTS, "unchanged", __doc__)

@@ -1,18 +1,15 @@
 """Measure one contender on one workload: `measure` here, `measure_in_subprocess` in a fresh process."""
 
 import os
-import pickle
-import subprocess
-import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from benchmarks.contenders import CONTENDERS
+from benchmarks.processes import in_fresh_process
 from benchmarks.records import Record
 from benchmarks.workloads import WORKLOADS, Arrays
 
@@ -53,41 +50,26 @@ def measure(record: Record, repeats: int) -> tuple[Record, Arrays]:
 
 
 def measure_in_subprocess(record: Record, repeats: int) -> tuple[Record, Arrays]:
-    """As `measure`. If the process fails, its output goes to stderr and the record says so."""
-    with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder, "exchange.pickle")
-        exchange.write_bytes(pickle.dumps((record, repeats)))
-        process = subprocess.run(
-            [sys.executable, "-m", "benchmarks.worker", exchange],
-            cwd=Path(__file__).parent.parent,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        if process.returncode:
-            reason = f"the process ended with status {process.returncode}, perhaps out of memory"
-            record, results = replace(record, status="failed", reason=reason), {}
-        else:
-            record, results = pickle.loads(exchange.read_bytes())
-    if record.status == "failed":
-        print(process.stdout, file=sys.stderr)
-    return record, results
+    """As `measure`. If that fails, the record says so."""
+    try:
+        return in_fresh_process(_configured, record, repeats)
+    except BrokenExecutor:
+        return replace(record, status="failed", reason="the process ended, perhaps out of memory"), {}
+    except Exception as error:
+        traceback.print_exc()
+        # Only the type is recorded: messages quote local paths.
+        return replace(record, status="failed", reason=f"raised {type(error).__name__}"), {}
 
 
-def _import_tensorflow() -> Any:
-    """Imports TensorFlow without the optional packages that it would spend seconds loading."""
-    hidden = [name for name in ("jax", "matplotlib", "scipy", "sklearn") if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))
-    import tensorflow
-
-    for name in hidden:
-        del sys.modules[name]
-    return tensorflow
+def _configured(record: Record, repeats: int) -> tuple[Record, Arrays]:
+    _configure(CONTENDERS[record.contender].framework)
+    return measure(record, repeats)
 
 
 def _configure(framework: str) -> None:
     """Process-wide settings that give every framework the same arithmetic."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    import tensorflow as tf
+
     # A GPU's TensorFloat-32 is on in some frameworks and off in others, and too coarse to check.
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     if framework == "torch":
@@ -95,7 +77,6 @@ def _configure(framework: str) -> None:
 
         torch.set_flush_denormal(True)  # as TensorFlow and XLA do
 
-    tf = _import_tensorflow()
     tf.config.experimental.enable_tensor_float_32_execution(False)
     if framework != "tensorflow":
         tf.config.set_visible_devices([], "GPU")  # loaded only to measure, so it must not take the GPU
@@ -103,21 +84,3 @@ def _configure(framework: str) -> None:
         import jax
 
         jax.config.update("jax_default_matmul_precision", "highest")
-
-
-def _main(exchange: Path) -> None:
-    record, repeats = pickle.loads(exchange.read_bytes())
-    try:
-        _configure(CONTENDERS[record.contender].framework)
-        outcome = measure(record, repeats)
-    except Exception as error:
-        traceback.print_exc()
-        # Only the type is recorded: messages quote local paths.
-        outcome = replace(record, status="failed", reason=f"raised {type(error).__name__}"), {}
-    exchange.write_bytes(pickle.dumps(outcome))
-    sys.stdout.flush()
-    os._exit(0)  # spares the frameworks' slow teardown
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]))

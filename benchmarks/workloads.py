@@ -76,7 +76,7 @@ def _lstm(rng: np.random.Generator, length: int, batch: int, features: int, unit
     return Problem({"kernel": kernel, "bias": bias}, data)
 
 
-def wave_problem(rng: np.random.Generator, length: int, side: int) -> Problem:
+def _wave(rng: np.random.Generator, length: int, side: int) -> Problem:
     # In cells a step. Leapfrog in two dimensions is stable below 1 / sqrt(2).
     velocity = 0.5 + 0.05 * np.tanh(_normal(rng, side, side))
     return Problem({"velocity": velocity}, {"field": _normal(rng, side, side, scale=0.1)}, {"steps": length})
@@ -126,7 +126,7 @@ _PLAIN = (
         smoke=dict(length=24, batch=2, features=3, units=4),
         full=dict(length=1024, batch=64, features=32, units=256),
     ),
-    Workload("wave", "scan", wave_problem, smoke=dict(length=24, side=8), full=dict(length=2048, side=256)),
+    Workload("wave", "scan", _wave, smoke=dict(length=24, side=8), full=dict(length=2048, side=256)),
     Workload("tiny", "scan", _tiny, smoke=dict(length=80), full=dict(length=65536)),
     Workload("columns", "reduce", _columns, smoke=dict(length=6, rows=8), full=dict(length=2048, rows=2048)),
     Workload(

@@ -62,8 +62,10 @@ def _while_loop(loop: Reduce | Scan, params: Named, recompute: bool = False) -> 
     )[1]
 
 
-def _loopgrad(loop: Reduce | Scan, params: Named, **options: Any) -> Any:
+def _loopgrad(loop: Reduce | Scan, params: Named, is_leapfrog: bool = False, **options: Any) -> Any:
     body, shared = loop.body, loop.shared
+    if is_leapfrog:  # Such a step is its own inverse, with the two fields swapped.
+        options["inverse"] = lambda carry, x: body(shared, carry[::-1], x)[::-1]
     if isinstance(loop, Scan):
         return loopgrad.scan(
             lambda carry, x: (body(shared, carry, x), None), loop.init, loop.over, **options
@@ -103,9 +105,8 @@ def prepare(
 
     def call() -> Named:
         results = function(*arguments)
-        if gpus:
-            tf.test.experimental.sync_devices()
+        tf.test.experimental.sync_devices()
         return results
 
     gpu = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU") if gpus else None
-    return Prepared(call, gpu)
+    return Prepared(call if gpus else partial(function, *arguments), gpu)

@@ -8,26 +8,26 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from forcing import forced
 
-import loopgrad
 from benchmarks import (
     attention,
+    budgets,
+    contest_tables,
     contests,
     deep,
     dense,
     everyday,
-    first_calls,
     fit,
+    gpu_compiler,
+    gpu_plan,
     libraries,
     no_checkpoints,
     offload,
     records,
     report,
     run,
-    seismic,
-    tables,
+    tracing,
     training,
     unchanged,
 )
@@ -45,8 +45,8 @@ SMOKE = list(
     dict.fromkeys(
         [(name, DEFAULT) for name in WORKLOADS]
         + [(name, contender) for name in PLAIN for contender in ("jax-checkpoint", "torch")]
-        + [("tiny", contender) for contender in CONTENDERS if not contender.endswith(("-64", "-kept"))]
-        + [("xent", "recompute"), ("xent", "loopgrad-small")]
+        + [("tiny", name) for name in CONTENDERS if not name.endswith(("-64", "-kept", "-inverse"))]
+        + [("xent", "recompute"), ("wave", "loopgrad-inverse")]
     )
 )
 
@@ -131,38 +131,76 @@ def invented(case):
     )
 
 
-def test_the_report_is_whole(tmp_path):
-    pages = [Path(shutil.copy(page, tmp_path)) for page in report.DOCS.glob("benchmark*.md")]
-    records.save([invented(case) for case in cases("full") + cases("x10")], tmp_path / "run.json")
-    report.main([str(tmp_path / "run.json"), "--docs", str(tmp_path)])
+def blocks_of(root):
+    text = "".join(page.read_text() for page in report.pages(root))
+    return re.findall(r"<!-- begin (\w+) -->\n\n(.*?)\n\n<!-- end", text, re.DOTALL)
 
-    text = "".join(page.read_text() for page in pages)
-    blocks = dict(re.findall(r"<!-- begin (\w+) -->(.*?)<!-- end", text, re.DOTALL))
-    assert blocks.keys() == {"machine", *tables.TABLES}
-    assert all("| --- |" in blocks[name] for name in tables.TABLES)
+
+def test_each_table_of_the_docs_is_that_of_the_saved_figures_and_stands_once():
+    assert sorted(blocks_of(report.ROOT)) == sorted(report.blocks(records.RESULTS / "cpu.json").items())
+
+
+def test_the_report_is_whole(tmp_path):
+    shutil.copytree(records.RESULTS, tmp_path / "results")
+    shutil.copytree(report.ROOT / "docs", tmp_path / "docs", ignore=shutil.ignore_patterns("*.png"))
+    shutil.copy(report.ROOT / "README.md", tmp_path)
+    records.save([invented(case) for case in cases("full") + cases("x10")], tmp_path / "results/run.json")
+    report.main([str(tmp_path / "results/run.json"), "--root", str(tmp_path)])
+
+    blocks = dict(blocks_of(tmp_path))
     assert "| loopgrad | 2.00x | 100x | 100x | 1.00x |" in blocks["summary"]
-    assert "| conv | 1.00 s, 10.0 MB | torch.utils.checkpoint (0.500 s, 5.0 MB) |" in blocks["ahead"]
-    assert blocks["ahead"].count("| none |") == len(PLAIN) - 1
-    assert blocks["scaling"].count("| 10.0x | 1.00x |") == len(PLAIN)
+    assert "| An LSTM in `scan` | 100x | 2.00x |" in blocks["rewritten"]
+    assert "| conv | none | none | torch.utils.checkpoint |" in blocks["ahead"]
+    assert blocks["ahead"].count("| none | none | none |") == len(PLAIN) - 1
+    assert blocks["scaling"].count("| 10.0x | 1.00x |") == len(PLAIN) + 1
     assert "no second derivative" in blocks["absent"]
     assert all(contender.label in blocks["workloads"] for contender in CONTENDERS.values())
-    images = re.findall(r"\((images/benchmarks-\w+\.png)\)", text)
-    assert images and all((tmp_path / image).stat().st_size for image in images)
+    images = re.findall(r"\((images/[\w-]+\.png)\)", (tmp_path / "docs/benchmarks.md").read_text())
+    assert len(images) == 3 and all((tmp_path / "docs" / image).stat().st_size for image in images)
 
 
-PAIRS = everyday.CASES | unchanged.CASES | libraries.CASES
+PAIRS = everyday.CONTESTS | unchanged.CONTESTS | libraries.CONTESTS
 
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_pairs_agree(name):
     with forced("converting"):
-        plain, ours = (PAIRS[name](lib, True)() for lib in (tf, loopgrad))
+        plain, ours = (each.prepare(small=True).call() for each in list(PAIRS[name].contenders.values())[:2])
     np.testing.assert_allclose(ours, plain, rtol=1e-3, atol=1e-5)
 
 
-def test_first_calls_are_measured():
-    (row,), (traced,) = first_calls.first_calls(["summed"], True).rows, first_calls.growth(True).rows
-    assert float(row[2]) > 0 and float(row[5].replace(",", "")) > 0 and float(traced[2]) > 0
+def test_a_contest_is_saved_beside_the_earlier_ones(tmp_path):
+    figures = contests.run(unchanged.CONTESTS["summed"], small=True, repeats=1)
+    for name in "first", "second":
+        records.save_figures("unchanged", {name: figures}, tmp_path)
+    saved = records.load_figures("unchanged", tmp_path)
+    assert [row[0] for row in contest_tables.pairs(saved).rows] == ["first", "second", "Geometric mean"]
+    assert saved["first"]["Converted"]["error"] < 1e-5 and saved["first"]["Converted"]["seconds"] > 0
+
+
+def test_tracing_and_predictions_are_measured():
+    (traced,), (predicted,) = tracing.growth(True).rows, budgets.table(True).rows
+    assert float(traced[2]) > 0 and predicted[0] == "energy" and len(predicted) == 7
+
+
+def test_a_gradient_is_exported_for_a_gpu(tmp_path):
+    assert gpu_plan.export(gpu_plan.Variant("lstm"), True, tmp_path / "lstm.mlir") > 0
+    assert "stablehlo.while" in (tmp_path / "lstm.mlir").read_text()
+
+
+def test_launches_are_counted_through_loops():
+    module = """
+%step (x: f32[]) -> f32[] {
+  %a = f32[] fusion(%x), calls=%fused
+  ROOT %b = (f32[], s8[4]) custom-call(%a)
+}
+
+ENTRY %main (x: f32[]) -> f32[] {
+  %c = (s32[], f32[]) while(%x), condition=%test, body=%step, backend_config={"known_trip_count":{"n":"7"}}
+  ROOT %d = (s32[], f32[]) while(%c), condition=%test, body=%step
+}
+"""
+    assert gpu_compiler.counts(module) == {"launches": 7 * 2 + 2, "uncounted_loops": 1}
 
 
 @pytest.mark.filterwarnings("ignore:memory_limit")
@@ -171,9 +209,7 @@ def test_offloading_gives_the_same_gradient_in_less_memory(tmp_path):
     assert offloaded[-2] == default[-2] and offloaded[4] != default[4] and float(offloaded[-1]) < 1e-4
 
 
-CONTESTS = (
-    attention.CONTESTS | dense.CONTESTS | no_checkpoints.CONTESTS | seismic.CONTESTS | training.CONTESTS
-)
+CONTESTS = attention.CONTESTS | dense.CONTESTS | no_checkpoints.CONTESTS | training.CONTESTS
 CONTESTS |= {name: contest for name, contest in deep.CONTESTS.items() if name != "resnet"}
 CONTESTS |= {name: contest for name, contest in fit.CONTESTS.items() if not name.startswith("hub")}
 
