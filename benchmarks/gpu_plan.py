@@ -26,6 +26,7 @@ from benchmarks.tables import HEADLINE
 from benchmarks.workloads import WORKLOADS
 from loopgrad._planner import slices
 
+_COMPILING_SECONDS = 600
 # XLA takes many minutes over a Python loop of its full length.
 _PYTHON_STEPS = {"python_wave": 128, "python_decoder": 12}
 
@@ -70,8 +71,11 @@ def measure(python: str, small: bool, variant: Variant) -> dict[str, int]:
     with tempfile.TemporaryDirectory() as folder:
         predicted = in_fresh_process(export, variant, small, path := Path(folder, "gradient.mlir"))
         command = [python, str(Path(__file__).with_name("gpu_compiler.py")), str(path)]
-        (found,) = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    return found | {"predicted": predicted}
+        try:
+            compiled = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=_COMPILING_SECONDS)
+        except subprocess.TimeoutExpired:
+            return {}
+    return json.loads(compiled.stdout)[0] | {"predicted": predicted}
 
 
 def main() -> None:

@@ -35,7 +35,7 @@ def variants(name: str) -> list[Variant]:
 def tables(saved: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
     def allocations(name: str) -> list[str]:
         plain, ours = saved[str(Variant(name, is_ours=False))], saved.get(str(Variant(name)))
-        if ours is None:
+        if not ours:
             return [name, megabytes(plain["bytes"]), "not measured", "", "", ""]
         sizes = map(megabytes, (plain["bytes"], ours["bytes"], ours["predicted"]))
         loops = f"{plain['uncounted_loops']}, {ours['uncounted_loops']}"
