@@ -35,10 +35,12 @@ test-all-api test-all-engines test-all-splitting test-all-recomputing test-all-c
 	$(UNOPTIMIZED) $(BIN)/$(PYTEST) tests/$*
 test-all-others: .venv/.dev
 	$(UNOPTIMIZED) $(BIN)/$(PYTEST) $(addprefix --ignore tests/,lowering api engines splitting recomputing conformance)
+# The stock layers of Keras 3.12 have no sliding_window, and fail in a stateless call with float64 dropout.
+NOT_IN_OLD_KERAS := not (window-own or test_stateless_calls)
 test-all-oldest: .venv-oldest/.ready
 	$(OLDEST)/$(PYTEST) $(REWRITES)
 	$(UNOPTIMIZED) $(OLDEST)/$(PYTEST) -k "covering or not strict" tests/conformance/test_conformance.py
-	$(UNOPTIMIZED) $(OLDEST)/$(PYTEST) -m "not slow" $(addprefix tests/ready_made/test_keras,.py _attention.py _eager.py)
+	$(UNOPTIMIZED) $(OLDEST)/$(PYTEST) -m "not slow" -k "$(NOT_IN_OLD_KERAS)" $(addprefix tests/ready_made/test_keras,.py _attention.py _eager.py)
 
 # Random programs against unrolled loops, on all cores: make fuzz FIRST=5000 COUNT=100 PROCESSES=1
 FIRST ?= 0
