@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from loopgrad._base.cache import Cache
 from loopgrad._base.tensors import Count, spec_of
-from loopgrad._base.tf_private import tf_functions, tf_xla
+from loopgrad._base.tf_private import tf_functions, tf_graphs, tf_xla
 from loopgrad._ir import sizes
 
 
@@ -39,18 +39,22 @@ def _apart(result: tf.Tensor) -> tf.Tensor:
 _functions: Cache[Any] = Cache(256, lambda function: function.structured_input_signature)
 
 
-def computed_once(tensor: tf.Tensor) -> tf.Tensor:
-    """Hand `tensor` through a loop that takes no step, which XLA cannot tell and does not fuse across.
+def computed_once(tensor: tf.Tensor, is_native: bool = False) -> tf.Tensor:
+    """Put a barrier behind `tensor`, so that XLA does not fuse its op into its users."""
+    return computed_together([tensor], is_native)[0]
 
-    An optimization barrier would not do: older releases remove it before they fuse.
+
+def computed_together(tensors: Sequence[tf.Tensor], is_native: bool = False) -> list[tf.Tensor]:
+    """Put one barrier behind them all. What uses one of them then waits for all of them.
+
+    If it `is_native`, it is XLA's own. The compiler for GPUs removes that only after it has fused, but older
+    ones for CPUs do so before. Otherwise it is a loop that takes no step, which XLA cannot tell.
     """
-    return computed_together([tensor])[0]
-
-
-def computed_together(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Put one barrier behind them all. What uses one of them then waits for all of them."""
     specs = tuple(map(spec_of, tensors))
-    return _functions.get(specs, lambda: _function(specs))(*tensors)
+    results = _functions.get((specs, is_native), lambda: _function(specs, is_native))(*tensors)
+    if is_native:
+        tf_graphs.vectorize_as_identity(results[0].op)
+    return results
 
 
 def never(tensor: tf.Tensor) -> tf.Tensor:
@@ -59,7 +63,7 @@ def never(tensor: tf.Tensor) -> tf.Tensor:
     return (first < 0) & (first > 0)
 
 
-def _function(specs: Sequence[tf.TensorSpec]) -> Any:
+def _function(specs: Sequence[tf.TensorSpec], is_native: bool) -> Any:
     """Barriers of one shape share it, since XLA's front end is slow on a program with many loops."""
 
     def barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -67,6 +71,8 @@ def _function(specs: Sequence[tf.TensorSpec]) -> Any:
         return tf.while_loop(condition, body, list(tensors), parallel_iterations=1)
 
     with tf.init_scope():
+        if is_native:  # It is compiled by itself, since TensorFlow may reuse the enclosing trace outside XLA.
+            return tf_functions.traced(lambda *each: tf_xla.optimization_barrier(each), *specs, xla=True)
         return tf_functions.traced(barrier, *specs, opaque=True)
 
 

@@ -4,12 +4,10 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import tensorflow as tf
-
 from loopgrad._base.target import Target
 from loopgrad._base.tensors import Values, among, is_inexact
-from loopgrad._base.tf_private import tf_xla
 from loopgrad._emitting.emitter import Emitter
+from loopgrad._emitting.loops import computed_together
 from loopgrad._ir import ops
 from loopgrad._ir.program import Program
 from loopgrad._ir.step import Step
@@ -41,8 +39,9 @@ class Application(Engine):
     def emit(self, operands: Operands, emitter: Emitter) -> Results:
         inputs = operands.values
         if self.repeats and emitter.xla:
-            hidden = {s for s, t in inputs.items() if is_inexact(t.dtype)} - _positions(self.step.program)
-            inputs = inputs | _behind_barrier({s: t for s, t in inputs.items() if s in hidden})
+            positions = _positions(self.step.program)
+            if hidden := {s: t for s, t in inputs.items() if is_inexact(t.dtype) and s not in positions}:
+                inputs = inputs | dict(zip(hidden, computed_together([*hidden.values()], is_native=True)))
         outputs, effects = emitter.run(self.step, inputs, emitter.first_effects(self.steps, inputs, False))
         return Results(outputs) if self.repeats else Results.of(outputs, effects)
 
@@ -54,12 +53,6 @@ def _positions(program: Program) -> set[str]:
     inputs = zip(program.inputs, program.labels, program.specs)
     small = ((n, s) for n, s, spec in inputs if 0 < (spec.shape.num_elements() or 0) <= FEW_ENTRIES)
     return {slot for name, slot in small if name in needed}
-
-
-def _behind_barrier(values: Values) -> Values:
-    # Compiled by itself, since TensorFlow may reuse the enclosing trace outside XLA.
-    barrier = tf.function(tf_xla.optimization_barrier, jit_compile=True, autograph=False)
-    return dict(zip(values, barrier(list(values.values())))) if values else {}
 
 
 def compute(traced: TracedStep, inputs: Values, name: str) -> Results:

@@ -386,6 +386,37 @@ def test_xla_compiles_a_jacobian_and_a_range_of_unknown_length():
     assert_close(results(loopgrad.convert), results(tf.function))
 
 
+@pytest.mark.quick_cases("GPU")
+@pytest.mark.parametrize("device", ["CPU", "GPU"])
+def test_xla_can_still_compute_a_shape_from_an_argument(device):
+    def fn(x, w):
+        mask = tf.cast(x > 0, x.dtype)
+        longest = tf.reduce_max(tf.reduce_sum(mask, 1))
+        y, count = deep(x * mask, w) * mask, tf.cast(longest, tf.int32)
+        return y * tf.reduce_sum(tf.tile(y[0, :1], [count]))
+
+    with forced("recomputing", device=device):
+        agrees(fn, X, W, around=lambda f: tf.function(taped(f), jit_compile=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_plan_for_a_gpu_has_no_loop_for_the_host_to_wait_at(order):
+    def jacobian(function, x, w):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.reduce_sum(function(x, w), 0)
+        return tape.jacobian(y, x)
+
+    with forced("recomputing", device="GPU"):
+        gradient = tf.function(taped(loopgrad.convert(deep), order=order), jit_compile=True)
+        text = gradient.experimental_get_compiler_ir(X, W)(stage="hlo")
+        assert "opt-barrier" in text and " while(" not in text
+        assert_close(gradient(X, W), taped(deep, order=order)(X, W))
+        compiled = tf.function(jacobian, jit_compile=True)
+        assert_close(compiled(loopgrad.convert(deep), X, W), compiled(deep, X, W))
+
+
 @pytest.mark.slow
 def test_a_later_gradient_of_the_function_keeps_the_least_limit_too():
     def fn(x, w):
@@ -440,13 +471,32 @@ def test_saving_nothing_of_a_large_gradient_names_what_holds_it():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fn", [lambda x: wave(x, 40), lambda x: deep(x, x[:, ::-1] / 99, depth=24)[0]])
-def test_xla_allocates_no_more_than_the_least_limit(fn):
+def test_a_slice_of_each_step_passes_a_barrier_long_before_it_is_stacked():
+    """XLA for a GPU would fuse the slices into the stack, and so hold every step until the last."""
 
+    def fn(x):
+        rows = []
+        for _ in range(40):
+            x = tf.sin(x + rolled(x))
+            rows.append(2 * x[4])
+        return tf.stack(rows)
+
+    with forced("recomputing", device="GPU"):
+        gradient = tf.function(taped(loopgrad.convert(fn)), jit_compile=True)
+        text = gradient.experimental_get_compiler_ir(normal(64, 7))(stage="hlo")
+    barriers = re.findall(r"= (.*) opt-barrier\(", text)
+    assert any(each.count("f64[7]") > 1 for each in barriers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["CPU", "GPU"])
+@pytest.mark.parametrize("fn", [lambda x: wave(x, 40), lambda x: deep(x, x[:, ::-1] / 99, depth=24)[0]])
+def test_xla_allocates_no_more_than_the_least_limit(fn, device):
     def compiled(limit):
         converted = loopgrad.convert(fn, memory_limit=limit)
         gradient = tf.function(lambda x: tf.gradients(converted(x) ** 2, x), jit_compile=True)
-        return gradient.get_concrete_function(tf.TensorSpec([128, 128], tf.float64))
+        with forced("recomputing", device=device):
+            return gradient.get_concrete_function(tf.TensorSpec([128, 128], tf.float64))
 
     with pytest.raises(loopgrad.LoopgradError) as raised:
         compiled(1000)

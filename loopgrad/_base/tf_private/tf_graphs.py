@@ -92,7 +92,7 @@ def stand_in(call: tf.Operation, plain: Any) -> None:
 
 
 def vectorize_as_identity(op: tf.Operation) -> None:
-    """Have a vectorized map hand on the inputs of an `IdentityN`. Its own rule fails on a list."""
+    """Have a vectorized map hand on the inputs of an op. Its own rule for `IdentityN` fails on a list."""
     op.pfor_converter = lambda vectorized: list(vectorized.inputs)
 
 

@@ -22,6 +22,7 @@ from loopgrad._planner import costs
 from loopgrad._schedules.recomputing.run import Op, Repeat, Run
 from loopgrad._tracing import reader
 from loopgrad._transforms.sampling import FOLDED_ENTRIES, Sample
+from loopgrad._xla.meaning import front_end
 
 _GIVEN = "Const", "Placeholder"
 # What these give is no working memory, but the weights and the batch.
@@ -56,7 +57,7 @@ class JointOps:
         self.edges = [tuple(map(self.value_of, op.inputs)) for op in self.operations]
         self.specs = [spec_of(tensor) for tensor in self.tensors]
         is_static = all(spec.shape.is_fully_defined() for spec in self.specs)
-        self._sample = None if is_static else Sample(self._program(range(len(self.operations))))
+        self._sample = None if is_static else Sample(self._whole)
         # The values whose sizes are guesses.
         self.guessed = set[int]()
         # The buffers that an op hands on which cannot run again, each with that op.
@@ -68,6 +69,18 @@ class JointOps:
         """Whether the sizes of most of what waits for the gradient are known."""
         guessed = sum(self.run.sizes[buffer] for buffer in self.run.waiting if buffer in self.guessed)
         return 2 * guessed <= self.run.waiting_bytes
+
+    @functools.cached_property
+    def _whole(self) -> Program:
+        return self._program(range(len(self.operations)))
+
+    def shaping(self) -> set[int]:
+        """Find the values that shapes and axes come from. XLA has to compute them while it compiles."""
+        program = self._whole
+        operands = (x for node in program.nodes for x in front_end.shape_operands(node, program))
+        few = (x for x in operands if sizes.entries(program.value_specs[x]) <= FOLDED_ENTRIES)
+        names = program.before(few, ops.MEASURES)
+        return {value for value, tensor in enumerate(self.tensors) if self._name(tensor) in names}
 
     def value_of(self, tensor: tf.Tensor) -> int | None:
         return self._values.get(id(self.captured.get(tensor.op, tensor)))

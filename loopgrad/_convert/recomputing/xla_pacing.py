@@ -24,8 +24,9 @@ class XlaPacing(Pacing):
     def __init__(self, joint: JointOps, run: Run, tensors: dict[int, tf.Tensor]) -> None:
         super().__init__(joint, run, tensors)
         self._waiting = set(filter(self.is_large, run.waiting))
-        # The large forward values since the last barrier behind them all.
-        self._unheld = list[int]()
+        # Since the last barrier behind them all, the large forward values and what has been made of them.
+        # XLA would fuse a slice of a large value into a user that comes far later, and hold all of the value.
+        self._unheld = set[int]()
         # False, but only once the last round has ended.
         self._flag: tf.Tensor | None = None
         self._tick: tf.Tensor | None = None
@@ -39,6 +40,10 @@ class XlaPacing(Pacing):
                 is_fixed and self._static.issuperset(op.inputs) and all(t.op.type == "Const" for t in given)
             )
             self._static.update(op.outputs if is_fixed or ops.has(source, ops.MEASURES) else ())
+        # No barrier may lie between an argument and a shape that is computed from it.
+        self._shaping = joint.shaping()
+        self._shapes = {x for x in self._shaping if not _can_pass(joint.tensors[x])}
+        self._static |= self._shapes
         self._waiting -= self._static
         # Of this round: the values that it has made, the tensors that have entered it, and their bytes.
         self._own, self._entered, self._bytes = set[int](), dict[int, tf.Tensor](), math.inf
@@ -58,7 +63,7 @@ class XlaPacing(Pacing):
             floats = [x for x in sorted(self._own - self._static) if self.tensors[x].dtype.is_floating]
             live = [x for x in floats if self.last_reads.get(x, 0) >= position or x in run.results]
             if ended := list(filter(self.is_large, live)) or (live or floats)[-1:]:
-                self._tick, *held = _held([self._ticked(ended[0]), *(self.tensors[x] for x in ended)])
+                self._tick, *held = self._held([self._ticked(ended[0]), *(self.tensors[x] for x in ended)])
                 self.tensors |= dict(zip(ended, held))
                 self._flag = never(self._tick)
                 self._own, self._late, self._entered, self._bytes = set(), set(), {}, 0
@@ -75,6 +80,8 @@ class XlaPacing(Pacing):
         return tf.reduce_sum(tf.reshape(source, [-1])[:1])
 
     def operands(self, op: Op, operands: list[tf.Tensor]) -> list[tf.Tensor]:
+        if not (op.is_backward or self._shaping.isdisjoint(op.outputs)):
+            return list(self.joint.operations[op.number].inputs)
         if not op.is_backward or self._flag is None:
             return operands
         static = {id(self.tensors[x]) for x in self._static.intersection(op.inputs)}
@@ -95,16 +102,32 @@ class XlaPacing(Pacing):
         op = self.run.ops[position]
         if op.is_backward:
             self._own.update(op.outputs)
+            if op.role is Role.COPY:
+                originals = zip(op.outputs, self.joint.operations[op.number].outputs)
+                shapes = {x: tensor for x, tensor in originals if self.joint.value_of(tensor) in self._shapes}
+                self.tensors |= shapes
+                self._static.update(shapes)
             return
-        self._unheld += (x for x in op.outputs if self.is_large(x) and x not in self._static)
+        is_derived = any(x in self._unheld or self.is_large(x) for x in op.inputs)
+        self._unheld.update(
+            x for x in op.outputs if (is_derived or self.is_large(x)) and x not in self._static
+        )
         held = self._waiting.intersection(op.outputs)
         is_due = sum(self.run.sizes[x] for x in self._unheld) > self.run.peak
         if is_due:
             held.update(x for x in self._unheld if self.last_reads.get(x, 0) > position)
         if values := [x for x in sorted(held) if self.tensors[x].dtype in ops.REAL | ops.BOOL]:
             with self.joint.forward.as_default():
-                self.tensors |= dict(zip(values, _held([self.tensors[x] for x in values])))
-        self._unheld = [] if is_due else [x for x in self._unheld if x not in held]
+                self.tensors |= dict(zip(values, self._held([self.tensors[x] for x in values])))
+        self._unheld = set() if is_due else self._unheld - held
+
+    def _held(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Have XLA hold these very tensors. It would fuse their ops into later ones, and hold the inputs."""
+        numbers = [tf.cast(t, tf.int8) if t.dtype.is_bool else t for t in tensors]
+        results = computed_together(numbers, self.joint.target.on_gpu)
+        rule = GradientRule(lambda _, *cotangents: list(cotangents), Gradient.TRUSTED)
+        tf_gradients.set_gradient_rule(results[0].op, rule)
+        return [tf.cast(new, old.dtype) for new, old in zip(results, tensors)]
 
 
 def _can_pass(tensor: tf.Tensor) -> bool:
@@ -113,11 +136,3 @@ def _can_pass(tensor: tf.Tensor) -> bool:
         tensor.dtype in ops.INDEX and sizes.entries(tensor) <= FOLDED_ENTRIES
     )
     return tensor.dtype in ops.PLAIN and tensor.op.type != "Const" and not is_shape
-
-
-def _held(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Have XLA hold these very tensors. It would fuse their ops into later ones, and hold the inputs."""
-    results = computed_together([tf.cast(t, tf.int8) if t.dtype.is_bool else t for t in tensors])
-    rule = GradientRule(lambda _, *cotangents: list(cotangents), Gradient.TRUSTED)
-    tf_gradients.set_gradient_rule(results[0].op, rule)
-    return [tf.cast(new, old.dtype) for new, old in zip(results, tensors)]

@@ -38,6 +38,7 @@ class Extent:
     is_even: bool = False
     # If its loops have counts that XLA can see, the steps in each where their number is not a constant.
     counted_run: int | None = None
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,7 @@ class Extreme(Monoid):
     def add(self, state: Values, outputs: Values, index: tf.Tensor, extent: Extent) -> Values:
         results = outputs[self.slot]
         if extent.xla and results.dtype.is_floating and results.shape[:1] != [1]:
-            results = computed_once(results)
+            results = computed_once(results, extent.on_gpu)
         return super().add(state, outputs | {self.slot: results}, index, extent)
 
     def unit(self, shape: Any, dtype: tf.DType) -> list[tf.Tensor]:

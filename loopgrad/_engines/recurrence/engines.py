@@ -65,7 +65,8 @@ class _Pass(LoopEngine):
         is_even = self.schedule.is_even(None if recurrence.stops else recurrence.length)
         paired = recurrence.paired_sizes if has_count else None
         extent = Extent(rows, rows, xla=emitter.xla, grows=grows, paired_sizes=paired, is_even=is_even)
-        return replace(extent, counted_run=recurrence.counted_run if has_count else None)
+        counted_run = recurrence.counted_run if has_count else None
+        return replace(extent, counted_run=counted_run, on_gpu=emitter.target.on_gpu)
 
 
 @dataclass(frozen=True)

@@ -250,7 +250,7 @@ class BackwardGraphExecutor(GraphExecutor):
     def _read_whole(self, state: State) -> State:
         """Make each carry wait for all. XLA would copy a pool that is written while it is read."""
         floats = {slot: tensor for slot, tensor in state.carries.items() if tensor.dtype.is_floating}
-        floats = dict(zip(floats, computed_together([*floats.values()])))
+        floats = dict(zip(floats, computed_together([*floats.values()], self.emitter.target.on_gpu)))
         return state._replace(carries=state.carries | floats)
 
     def count_down(self, count: Count, body: Turn, adjoint: Adjoint, *rest: Any, **options: Any) -> Any:

@@ -81,7 +81,8 @@ class _InvertingExecutor(BackwardGraphExecutor):
         """A drift that is small beside a leaf's largest values may still matter to the gradient of a step."""
         # What the two runs had in common, XLA would hold for both.
         floats = (s for s, t in adjoint.cotangents.items() if self.emitter.xla and t.dtype.is_floating)
-        cotangents = adjoint.cotangents | {slot: computed_once(adjoint.cotangents[slot]) for slot in floats}
+        on_gpu = self.emitter.target.on_gpu
+        cotangents = adjoint.cotangents | {s: computed_once(adjoint.cotangents[s], on_gpu) for s in floats}
         # A start at exactly zero is often a start on a kink, which the slightest drift would leave.
         starts = anchor.carries.items()
         probe = {s: tf.where(tf.equal(t, tf.zeros_like(t)), t, found.carries[s]) for s, t in starts}
