@@ -1,6 +1,6 @@
-"""Compiles StableHLO files for an H100 with no device, and prints what XLA has made of each, as JSON.
+"""Compiles a StableHLO file for an H100 with no device, and prints what XLA has made of it, as JSON.
 
-python benchmarks/gpu_compiler.py FILE ...
+python benchmarks/gpu_compiler.py FILE
 
 It needs JAX's CUDA plugin and ptxas, and no TensorFlow. `make bench-gpu-plan` makes such an environment.
 """
@@ -89,4 +89,4 @@ if __name__ == "__main__":
     import jax
 
     jax.config.update("jax_platforms", "cpu")
-    print(json.dumps([compiled(Path(name)) for name in sys.argv[1:]]))
+    print(json.dumps(compiled(Path(sys.argv[1]))))

@@ -75,7 +75,7 @@ def measure(python: str, small: bool, variant: Variant) -> dict[str, int]:
             compiled = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=_COMPILING_SECONDS)
         except subprocess.TimeoutExpired:
             return {}
-    return json.loads(compiled.stdout)[0] | {"predicted": predicted}
+    return json.loads(compiled.stdout) | {"predicted": predicted}
 
 
 def main() -> None:
