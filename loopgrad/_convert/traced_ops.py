@@ -15,7 +15,8 @@ from loopgrad._ir import ops
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program
 from loopgrad._tracing import connections, reader
-from loopgrad._transforms.sampling import FOLDED_ENTRIES, Sample
+from loopgrad._transforms.inference import FOLDED_ENTRIES
+from loopgrad._transforms.sampling import Sample
 
 
 class TracedOps:

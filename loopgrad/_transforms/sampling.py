@@ -6,7 +6,6 @@ from the result is right once a run has checked the shapes of its inputs.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,19 +16,16 @@ import tensorflow as tf
 
 from loopgrad._base.cache import FrozenDict
 from loopgrad._base.tensors import are_known
-from loopgrad._base.tf_private import tf_settings, tf_tapes, tf_values
 from loopgrad._ir import ops
 from loopgrad._ir.axes import axes_of
 from loopgrad._ir.ops import Kind
 from loopgrad._ir.program import Node, Program, constant_node
 from loopgrad._ir.symbols import Symbols
+from loopgrad._transforms import inference
+from loopgrad._transforms.inference import FOLDED_ENTRIES
 
 Shape = tuple[int, ...] | None
 
-# Integers of up to this many entries are computed.
-FOLDED_ENTRIES = 64
-# More axes come from a shape whose own length is a symbol.
-_MOST_AXES = 32
 # These are exact on symbols in any operand, and these in the first.
 _ON_ANY = {
     *(
@@ -169,7 +165,7 @@ class Sample:
         found = (
             None
             if node.kind is Kind.NESTED or not node.inputs
-            else _inferred(self._key(node), bool(self.symbols.primes))
+            else inference.inferred(self._key(node), bool(self.symbols.primes))
         )
         is_exact = found is not None and self._is_exact(node, found)
         for name, spec, shape in zip(node.outputs, node.specs, found or [None] * len(node.outputs)):
@@ -192,7 +188,7 @@ class Sample:
 
         return tuple(map(length, known if known.rank is not None else [None] * found.rank, found))
 
-    def _key(self, node: Node) -> "_Call":
+    def _key(self, node: Node) -> inference.Call:
         values = (self._values.get(name) for name in node.inputs)
         given = tuple(None if value is None else value.tobytes() for value in values)
         dtypes = (getattr(self._values.get(name), "dtype", self._spec(name).dtype) for name in node.inputs)
@@ -329,7 +325,7 @@ class Sample:
         if node.type == "BroadcastGradientArgs":
             found = _summed_axes(*given)
         else:
-            found = _evaluated(self._key(node), any(symbolic))
+            found = inference.evaluated(self._key(node), any(symbolic))
         if found is None or (not any(symbolic) and any(map(self.symbols.within, found))):
             return None
         integers = (n for value in found if value.dtype.kind == "i" for n in value.flat)
@@ -404,49 +400,3 @@ def _narrowed(value: np.ndarray, dtype: tf.DType) -> np.ndarray:
         if dtype != tf.int32 or np.all(np.abs(value) <= dtype.max)
         else value
     )
-
-
-# An op's type and attributes, and the specs and known entries of its inputs.
-_Call = tuple[str, tuple[tuple[str, bytes], ...], tuple[tf.TensorSpec, ...], tuple[Any, ...]]
-
-
-def _made(call: _Call, is_wide: bool) -> list[tf.Tensor] | None:
-    """Make the op in a graph of its own, unless TensorFlow rejects it. If it `is_wide`, it takes int64."""
-    op_type, attrs, specs, values = call
-    with tf.Graph().as_default() as graph, tf_tapes.stop_recording(), tf_settings.without_op_callbacks():
-        parsed, inputs = {name: tf.compat.v1.AttrValue.FromString(attr) for name, attr in attrs}, []
-        arguments = graph.op_def_for_type(op_type).input_arg
-        counts = (parsed[each.number_attr].i if each.number_attr else 1 for each in arguments)
-        type_attrs = [each.type_attr for each, count in zip(arguments, counts) for _ in range(count)]
-        for spec, value, type_attr in itertools.zip_longest(specs, values, type_attrs[: len(specs)]):
-            dtype = tf.int64 if is_wide and type_attr and spec.dtype in ops.INDEX else spec.dtype
-            if type_attr:
-                parsed[type_attr] = tf.compat.v1.AttrValue(type=dtype.as_datatype_enum)
-            if value is None:
-                inputs.append(tf.compat.v1.placeholder(dtype, spec.shape))
-            else:
-                array = np.frombuffer(value, spec.dtype.as_numpy_dtype).reshape(spec.shape)
-                inputs.append(tf.constant(array.astype(dtype.as_numpy_dtype)))
-        if op_type == "Cast" and is_wide and parsed["DstT"].type in ops.INDEX:
-            parsed["DstT"].type = tf.int64.as_datatype_enum
-        try:
-            return graph.create_op(op_type, inputs, attrs=parsed).outputs
-        except (ValueError, TypeError, tf.errors.OpError):
-            return None
-
-
-@functools.lru_cache(4096)
-def _inferred(call: _Call, is_wide: bool) -> list[tf.TensorShape] | None:
-    return (results := _made(call, is_wide)) and [
-        tf.TensorShape(None) if (result.shape.rank or 0) > _MOST_AXES else result.shape for result in results
-    ]
-
-
-@functools.lru_cache(4096)
-def _evaluated(call: _Call, is_wide: bool) -> list[np.ndarray] | None:
-    results = _made(call, is_wide)
-    if results is None or any((result.shape.num_elements() or 0) > FOLDED_ENTRIES for result in results):
-        return None
-    values = [tf_values.static_value(result) for result in results]
-    is_small = all(value is not None and np.size(value) <= FOLDED_ENTRIES for value in values)
-    return [np.asarray(x, t.dtype.as_numpy_dtype) for x, t in zip(values, results)] if is_small else None

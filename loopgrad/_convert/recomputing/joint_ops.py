@@ -21,7 +21,8 @@ from loopgrad._ir.program import Gradient, Node, Program
 from loopgrad._planner import costs
 from loopgrad._schedules.recomputing.run import Op, Repeat, Run
 from loopgrad._tracing import reader
-from loopgrad._transforms.sampling import FOLDED_ENTRIES, Sample
+from loopgrad._transforms.inference import FOLDED_ENTRIES
+from loopgrad._transforms.sampling import Sample
 from loopgrad._xla.meaning import front_end
 
 _GIVEN = "Const", "Placeholder"

@@ -19,7 +19,7 @@ from loopgrad._runtime.offloading import tokens
 from loopgrad._schedules.recomputing.run import Op, Role, Run
 from loopgrad._schedules.schedule import Offload
 from loopgrad._tracing.reader import GradientRule
-from loopgrad._transforms.sampling import FOLDED_ENTRIES
+from loopgrad._transforms.inference import FOLDED_ENTRIES
 
 
 class Rewiring:

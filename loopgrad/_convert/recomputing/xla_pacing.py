@@ -12,7 +12,7 @@ from loopgrad._ir import ops, sizes
 from loopgrad._ir.program import Gradient
 from loopgrad._schedules.recomputing.run import Op, Role, Run
 from loopgrad._tracing.reader import GradientRule
-from loopgrad._transforms.sampling import FOLDED_ENTRIES
+from loopgrad._transforms.inference import FOLDED_ENTRIES
 
 # A round ends when what XLA cannot fuse in it has so many times the bytes that may run side by side.
 _STORED_ROOMS = 3
