@@ -36,9 +36,11 @@ def stored_bytes(kind: str, sequences: tf.Tensor, units: int | None) -> int | No
 
 def is_too_large(needed: int | None, conversion: Conversion, shares: int = 1) -> bool:
     """Tell whether cuDNN has to give way. An estimate may take only the uncounted part of a limit."""
-    if conversion.strict or conversion.given_limit is None or needed is None:
-        return conversion.strict or conversion.given_limit is not None
-    return needed * shares > NEGLIGIBLE * conversion.given_limit
+    if conversion.strict:
+        return True
+    if conversion.given_limit is None:
+        return False
+    return needed is None or needed * shares > NEGLIGIBLE * conversion.given_limit
 
 
 def _stays(needed: int | None, conversion: Conversion) -> bool:

@@ -17,6 +17,7 @@ from loopgrad._runtime.kernel import Kernel, kernel_for
 from loopgrad._runtime.plan import Engine, Operands, Plan, Results
 from loopgrad._schedules.schedule import Offload, Schedule
 from loopgrad._tracing.trace import TracedStep
+from loopgrad._xla.passes import Mode
 
 L = TypeVar("L", bound="Loop")
 
@@ -149,8 +150,8 @@ class Loop(abc.ABC):
             *asked, wants_pieces=bool(choices.in_pieces), may_guard=bool(choices.guarded and engine.has_twin)
         )
         plan = Plan.of(engine, operands, choices.target, request, options.name)
-        is_precise = bool(choices.precise_products)
-        return replace(plan, steps_in_flight=choices.steps_in_flight, has_precise_products=is_precise)
+        wanted = Mode.PRECISE if choices.precise_products else Mode.GRAPH
+        return replace(plan, steps_in_flight=choices.steps_in_flight, wanted=wanted)
 
     def first_plan(self, inputs: Values) -> Plan:
         return self.plan(self.engine, Operands(inputs))

@@ -44,8 +44,7 @@ class Kernel:
         self.plan, self.mode, self.reason = plan, mode, reason
         xla = Mode.XLA in mode
         self.is_guarded = xla and plan.decision.is_guarded
-        wanted = Mode.GUARDED if plan.decision.is_guarded else Mode.GRAPH
-        wanted |= Mode.PRECISE if plan.has_precise_products else Mode.GRAPH
+        wanted = plan.wanted | (Mode.GUARDED if plan.decision.is_guarded else Mode.GRAPH)
 
         def flat(*tensors: tf.Tensor) -> Results:
             each = iter(tensors)

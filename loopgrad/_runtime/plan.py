@@ -19,6 +19,7 @@ from loopgrad._ir.step import USE_XLA, Step
 from loopgrad._runtime import compiling
 from loopgrad._runtime.compiling import Decision, Request
 from loopgrad._tracing.trace import TracedStep
+from loopgrad._xla.passes import Mode
 
 
 class Operands(NamedTuple):
@@ -111,7 +112,8 @@ class Plan:
     # A tf.compat.v1 graph gets other control flow.
     in_v1_graph: bool
     steps_in_flight: int = 1
-    has_precise_products: bool = False
+    # The passes that the planner asks for, besides those that the decision implies.
+    wanted: Mode = Mode.GRAPH
 
     @classmethod
     def of(

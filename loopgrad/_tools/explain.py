@@ -137,9 +137,8 @@ def _stretch_table(plan: Recomputation) -> Table:
     held = f"{format_bytes(plan.predicted_bytes)} in place of {format_bytes(plan.plain_bytes)}"
     summary = f"The gradient holds {held}, and recomputes {plan.extra_passes:.0%} of the forward pass."
     summary += f" It offloads {format_bytes(plan.offloaded_bytes)}." * bool(plan.offloaded_bytes)
-    return Table(
-        ("", "from", "to", "runs again", "dropped", "kept"), rows, "><<<>>", notes=[summary, *plan.notes]
-    )
+    columns = ("", "from", "to", "runs again", "dropped", "kept") if rows else ()
+    return Table(columns, rows, "><<<>>", notes=[summary, *plan.notes])
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:

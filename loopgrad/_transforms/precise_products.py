@@ -19,7 +19,7 @@ _LOST_BITS = 13
 
 def is_rounded(node: Node, program: Program) -> bool:
     """Tell whether an op is a product or a convolution whose two operands such a GPU would round."""
-    is_product = ops.has(node, ops.PRODUCT) or (ops.has(node, ops.MULTILINEAR) and "Conv" in node.type)
+    is_product = ops.has(node, ops.PRODUCT) or node.type.startswith(ops.CONVOLUTIONS)
     return is_product and sum(spec.dtype in _ROUNDED for spec in program.specs_of(node.inputs)) == 2
 
 
