@@ -14,7 +14,7 @@ import tensorflow as tf
 from loopgrad._base import source
 from loopgrad._base.notes import Note
 from loopgrad._base.tf_private import tf_graphs, tf_tapes
-from loopgrad._convert import interception, running
+from loopgrad._convert import active, interception, running
 from loopgrad._convert.conversion import Conversion
 from loopgrad._convert.recomputing import gradients
 from loopgrad._convert.split_plans import Scope
@@ -84,7 +84,7 @@ def _followed(python_func: Callable[..., Any]) -> Callable[..., Any]:
             scopes.callback(_TRACE.put, graph, None)
             if general:
                 scopes.enter_context(interception.converting(general))
-            results, around = call(), interception.nearest_conversion()
+            results, around = call(), active.nearest()
         is_watched = is_function and tf_tapes.tape_is_active()
         takes_gradient = gradients.takes_gradient(graph)
         conversion = trace.conversion or (

@@ -15,7 +15,7 @@ from loopgrad._api.convert import checked_conversion
 from loopgrad._base import context
 from loopgrad._base.errors import LoopgradTypeError
 from loopgrad._base.tf_private import tf_settings, tf_tapes
-from loopgrad._convert import enclosing, interception, running
+from loopgrad._convert import active, enclosing, running
 from loopgrad._convert.conversion import Conversion
 from loopgrad._planner import call_sites
 from loopgrad.keras import _effects
@@ -136,7 +136,7 @@ def _call(conversion: Conversion, model: Any, plain: Callable[..., Any], /, *arg
         with _effects.withheld(model):
             call()
 
-    if tf_settings.is_vectorizing() or not (interception.splitting_conversion() or enclosing.may_request()):
+    if tf_settings.is_vectorizing() or not (active.for_splitting() or enclosing.may_request()):
         with _without_scores(model, conversion):
             return running.run_converted(call, conversion, rehearse)
     enclosing.request(_for_replicas(conversion))

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from loopgrad._base.errors import UnsupportedError
-from loopgrad._convert.interception import unhooked
+from loopgrad._convert.hooks import unhooked
 from loopgrad.keras._patches import unpatched
 
 _FOLDERS = tuple(os.path.dirname(module.__file__) + os.sep for module in (keras, tf))
