@@ -400,6 +400,19 @@ def test_xla_can_still_compute_a_shape_from_an_argument(device):
 
 
 @pytest.mark.slow
+def test_xla_can_still_compute_a_shape_in_a_loop_from_a_float():
+    def fn(x, w):
+        count = tf.reduce_max(tf.round(x) + 2)
+
+        def step(i, y):
+            return i + 1, tf.sin(y) * tf.reduce_mean(tf.range(count))
+
+        return tf.while_loop(lambda i, _: i < 2, step, (0, deep(x, w)), maximum_iterations=2)[1]
+
+    agrees(fn, X, W, around=lambda f: tf.function(taped(f), jit_compile=True))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, 2])
 def test_a_plan_for_a_gpu_has_no_loop_for_the_host_to_wait_at(order):
     def jacobian(function, x, w):
@@ -488,9 +501,18 @@ def test_a_slice_of_each_step_passes_a_barrier_long_before_it_is_stacked():
     assert any(each.count("f64[7]") > 1 for each in barriers)
 
 
+def best_row(x):
+    """Its index is a small integer, as a shape is, and yet comes of the whole forward pass."""
+    for _ in range(36):
+        x = tf.sin(x + rolled(x))
+    return x[tf.argmax(x[:, 0])]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["CPU", "GPU"])
-@pytest.mark.parametrize("fn", [lambda x: wave(x, 40), lambda x: deep(x, x[:, ::-1] / 99, depth=24)[0]])
+@pytest.mark.parametrize(
+    "fn", [lambda x: wave(x, 40), lambda x: deep(x, x[:, ::-1] / 99, depth=24)[0], best_row]
+)
 def test_xla_allocates_no_more_than_the_least_limit(fn, device):
     def compiled(limit):
         converted = loopgrad.convert(fn, memory_limit=limit)

@@ -30,6 +30,8 @@ _GIVEN = "Const", "Placeholder"
 _READS = "IteratorGetNext", "ReadVariableOp"
 # A plan for unknown lengths should suit those at which memory runs out, which are more than their symbols.
 _ABOVE_SYMBOLS = 2
+# At most so many large ops in a row compute a shape, as from a mask.
+_SHAPING_OPS = 6
 
 
 class JointOps:
@@ -76,12 +78,23 @@ class JointOps:
         return self._program(range(len(self.operations)))
 
     def shaping(self) -> set[int]:
-        """Find the values that shapes and axes come from. XLA has to compute them while it compiles."""
-        program = self._whole
-        operands = (x for node in program.nodes for x in front_end.shape_operands(node, program))
-        few = (x for x in operands if sizes.entries(program.value_specs[x]) <= FOLDED_ENTRIES)
-        names = program.before(few, ops.MEASURES)
-        return {value for value, tensor in enumerate(self.tensors) if self._name(tensor) in names}
+        """Find the values that shapes and axes may come from. XLA computes those while it compiles.
+
+        What comes of a long chain of large ops is taken for an index, which XLA needs only at run time.
+        """
+        program, run, depths = self._whole, self.run, collections.Counter[int | None]()
+        values = {self._name(tensor): value for value, tensor in enumerate(self.tensors)}
+        for op in (op for op in run.ops if not ops.has(self.operations[op.number], ops.MEASURES)):
+            depth = max((depths[x] for x in op.inputs), default=0)
+            depths.update({x: depth + (run.sizes[x] > run.large_bytes) for x in op.outputs})
+        operands = (
+            name
+            for node in program.nodes
+            for name in (node.inputs if node.kind is Kind.NESTED else front_end.shape_operands(node, program))
+            if sizes.entries(program.value_specs[name]) <= FOLDED_ENTRIES
+            and depths[values.get(name)] <= _SHAPING_OPS
+        )
+        return {values[name] for name in program.before(operands, ops.MEASURES) if name in values}
 
     def value_of(self, tensor: tf.Tensor) -> int | None:
         return self._values.get(id(self.captured.get(tensor.op, tensor)))
