@@ -413,6 +413,32 @@ def test_xla_can_still_compute_a_shape_in_a_loop_from_a_float():
 
 
 @pytest.mark.slow
+def test_a_custom_gradient_in_a_compiled_gradient_can_be_differentiated_from_outside():
+    """The float64 `tanh` has a custom gradient, which closes over a tensor that now passes a barrier."""
+
+    def fn(x):
+        rows = []
+        for _ in range(7):
+            x = tf.tanh(tf.sin(x @ x))
+            rows.append(x[0] * tf.reduce_mean(x))
+        return tf.stack(rows)
+
+    def gradient(function):
+        def of_squares(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                loss = tf.reduce_sum(function(x) ** 2)
+            return tape.gradient(loss, x)
+
+        return of_squares
+
+    def second(wrap):
+        return gradient(tf.function(gradient(wrap(fn)), jit_compile=True))(W)
+
+    assert_close(second(loopgrad.convert), second(tf.function))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, 2])
 def test_a_plan_for_a_gpu_has_no_loop_for_the_host_to_wait_at(order):
     def jacobian(function, x, w):

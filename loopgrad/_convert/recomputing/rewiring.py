@@ -53,6 +53,11 @@ class Rewiring:
             written = writers[op.role](op, self.joint.operations[op.number])
             if written is not None and (paces_forward or op.is_backward):
                 self._pacing.after(position, written)
+        # A tensor that the gradient now takes from behind a barrier is no longer an input of its function.
+        for inner, outer in self.joint.captured.items():
+            held = outer if (value := self.joint.value_of(outer)) is None else self.tensors[value]
+            if held is not outer and self.copies[outer.ref()] is inner.outputs[0]:
+                self.copies[outer.ref()] = self.backward.capture(held)
 
     def _inputs(self, op: Op, source: tf.Operation) -> list[tf.Tensor]:
         """List what an op takes in this schedule."""
