@@ -117,6 +117,20 @@ def test_xla_sees_the_count_of_every_loop(steps, checkpoints):
     assert len(counts) >= 2 and all(counts)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [20, 23])
+def test_xla_sees_the_counts_of_a_long_sum(rows):
+    def summed(api, w, xs):
+        return api.reduce_loop(lambda x: tf.reduce_sum(tf.sin(x @ w)), xs)
+
+    arguments = [tf.cast(each, tf.float32) for each in (normal(3, 3), normal(rows, 2, 3))]
+    with forced(AS_IF_GPU, sum_run=5):
+        compiled = tf.function(taped(functools.partial(summed, loopgrad)), jit_compile=True)
+        counts = trip_counts(compiled, *arguments)
+        assert_close(compiled(*arguments), taped(functools.partial(summed, Plain))(*arguments), 1e-4)
+    assert len(counts) >= 2 and all(counts)
+
+
 @pytest.mark.quick_cases("function-scanned-11", "eager-inverted-11")
 @pytest.mark.parametrize("steps", [2, 11, 12])
 @pytest.mark.parametrize("program", [scanned, inverted])

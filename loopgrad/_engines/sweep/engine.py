@@ -124,9 +124,10 @@ class Sweep(LoopEngine):
         first, count, last = 0, chunks, smaller(rest, 1)
         steps = self.block // stride if self.block else chunks + last
         extent = Extent(self.block or length, steps, self.chunk, emitter.xla, first=inputs.get(FIRST))
-        extent = replace(extent, on_gpu=emitter.target.on_gpu)
         if self.replicas:
             first, count, last = _share(inputs[REPLICA], self.replicas, chunks, last)
+        if emitter.xla and emitter.target.on_gpu:
+            extent = replace(extent, on_gpu=True, counted_run=count if isinstance(count, int) else None)
         # Under XLA, a chunk that never runs must still have a shape.
         short_size = larger(rest, 1)
 
