@@ -51,7 +51,8 @@ _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%\S+ = .*? ([a-z-]+)\((.*)$", re.MULTI
 def counts(module: str) -> dict[str, Any]:
     """Count the kernel launches of one run, and the loops that have no known count, in an optimized module.
 
-    Such a loop makes the host wait at each step. Its launches count once.
+    Such a loop makes the host wait at each step. Its launches count once. A conditional counts as its
+    shortest branch, since loopgrad's longer ones are for unusual values.
     """
     computations = {("entry" if entry else name): text for entry, name, text in _COMPUTATION.findall(module)}
 
@@ -64,6 +65,9 @@ def counts(module: str) -> dict[str, Any]:
                 known = re.findall(r'"known_trip_count":\{"n":"(\d+)', rest) or [1] * (opcode == "call")
                 total["launches"] += inner["launches"] * math.prod(map(int, known))
                 total["uncounted_loops"] += inner["uncounted_loops"] + (not known)
+            elif opcode == "conditional":
+                branches = map(count, re.findall(r"%[\w.-]+", rest.partition("_computation")[2]))
+                total += min(branches, key=lambda branch: branch["launches"])
         return total
 
     found = count("entry")

@@ -26,7 +26,6 @@ from benchmarks.tables import HEADLINE
 from benchmarks.workloads import WORKLOADS
 from loopgrad._planner import slices
 
-_COMPILING_SECONDS = 600
 # XLA takes many minutes over a Python loop of its full length.
 _PYTHON_STEPS = {"python_wave": 128, "python_decoder": 12}
 
@@ -63,7 +62,8 @@ def export(variant: Variant, small: bool, path: Path) -> int:
         if not variant.is_ours:
             return 0
         report = loopgrad.explain(gradient)
-    parts = *report.loops, *report.splits, *report.recomputations
+    # The figure for a recomputed gradient includes its slices.
+    parts = *report.loops, *(report.recomputations or report.splits)
     return sum(part.predicted_bytes or 0 for part in parts)
 
 
@@ -71,10 +71,7 @@ def measure(python: str, small: bool, variant: Variant) -> dict[str, int]:
     with tempfile.TemporaryDirectory() as folder:
         predicted = in_fresh_process(export, variant, small, path := Path(folder, "gradient.mlir"))
         command = [python, str(Path(__file__).with_name("gpu_compiler.py")), str(path)]
-        try:
-            compiled = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=_COMPILING_SECONDS)
-        except subprocess.TimeoutExpired:
-            return {}
+        compiled = subprocess.run(command, stdout=subprocess.PIPE, check=True)
     return json.loads(compiled.stdout) | {"predicted": predicted}
 
 

@@ -195,12 +195,17 @@ def test_launches_are_counted_through_loops():
   ROOT %b = (f32[], s8[4]) custom-call(%a)
 }
 
+%short (x: f32[]) -> f32[] {
+  ROOT %a = f32[] fusion(%x), calls=%fused
+}
+
 ENTRY %main (x: f32[]) -> f32[] {
   %c = (s32[], f32[]) while(%x), condition=%test, body=%step, backend_config={"known_trip_count":{"n":"7"}}
+  %e = f32[] conditional(%p, %x, %x), branch_computations={%step, %short}
   ROOT %d = (s32[], f32[]) while(%c), condition=%test, body=%step
 }
 """
-    assert gpu_compiler.counts(module) == {"launches": 7 * 2 + 2, "uncounted_loops": 1}
+    assert gpu_compiler.counts(module) == {"launches": 7 * 2 + 1 + 2, "uncounted_loops": 1}
 
 
 @pytest.mark.filterwarnings("ignore:memory_limit")
