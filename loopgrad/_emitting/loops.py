@@ -70,9 +70,17 @@ def _function(specs: Sequence[tf.TensorSpec], is_native: bool) -> Any:
         condition, body = (lambda first, *_: never(first)), (lambda *each: [-t for t in each])
         return tf.while_loop(condition, body, list(tensors), parallel_iterations=1)
 
+    def native(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        """XLA's front end raises if it traces an index back to its barrier. It stops at a loop.
+
+        This one plainly takes no step, so the back end removes it.
+        """
+        condition, body = (lambda i, _: i < 0), (lambda i, each: (i + 1, [-t for t in each]))
+        return tf.while_loop(condition, body, (0, tf_xla.optimization_barrier(tensors)))[1]
+
     with tf.init_scope():
         if is_native:  # It is compiled by itself, since TensorFlow may reuse the enclosing trace outside XLA.
-            return tf_functions.traced(lambda *each: tf_xla.optimization_barrier(each), *specs, xla=True)
+            return tf_functions.traced(native, *specs, xla=True)
         return tf_functions.traced(barrier, *specs, opaque=True)
 
 

@@ -121,7 +121,7 @@ def _results(node: Node, inputs: list[Any], frame: Frame) -> Sequence[Any]:
         arguments = [tf.zeros(like.shape, like.dtype) if t is None else t for t, like in given]
         return tf_graphs.call_again(node.kernel, arguments)
     if node.type == ops.BARRIER:
-        return [computed_once(inputs[0])]
+        return [computed_once(inputs[0], node.flag("is_native"))]
     if node.type == ops.FENCE:  # XLA fuses this selection with its neighbours, but cannot see through it.
         nan = tf.constant(np.array(math.nan, inputs[0].dtype.as_numpy_dtype))
         return [tf.where(tf.not_equal(inputs[0], inputs[0]), nan, inputs[0])]

@@ -390,7 +390,7 @@ def test_xla_compiles_a_jacobian_and_a_range_of_unknown_length():
 @pytest.mark.parametrize("device", ["CPU", "GPU"])
 def test_xla_can_still_compute_a_shape_from_an_argument(device):
     def fn(x, w):
-        mask = tf.cast(x > 0, x.dtype)
+        mask = tf.cast(tf.abs((2 * x + 1) ** 2 - 1) > 0.5, x.dtype)
         longest = tf.reduce_max(tf.reduce_sum(mask, 1))
         y, count = deep(x * mask, w) * mask, tf.cast(longest, tf.int32)
         return y * tf.reduce_sum(tf.tile(y[0, :1], [count]))
@@ -449,8 +449,8 @@ def test_a_plan_for_a_gpu_has_no_loop_for_the_host_to_wait_at(order):
 
     with forced("recomputing", device="GPU"):
         gradient = tf.function(taped(loopgrad.convert(deep), order=order), jit_compile=True)
-        text = gradient.experimental_get_compiler_ir(X, W)(stage="hlo")
-        assert "opt-barrier" in text and " while(" not in text
+        text = gradient.experimental_get_compiler_ir(X, W)
+        assert "opt-barrier" in text("hlo") and " while(" not in text("optimized_hlo")
         assert_close(gradient(X, W), taped(deep, order=order)(X, W))
         compiled = tf.function(jacobian, jit_compile=True)
         assert_close(compiled(loopgrad.convert(deep), X, W), compiled(deep, X, W))

@@ -131,6 +131,22 @@ def test_xla_sees_the_counts_of_a_long_sum(rows):
     assert len(counts) >= 2 and all(counts)
 
 
+def _best_rows(x, w):
+    for _ in range(9):
+        x = tf.sin(x @ w)
+    start = tf.argmax(x[:4, 0], output_type=tf.int32) + tf.cast(tf.reduce_max(x) > 0.9, tf.int32)
+    return tf.slice(x, [start, 0], [2, -1]) * tf.reduce_max(x, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [loopgrad.convert, loopgrad.recompute])
+def test_an_index_may_come_from_behind_a_barrier(wrap):
+    arguments = normal(12, 12), normal(12, 12, seed=1) / 3
+    with forced("recomputing", device="GPU"):
+        ours, plain = (tf.function(taped(f), jit_compile=True) for f in (wrap(_best_rows), _best_rows))
+        assert_close(ours(*arguments), plain(*arguments))
+
+
 @pytest.mark.quick_cases("function-scanned-11", "eager-inverted-11")
 @pytest.mark.parametrize("steps", [2, 11, 12])
 @pytest.mark.parametrize("program", [scanned, inverted])

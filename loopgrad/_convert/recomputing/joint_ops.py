@@ -30,7 +30,8 @@ _GIVEN = "Const", "Placeholder"
 _READS = "IteratorGetNext", "ReadVariableOp"
 # A plan for unknown lengths should suit those at which memory runs out, which are more than their symbols.
 _ABOVE_SYMBOLS = 2
-# At most so many large ops in a row compute a shape, as from a mask.
+# These take shapes. Another op's integers count as indices if over so many large ops in a row make them.
+_SHAPED = {"BroadcastTo", "Fill", "MirrorPad", "OneHot", "Pad", "PadV2", "Range", "Reshape", "Tile", "TopKV2"}
 _SHAPING_OPS = 6
 
 
@@ -78,10 +79,7 @@ class JointOps:
         return self._program(range(len(self.operations)))
 
     def shaping(self) -> set[int]:
-        """Find the values that shapes and axes may come from. XLA computes those while it compiles.
-
-        What comes of a long chain of large ops is taken for an index, which XLA needs only at run time.
-        """
+        """Find the values that shapes may come from. XLA needs those while it compiles, unlike an index."""
         program, run, depths = self._whole, self.run, collections.Counter[int | None]()
         values = {self._name(tensor): value for value, tensor in enumerate(self.tensors)}
         for op in (op for op in run.ops if not ops.has(self.operations[op.number], ops.MEASURES)):
@@ -92,7 +90,7 @@ class JointOps:
             for node in program.nodes
             for name in (node.inputs if node.kind is Kind.NESTED else front_end.shape_operands(node, program))
             if sizes.entries(program.value_specs[name]) <= FOLDED_ENTRIES
-            and depths[values.get(name)] <= _SHAPING_OPS
+            and (node.type in _SHAPED or depths[values.get(name)] <= _SHAPING_OPS)
         )
         return {values[name] for name in program.before(operands, ops.MEASURES) if name in values}
 
