@@ -1,8 +1,9 @@
-"""Which tests `make test` leaves to `make test-all`, and a setting that makes tracing quicker."""
+"""Which tests `make test` leaves to `make test-all`, and the settings that all tests run under."""
 
 import gc
 
 import pytest
+import tensorflow as tf
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -19,6 +20,13 @@ def pytest_collection_modifyitems(config, items):
         for function, names in unmet.items():
             if names:
                 raise pytest.UsageError(f"{function.__name__} has no case named {sorted(names)}.")
+
+
+@pytest.fixture(autouse=True)
+def default_precision():
+    """Undo a setting of the whole process, which an example of the manual changes."""
+    yield
+    tf.config.experimental.enable_tensor_float_32_execution(True)
 
 
 def pytest_collection_finish():
