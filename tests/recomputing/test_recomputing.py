@@ -439,6 +439,22 @@ def test_a_custom_gradient_in_a_compiled_gradient_can_be_differentiated_from_out
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("device", "axes"), [("CPU", None), ("GPU", [])])
+def test_a_barrier_gives_no_cotangent_to_a_tensor_that_has_none(device, axes):
+    """Zeros would become NaN at the square root of zero."""
+
+    def fn(x, w):
+        norm = tf.sqrt(tf.reduce_sum((0 * x) ** 2, axes))
+        return deep(x, w) * (1 + tf.stop_gradient(norm))
+
+    def second(wrap):
+        return tf.function(taped(wrap(fn), order=2), jit_compile=True)(X, W)
+
+    with forced("recomputing", device=device):
+        assert_close(second(loopgrad.convert), second(tf.function))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, 2])
 def test_a_plan_for_a_gpu_has_no_loop_for_the_host_to_wait_at(order):
     def jacobian(function, x, w):

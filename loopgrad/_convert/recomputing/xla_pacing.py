@@ -125,9 +125,22 @@ class XlaPacing(Pacing):
         """Have XLA hold these very tensors. It would fuse their ops into later ones, and hold the inputs."""
         numbers = [tf.cast(t, tf.int8) if t.dtype.is_bool else t for t in tensors]
         results = computed_together(numbers, self.joint.target.on_gpu)
-        rule = GradientRule(lambda _, *cotangents: list(cotangents), Gradient.TRUSTED)
+        rule = GradientRule(lambda _, *cotangents: [None] * len(cotangents), Gradient.TRUSTED)
         tf_gradients.set_gradient_rule(results[0].op, rule)
-        return [tf.cast(new, old.dtype) for new, old in zip(results, tensors)]
+        return [_standing_for(old, tf.cast(new, old.dtype)) for new, old in zip(results, tensors)]
+
+
+def _standing_for(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    """Give `new`, with a gradient that goes straight to `old`.
+
+    Through the barrier, a tensor with no cotangent would get zeros, which a square root may turn into NaN.
+    """
+    if not old.dtype.is_floating:
+        return new
+    joined = tf.identity_n([new, old])[0]
+    rule = GradientRule(lambda _, cotangent, unused: [None, cotangent], Gradient.TRUSTED)
+    tf_gradients.set_gradient_rule(joined.op, rule)
+    return joined
 
 
 def _can_pass(tensor: tf.Tensor) -> bool:
